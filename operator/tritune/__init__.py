@@ -1,0 +1,1 @@
+"""Finds the best config.pbtxt for a model on NVIDIA Triton Inference Server."""

@@ -1,0 +1,1 @@
+"""Servers as processes, and trials as files."""
