@@ -1,0 +1,50 @@
+"""ProfileJob."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from tritune.api.part import Metadata, Part
+from tritune.api.spec import Spec
+from tritune.api.status import Status
+
+
+class ProfileJob(Part):
+    """Finds the best config.pbtxt for Triton models by measuring them on the hardware that will serve them."""
+
+    api_version: Literal["tritune.dev/v1alpha1"]
+    kind: Literal["ProfileJob"]
+    metadata: Metadata
+    spec: Spec
+    """What to tune, where, and for which goal."""
+    status: Status = Status()
+    """How far the run is, and what it found."""
+
+
+def digest(value: Any) -> str:
+    """A short, stable hash of JSON data."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def child_name(job: str, suffix: str) -> str:
+    """A name for something of the job's that is a valid label and is no other job's."""
+    room = 62 - len(suffix)
+    if len(job) > room or "." in job:
+        job = f"{job.replace('.', '-')[: room - 7]}-{digest(job)[:6]}"
+    return f"{job}-{suffix}"
+
+
+def describe(error: ValidationError) -> str:
+    """Every mistake on a line of its own, led by the field's path."""
+    lines: dict[str, str] = {}
+    for mistake in error.errors():
+        # The branches of an int-or-string report the same field under their own names.
+        steps = [step for step in mistake["loc"] if step not in ("int", "float", "str", "constrained-str")]
+        path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+        if mistake["type"] == "too_short" and any(known.startswith(f"{path}[") for known in lines):
+            continue  # only short because its items were refused
+        unknown = mistake["type"] == "extra_forbidden"
+        lines[path] = "unknown field" if unknown else mistake["msg"].removeprefix("Value error, ")
+    return "\n".join(f"{path}: {message}" if path else message for path, message in lines.items())

@@ -1,0 +1,124 @@
+"""The space to search, as the user states it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StrictInt, StrictStr, model_validator
+
+from tritune.api.part import Part, require_distinct
+
+InstanceKind = Literal["GPU", "CPU", "MODEL"]
+Count = Annotated[StrictInt, Field(ge=0, le=100_000_000)]
+BatchSizes = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(max_length=32)]
+FieldValues = Annotated[
+    tuple[StrictInt | Annotated[StrictStr, Field(max_length=4096)], ...], Field(min_length=1, max_length=32)
+]
+
+# The lowest and highest value of each number knob, far past what any server takes.
+LIMITS = {
+    "maxBatchSize": (0, 65_536),
+    "instanceCount": (1, 128),
+    "maxQueueDelayMicroseconds": (0, 100_000_000),
+    "clientBatchSize": (1, 65_536),
+    "concurrency": (1, 16_384),
+}
+
+
+class NumberKnob(Part):
+    """A range to search, or the values to try."""
+
+    min: Count | None = None
+    """Lowest value of the range."""
+    max: Count | None = None
+    """Highest value of the range."""
+    values: Annotated[tuple[Count, ...], Field(min_length=1, max_length=64)] | None = None
+    """The values, in place of a range. Brute tries them all."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("min", "values", or_none=self.max is not None)
+        self.require_one_of("max", "values", or_none=True)
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min {self.min} is above max {self.max}")
+        return self
+
+
+class KindKnob(Part):
+    """Where instances run."""
+
+    values: Annotated[tuple[InstanceKind, ...], Field(min_length=1, max_length=3)]
+    """The kinds to try."""
+
+
+class SwitchKnob(Part):
+    """On, off, or both."""
+
+    values: Annotated[tuple[bool, ...], Field(min_length=1, max_length=2)]
+    """The states to try."""
+
+
+class BatchSizesKnob(Part):
+    """Lists of batch sizes."""
+
+    values: Annotated[tuple[BatchSizes, ...], Field(min_length=1, max_length=32)]
+    """The lists to try. An empty one means no preference."""
+
+
+class FieldKnob(Part):
+    """Values for any other field of the config."""
+
+    path: Annotated[str, Field(max_length=256, pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)*$")]
+    """The field, with the names of config.pbtxt joined by dots: optimization.cuda.graphs."""
+    values: FieldValues
+    """The values, as config.pbtxt writes them but without quotes around a string: "true", 4, PRIORITY_MAX,
+    "{name: 'tensorrt'}"."""
+
+
+class ParameterKnob(Part):
+    """Values for one of the backend's `parameters`."""
+
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    """The parameter's key."""
+    values: FieldValues
+    """Its values. Quote anything but an integer."""
+
+
+class ConfigSpace(Part):
+    """The changes to a model's config that may be tried. Whatever no knob names is kept."""
+
+    max_batch_size: NumberKnob | None = None
+    """max_batch_size. A range is walked by doubling. Default 1 to 128; a model with 0 keeps it."""
+    instance_count: NumberKnob | None = None
+    """Instances, for each GPU. Default 1 to 5."""
+    instance_kind: KindKnob | None = None
+    """Where instances run. Default: as in the config."""
+    dynamic_batching: SwitchKnob | None = None
+    """Dynamic batching. Default on, where the model can batch."""
+    max_queue_delay_microseconds: NumberKnob | None = None
+    """How long the dynamic batcher may hold a request. Default: as in the config."""
+    preferred_batch_sizes: BatchSizesKnob | None = None
+    """The dynamic batcher's preferred batch sizes. Default: those of the config that fit."""
+    fields: Annotated[tuple[FieldKnob, ...], Field(max_length=16)] | None = None
+    """Any other fields of the config."""
+    parameters: Annotated[tuple[ParameterKnob, ...], Field(max_length=16)] | None = None
+    """The backend's parameters."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_distinct("the field", (knob.path for knob in self.fields or ()))
+        require_distinct("the parameter", (knob.name for knob in self.parameters or ()))
+        for name, knob in self.to_json().items():
+            if name in LIMITS:
+                low, high = LIMITS[name]
+                for value in knob.get("values", knob.values()):
+                    if not low <= value <= high:
+                        raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+        return self
+
+
+class Space(ConfigSpace):
+    """The configs and the loads that may be tried. Whatever no knob names is kept."""
+
+    client_batch_size: NumberKnob | None = None
+    """Inferences in one request. Default 1."""
+    concurrency: NumberKnob | None = None
+    """Requests in flight. Default 1 to 1024."""

@@ -1,0 +1,117 @@
+"""The metric table: what can be measured, in which unit, and which way is better."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from typing import Literal
+
+MEBIBYTE = 2**20
+
+
+class Metric(StrEnum):
+    THROUGHPUT = "throughput"
+    LATENCY_MEAN = "latencyMean"
+    LATENCY_P50 = "latencyP50"
+    LATENCY_P90 = "latencyP90"
+    LATENCY_P95 = "latencyP95"
+    LATENCY_P99 = "latencyP99"
+    CLIENT_TIME = "clientTime"
+    NETWORK_TIME = "networkTime"
+    RESPONSE_WAIT = "responseWait"
+    QUEUE_TIME = "queueTime"
+    COMPUTE_TIME = "computeTime"
+    COMPUTE_INPUT_TIME = "computeInputTime"
+    COMPUTE_INFER_TIME = "computeInferTime"
+    COMPUTE_OUTPUT_TIME = "computeOutputTime"
+    MEAN_BATCH_SIZE = "meanBatchSize"
+    GPU_MEMORY = "gpuMemory"
+    GPU_FREE_MEMORY = "gpuFreeMemory"
+    GPU_UTILIZATION = "gpuUtilization"
+    GPU_POWER = "gpuPower"
+    HOST_MEMORY = "hostMemory"
+
+
+class Unit(Enum):
+    """Each has its ending in a status key, its symbol, and the factor for every way to write it in a bound."""
+
+    RATE = ("", "/s", (("/s", 1),))
+    TIME = ("Ms", "ms", (("ms", 1), ("us", 0.001), ("s", 1000)))
+    BATCH = ("", "/batch", (("/batch", 1),))
+    MEMORY = ("MiB", "Mi", (("Mi", 1), ("Gi", 1024), ("M", 1e6 / MEBIBYTE), ("G", 1e9 / MEBIBYTE)))
+    PERCENT = ("Percent", "%", (("%", 1),))
+    POWER = ("Watts", "W", (("W", 1),))
+
+    def __init__(self, key_ending: str, symbol: str, factors: tuple[tuple[str, float], ...]) -> None:
+        self.key_ending, self.symbol, self.factors = key_ending, symbol, dict(factors)
+
+
+@dataclass(frozen=True)
+class MetricInfo:
+    unit: Unit
+    higher_is_better: bool
+    source: Literal["perf_analyzer", "triton", "host"]
+    description: str
+
+
+def _time(description: str) -> MetricInfo:
+    return MetricInfo(Unit.TIME, False, "perf_analyzer", description)
+
+
+METRICS: Mapping[Metric, MetricInfo] = {
+    Metric.THROUGHPUT: MetricInfo(Unit.RATE, True, "perf_analyzer", "Inferences a second, end to end"),
+    Metric.LATENCY_MEAN: _time("Mean latency of a request, as the client sees it"),
+    Metric.LATENCY_P50: _time("Median latency of a request"),
+    Metric.LATENCY_P90: _time("90th percentile of latency"),
+    Metric.LATENCY_P95: _time("95th percentile of latency"),
+    Metric.LATENCY_P99: _time("99th percentile of latency"),
+    Metric.CLIENT_TIME: _time("Mean time that the client spends sending and receiving"),
+    Metric.NETWORK_TIME: _time("Mean time on the network and in Triton's front end"),
+    Metric.RESPONSE_WAIT: _time("Mean time that the client waits for the response"),
+    Metric.QUEUE_TIME: _time("Mean time in Triton's queue"),
+    Metric.COMPUTE_TIME: _time("Mean time in the backend: input, inference and output"),
+    Metric.COMPUTE_INPUT_TIME: _time("Mean time that the backend spends on inputs"),
+    Metric.COMPUTE_INFER_TIME: _time("Mean time that the backend spends on inference"),
+    Metric.COMPUTE_OUTPUT_TIME: _time("Mean time that the backend spends on outputs"),
+    Metric.MEAN_BATCH_SIZE: MetricInfo(Unit.BATCH, True, "triton", "Inferences in one execution of the model"),
+    Metric.GPU_MEMORY: MetricInfo(Unit.MEMORY, False, "triton", "Peak memory in use, summed over the server's GPUs"),
+    Metric.GPU_FREE_MEMORY: MetricInfo(Unit.MEMORY, True, "triton", "GPU memory left free at the peak"),
+    Metric.GPU_UTILIZATION: MetricInfo(Unit.PERCENT, True, "triton", "Mean utilisation of the server's GPUs"),
+    Metric.GPU_POWER: MetricInfo(Unit.POWER, False, "triton", "Mean power, summed over the server's GPUs"),
+    Metric.HOST_MEMORY: MetricInfo(Unit.MEMORY, False, "host", "Peak host memory of the server alone"),
+}
+
+Readings = Mapping[Metric, float]
+"""Figures in the unit of their status key. One that could not be had is absent, never zero."""
+
+BOUND_PATTERN = r"^([0-9]+(?:\.[0-9]+)?) ?([A-Za-z/%]*)$"
+
+
+def status_key(metric: Metric) -> str:
+    return metric.value + METRICS[metric].unit.key_ending
+
+
+def to_figures(readings: Readings) -> dict[str, float]:
+    """Readings as a resource holds them: by status key, and rounded."""
+    return {status_key(metric): round(readings[metric], 3) for metric in Metric if metric in readings}
+
+
+def to_readings(figures: Mapping[str, float]) -> dict[Metric, float]:
+    return {metric: figures[status_key(metric)] for metric in Metric if status_key(metric) in figures}
+
+
+def parse_bound(metric: Metric, bound: int | str) -> float:
+    unit = METRICS[metric].unit
+    if match := re.fullmatch(BOUND_PATTERN, str(bound)):
+        number, suffix = match.groups()
+        if suffix in unit.factors:
+            return float(number) * unit.factors[suffix]
+        if isinstance(bound, int) and metric is Metric.THROUGHPUT:
+            return float(bound)
+    raise ValueError(f"a bound on {metric} is a number with its unit ({', '.join(unit.factors)}), not {bound!r}")
+
+
+def show(metric: Metric, value: float) -> str:
+    """A figure as a user would write it in a bound."""
+    digits = f"{value:.0f}" if value >= 1000 else f"{value:.4g}"
+    return digits + METRICS[metric].unit.symbol

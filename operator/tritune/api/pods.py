@@ -1,0 +1,164 @@
+"""The pod fields that a job may set. It is an allow-list: a job can ask for nothing else."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictInt, model_validator
+
+from tritune.api.part import ObjectName, Part, Text, require_distinct
+from tritune.api.sources import ClaimSource, ConfigMapSource, DataKey
+
+Quantity = StrictInt | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$")]
+Arguments = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], Field(max_length=64)]
+
+
+class Resources(Part):
+    """A container's resources."""
+
+    limits: Annotated[dict[str, Quantity], Field(max_length=16)] | None = None
+    """Limits, by resource name."""
+    requests: Annotated[dict[str, Quantity], Field(max_length=16)] | None = None
+    """Requests, by resource name."""
+
+
+class Toleration(Part):
+    """A taint to tolerate."""
+
+    key: str | None = None
+    """The taint's key. Empty, with Exists, matches every taint."""
+    operator: Literal["Equal", "Exists"] | None = None
+    """How the value is compared. Default Equal."""
+    value: str | None = None
+    """The taint's value."""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    """The taint's effect. Default: any."""
+    toleration_seconds: int | None = None
+    """How long a NoExecute taint is tolerated."""
+
+
+class Reference(Part):
+    """An object in the job's namespace."""
+
+    name: ObjectName
+    """Its name."""
+
+
+class KeyReference(Reference):
+    """A key of an object in the job's namespace."""
+
+    key: DataKey
+    """The key."""
+    optional: bool | None = None
+    """Whether the pod starts without it."""
+
+
+class VariableSource(Part):
+    """Where a variable's value is."""
+
+    secret_key_ref: KeyReference | None = None
+    """In a Secret."""
+    config_map_key_ref: KeyReference | None = None
+    """In a ConfigMap."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("secret_key_ref", "config_map_key_ref")
+        return self
+
+
+class Variable(Part):
+    """An environment variable."""
+
+    name: Annotated[str, Field(max_length=256, pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
+    """Its name."""
+    value: Annotated[str, Field(max_length=32_768)] | None = None
+    """Its value, taken literally."""
+    value_from: VariableSource | None = None
+    """Where its value is."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("value", "value_from", or_none=True)
+        return self
+
+
+class SecretSource(Part):
+    """A Secret in the job's namespace."""
+
+    secret_name: ObjectName
+    """The Secret's name."""
+
+
+class ScratchSource(Part):
+    """An empty, writable folder."""
+
+    medium: Literal["Memory"] | None = None
+    """Memory, for a RAM disk."""
+    size_limit: Quantity | None = None
+    """The most that it may hold."""
+
+
+class Volume(Part):
+    """A further volume for the server. Set exactly one source. All but emptyDir are read-only."""
+
+    mount_path: Annotated[Text, Field(pattern=r"^/.")]
+    """Where the server sees it."""
+    persistent_volume_claim: ClaimSource | None = None
+    """A PersistentVolumeClaim."""
+    config_map: ConfigMapSource | None = None
+    """A ConfigMap."""
+    secret: SecretSource | None = None
+    """A Secret."""
+    empty_dir: ScratchSource | None = None
+    """An empty, writable folder."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("persistent_volume_claim", "config_map", "secret", "empty_dir")
+        return self
+
+
+class PodFields(Part):
+    """What the server's pod and the load's pod can both set."""
+
+    image: Text | None = None
+    """The image. Default: the chart's."""
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    """When the image is pulled."""
+    resources: Resources | None = None
+    """The container's resources. A server that names no GPU gets one; `nvidia.com/gpu: 0` means the CPU."""
+    node_selector: Annotated[dict[str, str], Field(max_length=64)] | None = None
+    """Labels that the node must have."""
+    affinity: dict[str, Any] | None = None
+    """A pod's affinity, as Kubernetes defines it."""
+    tolerations: Annotated[tuple[Toleration, ...], Field(max_length=64)] | None = None
+    """Taints to tolerate."""
+
+
+class Server(PodFields):
+    """The Triton servers that are measured."""
+
+    args: Arguments | None = None
+    """Further flags for tritonserver, as in production. Those for the repository, ports, model control and
+    metrics are tritune's."""
+    env: Annotated[tuple[Variable, ...], Field(max_length=128)] | None = None
+    """Environment variables."""
+    volumes: Annotated[tuple[Volume, ...], Field(max_length=32)] | None = None
+    """Further volumes."""
+    shm_size: Quantity = "1Gi"
+    """Size of /dev/shm. What is used of it counts against the memory limit."""
+    runtime_class_name: ObjectName | None = None
+    """The runtime class, where NVIDIA's is not the default."""
+    priority_class_name: ObjectName | None = None
+    """The priority class, for the load's pods too."""
+    image_pull_secrets: Annotated[tuple[Reference, ...], Field(max_length=16)] | None = None
+    """Secrets for pulling images, for the load's pods too."""
+    service_account_name: ObjectName | None = None
+    """A service account that carries a cloud identity for `repository.uri`. Its Kubernetes token is not mounted."""
+    load_timeout_seconds: Annotated[int, Field(ge=1, le=86_400)] = 900
+    """How long a model may take to load, and each instance to give its first answer."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_distinct("the variable", (variable.name for variable in self.env or ()))
+        require_distinct("the mountPath", (volume.mount_path for volume in self.volumes or ()))
+        return self

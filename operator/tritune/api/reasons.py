@@ -1,0 +1,92 @@
+"""Every reason that a job, a trial or an event can give. docs/reasons.md explains each."""
+
+from enum import StrEnum
+
+MAX_MESSAGE_LENGTH = 4000
+
+
+class Reason(StrEnum):
+    # Stages
+    STARTING = "Starting"
+    PREFLIGHT = "Preflight"
+    BASELINE = "Baseline"
+    SEARCHING = "Searching"
+    CONFIRMING = "Confirming"
+    PUBLISHED = "Published"
+    SUSPENDED = "Suspended"
+    # Outcomes
+    IMPROVED = "Improved"
+    KEPT_BASELINE = "KeptBaseline"
+    CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
+    # Waiting
+    UNSCHEDULABLE = "Unschedulable"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    VOLUME_UNAVAILABLE = "VolumeUnavailable"
+    QUOTA_EXCEEDED = "QuotaExceeded"
+    POD_STARTING = "PodStarting"
+    INTERRUPTED = "Interrupted"
+    # The job
+    INVALID_SPEC = "InvalidSpec"
+    INVALID_INPUT = "InvalidInput"
+    INPUT_REJECTED = "InputRejected"
+    POD_REJECTED = "PodRejected"
+    CONFIG_MAP_CONFLICT = "ConfigMapConflict"
+    METRIC_UNAVAILABLE = "MetricUnavailable"
+    UNSUPPORTED_VERSION = "UnsupportedVersion"
+    INTERNAL_ERROR = "InternalError"
+    # The server and the model
+    MODEL_NOT_FOUND = "ModelNotFound"
+    VERSION_MISSING = "VersionMissing"
+    BACKEND_MISSING = "BackendMissing"
+    INVALID_CONFIG = "InvalidConfig"
+    CONFIG_NOT_APPLIED = "ConfigNotApplied"
+    ENGINE_BATCH_LIMIT = "EngineBatchLimit"
+    GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
+    HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+    SHARED_MEMORY_FULL = "SharedMemoryFull"
+    PYTHON_IMPORT_ERROR = "PythonImportError"
+    DRIVER_MISMATCH = "DriverMismatch"
+    NO_GPU = "NoGpu"
+    STORAGE_ACCESS = "StorageAccess"
+    MODEL_LOAD_FAILED = "ModelLoadFailed"
+    SERVER_CRASHED = "ServerCrashed"
+    INFERENCE_FAILED = "InferenceFailed"
+    LOAD_GENERATOR_FAILED = "LoadGeneratorFailed"
+    TIMED_OUT = "TimedOut"
+    TOO_MANY_ATTEMPTS = "TooManyAttempts"
+    # Why a point was not measured, or the search stopped
+    PLATEAU = "Plateau"
+    PAST_LIMIT = "PastLimit"
+    ILLEGAL = "Illegal"
+    LARGER_THAN_FAILED = "LargerThanFailed"
+    BUDGET_SPENT = "BudgetSpent"
+    CONVERGED = "Converged"
+    SPACE_COVERED = "SpaceCovered"
+    # Doubts about a measurement
+    UNSTABLE = "Unstable"
+    FEW_REQUESTS = "FewRequests"
+    CLIENT_LIMITED = "ClientLimited"
+    COUNT_MISMATCH = "CountMismatch"
+    FAILED_REQUESTS = "FailedRequests"
+    CACHE_HITS = "CacheHits"
+    SHARED_GPU = "SharedGpu"
+    GPU_CHANGED = "GpuChanged"
+    BASELINE_DRIFT = "BaselineDrift"
+    # Other warnings
+    FEATURE_MISSING = "FeatureMissing"
+    IGNORED = "Ignored"
+
+
+class Failure(Exception):
+    """Something went wrong for a known reason. The message names the cause and what to change."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = shorten(message)
+
+
+def shorten(message: str) -> str:
+    """Cut from the middle: the cause comes first and the fix last."""
+    half = MAX_MESSAGE_LENGTH // 2 - 3
+    return message if len(message) <= MAX_MESSAGE_LENGTH else f"{message[:half]} ... {message[-half:]}"

@@ -1,0 +1,93 @@
+"""The parts that a job's status and its trials share."""
+
+from typing import Annotated
+
+from pydantic import WithJsonSchema
+
+from tritune.api.knobs import InstanceKind
+from tritune.api.metrics import METRICS, status_key
+from tritune.api.part import Part
+
+Figures = Annotated[
+    dict[str, float],
+    WithJsonSchema(
+        {
+            "type": "object",
+            "properties": {
+                status_key(metric): {"type": "number", "description": f"{info.description}."}
+                for metric, info in METRICS.items()
+            },
+        }
+    ),
+]
+
+
+class Note(Part):
+    """A reason, and what it means here."""
+
+    reason: str
+    """One word from the table of reasons."""
+    message: str
+    """The cause, and what to do."""
+
+
+class FieldSetting(Part):
+    """The value of a field or a backend parameter."""
+
+    path: str
+    """The field's path, or `parameters.` and the parameter's key."""
+    value: str
+    """The value, as the space gives it."""
+
+
+class Settings(Part):
+    """The tuned part of one model's config."""
+
+    name: str
+    """The model."""
+    max_batch_size: int
+    """max_batch_size."""
+    instance_count: int
+    """Instances, for each GPU."""
+    instance_kind: InstanceKind
+    """Where the instances run."""
+    dynamic_batching: bool
+    """Whether dynamic batching is on."""
+    max_queue_delay_microseconds: int = 0
+    """How long the dynamic batcher may hold a request."""
+    preferred_batch_sizes: tuple[int, ...] = ()
+    """The dynamic batcher's preferred batch sizes."""
+    fields: tuple[FieldSetting, ...] = ()
+    """Other fields that were set. Those not listed are as in the user's config."""
+
+
+class Traffic(Part):
+    """The load on one model."""
+
+    name: str
+    """The model that requests are sent to."""
+    concurrency: int
+    """Requests in flight."""
+    client_batch_size: int = 1
+    """Inferences in one request."""
+
+
+class ServerFacts(Part):
+    """Where a measurement was made."""
+
+    triton_version: str | None = None
+    """The version that Triton reports."""
+    image: str | None = None
+    """The server's image, or its program for `tritune run`."""
+    image_digest: str | None = None
+    """What the image resolved to."""
+    load_image: str | None = None
+    """perf_analyzer's image, or its program for `tritune run`."""
+    node: str | None = None
+    """The server's node."""
+    gpus: int = 0
+    """GPUs that the server held."""
+    gpu_product: str | None = None
+    """The GPU's product name."""
+    args: tuple[str, ...] = ()
+    """tritonserver's flags, less the key to its load API."""

@@ -1,0 +1,90 @@
+"""Where the model repository and the input files are."""
+
+from pathlib import PurePosixPath
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from tritune.api.part import ObjectName, Part, Text
+
+
+def _stay_inside(path: str) -> str:
+    if path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise ValueError("must be a relative path without '..'")
+    return path
+
+
+InnerPath = Annotated[Text, AfterValidator(_stay_inside)]
+DataKey = Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
+
+
+class ClaimSource(Part):
+    """A PersistentVolumeClaim in the job's namespace, mounted read-only."""
+
+    claim_name: ObjectName
+    """The claim's name."""
+    sub_path: InnerPath | None = None
+    """The folder in the volume, if not its root."""
+
+
+class KeyToPath(Part):
+    """One key as one file."""
+
+    key: DataKey
+    """The key."""
+    path: InnerPath
+    """The file's path, such as resnet/1/model.py."""
+
+
+class ConfigMapSource(Part):
+    """A ConfigMap in the job's namespace."""
+
+    name: ObjectName
+    """The ConfigMap's name."""
+    items: Annotated[tuple[KeyToPath, ...], Field(max_length=1024)] | None = None
+    """Where each key goes. Default: each key is a file of its own name."""
+
+
+class ImageSource(Part):
+    """A folder in a container image. The image needs `cp`."""
+
+    reference: Text
+    """The image."""
+    path: Annotated[Text, Field(pattern=r"^/")] = "/models"
+    """The folder in the image."""
+
+
+class Credentials(Part):
+    """A Secret with the credentials for `uri`. tritune passes it to the server and never reads it."""
+
+    secret_name: ObjectName
+    """The Secret. Its keys become the server's variables, such as AWS_ACCESS_KEY_ID or AZURE_STORAGE_KEY."""
+    file_key: DataKey | None = None
+    """The key that holds a Google service account's JSON file, for gs://."""
+
+
+class Files(Part):
+    """A folder. Set exactly one source."""
+
+    persistent_volume_claim: ClaimSource | None = None
+    """On a PersistentVolumeClaim."""
+    config_map: ConfigMapSource | None = None
+    """In a ConfigMap."""
+    image: ImageSource | None = None
+    """In a container image."""
+    path: Text | None = None
+    """For `tritune run`, a folder relative to the job's file. On a cluster, a repository in the server's image."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of(*(name for name in type(self).model_fields if name != "credentials"))
+        return self
+
+
+class Repository(Files):
+    """A Triton model repository. Set exactly one source. It is never written to."""
+
+    uri: Annotated[Text, Field(pattern=r"^(s3|gs|as)://.+")] | None = None
+    """In object storage: s3://, gs:// or as://, written as for Triton's --model-repository."""
+    credentials: Credentials | None = None
+    """Credentials for `uri`, unless they come from `server.serviceAccountName` or `server.env`."""

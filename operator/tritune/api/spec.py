@@ -1,0 +1,141 @@
+"""A ProfileJob's spec."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tritune.api.goals import Constraints, Objective, Objectives
+from tritune.api.inputs import Input, InputData
+from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.metrics import Metric
+from tritune.api.part import ModelName, Part, require_distinct
+from tritune.api.pods import Arguments, PodFields, Server
+from tritune.api.sources import Files, Repository
+
+ConfigText = Annotated[str, Field(min_length=1, max_length=100_000)]
+
+
+class LoadSettings(Part):
+    """How perf_analyzer sends requests and judges a measurement."""
+
+    protocol: Literal["gRPC", "HTTP"] | None = None
+    """Default gRPC."""
+    stability_percentile: Annotated[int, Field(ge=1, le=99)] | None = None
+    """The latency percentile that stability is judged on. Default: the mean."""
+    stability_percent: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """How far three windows in a row may differ and count as stable. Default 25."""
+    window_milliseconds: Annotated[int, Field(ge=50, le=3_600_000)] | None = None
+    """Length of one window; a measurement is three. Default: sized from the model's latency."""
+    args: Arguments | None = None
+    """Further flags for perf_analyzer. Those that a field of the job sets are refused."""
+
+
+class Load(LoadSettings, PodFields):
+    """The load generator. Its pods run on the server's node unless nodeSelector or affinity is set, with the
+    server's tolerations unless they have their own, and never with a GPU."""
+
+
+class Member(Part):
+    """A model that an ensemble or a BLS model calls."""
+
+    name: ModelName
+    """Its folder in the repository."""
+    space: ConfigSpace | None = None
+    """The changes to its config that may be tried."""
+    tune: bool = True
+    """False loads it as it is."""
+    base_config: ConfigText | None = None
+    """A config.pbtxt to start from, in place of the repository's."""
+
+
+class Model(Part):
+    """A model to tune."""
+
+    name: ModelName
+    """Its folder in the repository."""
+    version: Annotated[int, Field(ge=1)] | None = None
+    """The version to measure. Default: the highest that is served."""
+    base_config: ConfigText | None = None
+    """A config.pbtxt to start from, in place of the repository's."""
+    inputs: Annotated[tuple[Input, ...], Field(max_length=256)] | None = None
+    """Shapes and values of inputs. Those not named get small random values; optional ones are left out."""
+    input_data: InputData | None = None
+    """Whole requests from a file, in place of generated ones."""
+    space: Space | None = None
+    """The configs and the loads that may be tried."""
+    members: Annotated[tuple[Member, ...], Field(max_length=32)] | None = None
+    """The models that a BLS model calls, and any member of an ensemble that needs its own settings."""
+    load: LoadSettings | None = None
+    """Load settings for this model, each replacing the job's."""
+    objectives: Objectives | None = None
+    """Objectives for this model, replacing the job's."""
+    constraints: Constraints | None = None
+    """Constraints for this model, replacing the job's."""
+    weight: Annotated[float, Field(gt=0, le=1000)] = 1
+    """With `colocate`, this model's share of the goal."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_distinct("the input", (entry.name for entry in self.inputs or ()))
+        require_distinct("the model", (self.name, *(member.name for member in self.members or ())))
+        return self
+
+
+class Budget(Part):
+    """Caps on the search, shared equally by the models that are tuned apart. A job that reaches one still
+    confirms and publishes its best. Waiting for a pod costs nothing."""
+
+    measurements: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Measurements. Default for each model: 100 with Auto, 1000 with Brute."""
+    seconds: Annotated[int, Field(ge=1)] | None = None
+    """Wall time. Default for each model: 4 hours with Auto, 24 with Brute."""
+    gpu_seconds: Annotated[int, Field(ge=1)] | None = None
+    """Wall time multiplied by the GPUs held. Default for each model: 8 hours with Auto, 48 with Brute."""
+
+
+class Search(Part):
+    """How the space is searched."""
+
+    strategy: Literal["Auto", "Brute"] = "Auto"
+    """Auto picks each measurement from those so far. Brute walks the grid: ranges stop on plateaus, and listed
+    values are all tried."""
+    seed: Annotated[int, Field(ge=0, le=2**31 - 1)] = 0
+    """Seeds the search and the generated inputs."""
+    budget: Budget | None = None
+    """Caps on the search."""
+
+
+class Spec(Part):
+    """What to tune, where, and for which goal. An edit starts a new run, which reuses the trials that still hold."""
+
+    repository: Repository
+    """The model repository."""
+    models: Annotated[tuple[Model, ...], Field(min_length=1, max_length=32)]
+    """The models to tune."""
+    input_files: Files | None = None
+    """The folder that `file` fields name. For `tritune run`, default the job file's own folder."""
+    colocate: bool = False
+    """Tunes the models together on one server, under load at the same time, and not each by itself."""
+    objectives: Objectives = (Objective(metric=Metric.THROUGHPUT),)
+    """What makes one config better than another. Default: throughput."""
+    constraints: Constraints | None = None
+    """Bounds that the winner must keep."""
+    search: Search = Search()
+    """How the space is searched."""
+    server: Server = Server()
+    """The Triton servers that are measured."""
+    load: Load = Load()
+    """The load generator."""
+    revision: Annotated[str, Field(max_length=256)] | None = None
+    """Any string. Change it when the model's files have changed, so that no earlier measurement is reused."""
+    suspend: bool = False
+    """Frees the GPU and pauses the run. Nothing that was measured is lost."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require_distinct("the model", (model.name for model in self.models))
+        return self
+
+    def load_settings(self, model: Model) -> LoadSettings:
+        shared = self.load.model_dump(include=set(LoadSettings.model_fields), exclude_none=True)
+        return LoadSettings.model_validate(shared | (model.load.to_json() if model.load else {}))

@@ -1,0 +1,223 @@
+"""A ProfileJob's status: a summary of bounded size. The trials hold the rest."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from tritune.api.part import Part
+from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
+    FAILED = "Failed"
+
+    @property
+    def finished(self) -> bool:
+        return self in (Phase.SUCCEEDED, Phase.CONSTRAINTS_NOT_MET, Phase.FAILED)
+
+
+class Outcome(StrEnum):
+    IMPROVED = "Improved"
+    KEPT_BASELINE = "KeptBaseline"
+    CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
+    FAILED = "Failed"
+
+
+class Condition(Part):
+    """One aspect of the job's state."""
+
+    type: Literal["Ready", "Reconciling", "Stalled", "Finished"]
+    """Ready, Reconciling and Stalled are as kstatus reads them. Finished is True on any end."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """One word from the table of reasons."""
+    message: str
+    """What is happening, or the cause and what to do."""
+    observed_generation: int
+    """The generation that it speaks of."""
+    last_transition_time: datetime
+    """When its status last changed."""
+
+
+class Interval(Part):
+    """A 95 % confidence interval."""
+
+    low: float
+    """Its lower end."""
+    high: float
+    """Its upper end."""
+
+
+class Intervals(Part):
+    """95 % confidence intervals."""
+
+    gain: Interval | None = None
+    """Of the gain."""
+    throughput: Interval | None = None
+    """Of the throughput."""
+    latency_p99_ms: Interval | None = None
+    """Of the p99 latency."""
+
+
+class ConfigResult(Part):
+    """One model's config."""
+
+    name: str
+    """The model."""
+    max_batch_size: int | None = None
+    """max_batch_size."""
+    instance_count: int | None = None
+    """Instances, for each GPU. An ensemble has none."""
+    config: str | None = None
+    """The complete config.pbtxt. A best config that breaks a constraint is only in its trial."""
+
+
+class ModelResult(ConfigResult):
+    """One model's config, with its confirmed figures."""
+
+    outcome: Outcome | None = None
+    """How its tuning ended."""
+    reason: str | None = None
+    """One word from the table of reasons."""
+    message: str | None = None
+    """The result in a sentence, or the cause and what to do."""
+    concurrency: int | None = None
+    """Requests in flight when the figures were taken."""
+    client_batch_size: int | None = None
+    """Inferences in one request."""
+    metrics: Figures | None = None
+    """The figures, end to end. One that could not be had is absent."""
+    gain: float | None = None
+    """How many times better than the baseline it is on the objectives. For throughput alone, the ratio."""
+    intervals: Intervals | None = None
+    """95 % confidence intervals."""
+    members: tuple[ConfigResult, ...] | None = None
+    """The configs of the models that it calls."""
+    trial: str | None = None
+    """The ProfileTrial with its measurements."""
+
+
+class Result(Part):
+    """A config and its figures for each model."""
+
+    observed_generation: int
+    """The generation whose run found it."""
+    config_map: str | None = None
+    """The ConfigMap with one key for each model and member: <model>.pbtxt."""
+    models: tuple[ModelResult, ...]
+    """One entry for each of spec.models."""
+
+
+class LoadFigures(Traffic):
+    """A load, and what it gave."""
+
+    metrics: Figures
+    """Throughput, p99 latency, memory and the goal's metrics."""
+
+
+class Point(Part):
+    """A config under a load."""
+
+    trial: str
+    """The ProfileTrial with its measurements."""
+    settings: tuple[Settings, ...]
+    """Its tuned settings."""
+    models: tuple[LoadFigures, ...]
+    """Load and figures: one entry, or one for each colocated model."""
+    meets_constraints: bool
+    """Whether it keeps the constraints."""
+
+
+class Spent(Part):
+    """What a run has cost, without the time spent waiting for pods."""
+
+    measurements: int = 0
+    """Measurements made in this run."""
+    seconds: float = 0
+    """Time for which a server was held."""
+    gpu_seconds: float = 0
+    """That time multiplied by the GPUs held."""
+
+
+class SearchStatus(Part):
+    """The search for one model, or for all colocated ones."""
+
+    model: str
+    """The model; colocated ones are joined by commas."""
+    spent: Spent = Spent()
+    """What it has cost."""
+    stopped: Note | None = None
+    """Why it stopped."""
+    pruned: int | None = None
+    """Planned points that were not measured. The trials say why."""
+    failed: int | None = None
+    """Configs and loads that failed. The trials say why."""
+    top: tuple[Point, ...] | None = None
+    """The best few configs, each at its best load, as the search read them."""
+    curve: tuple[Point, ...] | None = None
+    """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
+    idle: Figures | None = None
+    """GPU and memory figures of the server with no model loaded."""
+    server: ServerFacts | None = None
+    """Where it ran."""
+
+
+class Defaults(Part):
+    """The operator's defaults when the run began. They are frozen so that an upgrade re-runs nothing."""
+
+    server_image: str
+    """The server's image."""
+    load_image: str
+    """perf_analyzer's image."""
+    gpu_resource: str
+    """The resource of which a server that names no GPU gets one."""
+
+
+class Run(Part):
+    """The run that this status speaks of."""
+
+    number: int
+    """1 for the first, and one more for each edit of the spec."""
+    spec_hash: str
+    """A hash of the spec that it runs."""
+    defaults: Defaults | None = None
+    """The operator's defaults when it began."""
+    start_time: datetime
+    """When it began."""
+    completion_time: datetime | None = None
+    """When it ended."""
+
+
+class Status(Part):
+    """How far the run is, and what it found."""
+
+    observed_generation: int = -1
+    """The generation that this status speaks of."""
+    phase: Phase | None = None
+    """Pending, Running, Suspended, Succeeded, ConstraintsNotMet or Failed: the worst over the models."""
+    reason: str | None = None
+    """The stage, what the job waits for, or why it ended: one word from the table of reasons."""
+    message: str | None = None
+    """What is happening, or the cause and what to do."""
+    progress: str | None = None
+    """The stage and the measurements so far, in a few words."""
+    conditions: tuple[Condition, ...] | None = None
+    """Ready, Reconciling, Stalled and Finished."""
+    run: Run | None = None
+    """The current run."""
+    spent: Spent | None = None
+    """What the run has cost."""
+    warnings: tuple[Note, ...] | None = None
+    """What was left out, and doubts about the result."""
+    searches: tuple[SearchStatus, ...] | None = None
+    """The search for each model."""
+    baseline: Result | None = None
+    """The user's config as it is, at its own best load."""
+    best: Result | None = None
+    """The winner. One that was published stays until a later run succeeds."""

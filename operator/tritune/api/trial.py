@@ -1,0 +1,130 @@
+"""ProfileTrial: one candidate with its measurements. Trials are a run's checkpoint."""
+
+from datetime import datetime
+from typing import Literal
+
+from tritune.api.part import Metadata, Part
+from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+
+
+class Config(Part):
+    """One model's complete config."""
+
+    name: str
+    """The model."""
+    config: str
+    """The config.pbtxt."""
+
+
+class MemberFigures(Part):
+    """What one member of an ensemble or a BLS model did."""
+
+    name: str
+    """The member."""
+    metrics: Figures
+    """Its throughput, queue and compute times and mean batch size."""
+
+
+class ModelMeasurement(Traffic):
+    """What one model did under one load."""
+
+    metrics: Figures | None = None
+    """The figures. One that could not be had is absent."""
+    members: tuple[MemberFigures, ...] | None = None
+    """Figures by member."""
+    requests: int | None = None
+    """Requests that the figures rest on."""
+    seconds: float | None = None
+    """Length of the windows that the figures rest on."""
+    noise: float | None = None
+    """Standard error of the throughput as a share of it, judged from the windows."""
+    argv: tuple[str, ...] | None = None
+    """The perf_analyzer command."""
+
+
+class Measurement(Part):
+    """One measurement, or why it failed."""
+
+    index: int
+    """Its place among all of the job's measurements of these models."""
+    run: int
+    """The run that made it."""
+    stage: Literal["Search", "Confirm"]
+    """Confirm measures the winner and the baseline again, on a fresh server."""
+    time: datetime
+    """When it ended."""
+    models: tuple[ModelMeasurement, ...]
+    """Load and figures: one entry, or one for each colocated model."""
+    failure: Note | None = None
+    """Why there are no figures."""
+    warnings: tuple[Note, ...] | None = None
+    """Doubts about the figures, and why any is absent."""
+    fresh_server: bool | None = None
+    """Whether this config was the first that its server loaded."""
+    node: str | None = None
+    """The server's node."""
+    generator_seconds: float | None = None
+    """How long perf_analyzer ran, retries included."""
+    wall_seconds: float | None = None
+    """How long the measurement took in all, without loading and warming the config."""
+
+
+class PrunedLoads(Note):
+    """Planned loads that were not measured."""
+
+    loads: tuple[tuple[Traffic, ...], ...]
+    """The loads, at most 64 of them."""
+    count: int
+    """How many there are."""
+
+
+class TrialSpec(Part):
+    """The candidate. tritune writes trials; users only read them."""
+
+    job: str
+    """The ProfileJob."""
+    model: str
+    """The model that requests are sent to; colocated ones are joined by commas."""
+    basis: str
+    """A hash of all that the measurements rest on. Only trials with the run's own basis are reused."""
+    baseline: bool = False
+    """Whether this is the user's config as it is."""
+    settings: tuple[Settings, ...]
+    """The tuned settings of each model and member."""
+    configs: tuple[Config, ...] | None = None
+    """The complete configs, members first. A pruned trial has none."""
+
+
+class TrialStatus(Part):
+    """What became of the candidate."""
+
+    phase: Literal["Running", "Measured", "Pruned", "Failed"]
+    """Failed means that the config did not load or gave no measurement."""
+    reason: str | None = None
+    """Why it was pruned or failed."""
+    message: str | None = None
+    """The cause, and what to do."""
+    attempts: int = 0
+    """Tries at the step in flight, counted before each, so that a candidate that kills things is given up."""
+    best: ModelMeasurement | None = None
+    """Its best measurement under the goal, for the first model."""
+    meets_constraints: bool | None = None
+    """Whether that measurement keeps the constraints."""
+    measurements: tuple[Measurement, ...] = ()
+    """Every measurement, oldest first."""
+    pruned: tuple[PrunedLoads, ...] | None = None
+    """Planned loads that were not measured."""
+    server: ServerFacts | None = None
+    """Where it last ran."""
+
+
+class ProfileTrial(Part):
+    """One candidate config of a ProfileJob, with its measurements or why it has none."""
+
+    api_version: Literal["tritune.dev/v1alpha1"] = "tritune.dev/v1alpha1"
+    kind: Literal["ProfileTrial"] = "ProfileTrial"
+    metadata: Metadata
+    spec: TrialSpec
+    """The candidate."""
+    status: TrialStatus
+    """What became of it."""

@@ -1,0 +1,79 @@
+"""What a search is told, and what it answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tritune.api.metrics import Metric, Readings
+from tritune.api.reasons import Reason
+from tritune.api.results import Note, Traffic
+from tritune.api.status import Outcome
+from tritune.search.problem import Candidate, Point
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One measurement, or its failure."""
+
+    point: Point
+    readings: tuple[Readings, ...] = ()
+    """For each target; empty if it failed. Any metric but throughput and latency may be absent."""
+    members: Mapping[str, Readings] = field(default_factory=dict)
+    """Throughput, queue time, compute time and mean batch size by member, where they could be had."""
+    noise: float | None = None
+    """Standard error of the throughput as a share of it, as the measurement's own windows suggest."""
+    failed: Literal["config", "load"] | None = None
+    """`config`: it did not load or answer at all. `load`: it failed under this load."""
+    reason: Reason | None = None
+    confirming: bool = False
+    """Whether it answers a Confirm of this run. Those of earlier runs count as plain measurements."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    point: Point
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Measure again, for longer, on a server that the search has not used."""
+
+    point: Point
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A point's figures for each target, with 95 % intervals for at least throughput and p99 latency."""
+
+    point: Point
+    readings: tuple[Readings, ...]
+    intervals: tuple[Mapping[Metric, tuple[float, float]], ...]
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """Planned points of one candidate that were not measured."""
+
+    candidate: Candidate
+    loads: tuple[tuple[Traffic, ...], ...]
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    message: str
+    """The result in a sentence; for ConstraintsNotMet, the nearest miss with the bound that it breaks."""
+    stopped: Note
+    """Why the search stopped: Converged, SpaceCovered or BudgetSpent."""
+    best: Estimate | None
+    """The winner, the baseline if it is kept, or the nearest miss. None only if nothing could be measured."""
+    baseline: Estimate | None
+    gain: float | None = None
+    gain_interval: tuple[float, float] | None = None
+    pruned: tuple[Pruned, ...] = ()
+    warnings: tuple[Note, ...] = ()
+
+
+Step = Measure | Confirm | Verdict

@@ -1,0 +1,37 @@
+"""All that rendering needs to know, in a form that can travel to where the files are."""
+
+from typing import Literal
+
+from tritune.api.inputs import Input, InputData
+from tritune.api.part import Part
+
+
+class Tensor(Part):
+    """An input as the served model declares it."""
+
+    name: str
+    datatype: str
+    """As in the KServe protocol: FP32, BF16, BYTES."""
+    dims: tuple[int, ...]
+    """Without the batch dimension; -1 where any size goes."""
+    optional: bool = False
+    is_shape_tensor: bool = False
+    layout: Literal["NCHW", "NHWC"] | None = None
+
+
+class InputPlan(Part):
+    model: str
+    field: str
+    """The model's place in the job, for messages: spec.models[0]."""
+    tensors: tuple[Tensor, ...]
+    batched: bool
+    sequence: bool = False
+    inputs: tuple[Input, ...] = ()
+    input_data: InputData | None = None
+    largest_client_batch: int = 1
+    """Above 1, requests are stacked, so they must all have one shape."""
+    seed: int = 0
+
+    @property
+    def needs_files(self) -> bool:
+        return self.input_data is not None or any(entry.file for entry in self.inputs)

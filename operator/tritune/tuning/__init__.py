@@ -1,0 +1,1 @@
+"""One run from start to end, over a Runtime and a Store."""

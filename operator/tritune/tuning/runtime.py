@@ -1,0 +1,143 @@
+"""What a run needs from the place where it happens. tritune.runtime has it twice."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from tritune.api.reasons import Reason
+from tritune.api.results import Note, ServerFacts
+from tritune.api.status import Status
+from tritune.api.trial import ProfileTrial
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.samples import Sample
+
+INPUT_FILE = "inputs.json"
+REPORT_FILE = "report.csv"
+
+
+class Interrupted(Exception):
+    """A pod was evicted, preempted or deleted. It is no fault of the candidate, so the step is tried again."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a server's process ended."""
+
+    exit_code: int | None
+    out_of_memory: bool = False
+
+
+class ServerEnded(Exception):
+    """The server ended before it listened."""
+
+    def __init__(self, ending: Ending, log: str) -> None:
+        super().__init__(log)
+        self.ending, self.log = ending, log
+
+
+@dataclass(frozen=True)
+class ServerRequest:
+    args: tuple[str, ...]
+    """tritonserver's flags but for the repository, addresses and ports, which the runtime adds."""
+    locks: tuple[str, ...]
+    """Further flags, to each of which the runtime appends the server's secret key."""
+    gpu_product: str | None
+    """The GPU that earlier servers of this search had, which this one must have too."""
+    waiting: Callable[[Note | None], Awaitable[None]]
+    """To be told what the server or one of its loads waits for, and None once it goes on."""
+
+
+@dataclass(frozen=True)
+class LoadCall:
+    """One run of perf_analyzer, in a folder where `inputs` is rendered to INPUT_FILE and it writes REPORT_FILE."""
+
+    args: tuple[str, ...]
+    inputs: InputPlan
+
+
+@dataclass(frozen=True)
+class LoadOutput:
+    exit_code: int | None
+    """None if it was ended at its deadline."""
+    log: str
+    """Standard output and error together."""
+    report: str
+    """Empty if it wrote none."""
+    started: float
+    ended: float
+    """Both in seconds since the epoch, of perf_analyzer itself."""
+
+
+@dataclass(frozen=True)
+class Observed:
+    """Raw samples of :8002, and of HOST_MEMORY."""
+
+    samples: Sequence[Sample] = ()
+    gap: str | None = None
+    """Why there are none of :8002."""
+
+
+class Server(Protocol):
+    """One running Triton."""
+
+    facts: ServerFacts
+    http: str
+    grpc: str
+    """Both as host:port, which the run and the load generator can reach."""
+    key: str
+    warnings: Sequence[Note]
+    """What is known against this server's figures, such as a shared GPU."""
+
+    async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
+        """Run the calls at the same time, each for at most `deadline` seconds once it has started.
+
+        Returns only when none of them can send another request. Raises Failure if the inputs cannot be rendered
+        or the generator cannot start, and Interrupted.
+        """
+
+    async def observe(
+        self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
+    ) -> tuple[Sequence[LoadOutput], Observed]:
+        """Generate, with samples from the last before the load began to the first after it ended.
+
+        With no calls, the samples are of the idle server. Host memory is waited for only if it is needed.
+        """
+
+    async def log(self) -> str:
+        """The end of the server's log, at most about 256 kB."""
+
+    async def ending(self) -> Ending | None:
+        """None while it runs. Raises Interrupted if it was taken away."""
+
+
+class Runtime(Protocol):
+    parallel_servers: int
+    """How many servers may run at once without disturbing each other."""
+    reuses_servers: bool
+    """Whether a warm server should load the next candidate, since a new one is dear."""
+
+    def server(self, request: ServerRequest) -> AbstractAsyncContextManager[Server]:
+        """A server that listens and has no model loaded. On leaving, it and its loads are gone.
+
+        Waits as long as it takes for what may mend itself, such as a free GPU. Raises Failure for what cannot,
+        ServerEnded and Interrupted.
+        """
+
+
+class Store(Protocol):
+    """One job's records."""
+
+    async def trials(self) -> Sequence[ProfileTrial]: ...
+
+    async def save_trial(self, trial: ProfileTrial) -> None:
+        """Create or replace the trial of this name, in one write."""
+
+    async def save_status(self, status: Status) -> None:
+        """Replace the status whole."""
+
+    async def publish(self, configs: Mapping[str, str]) -> str | None:
+        """Store each model's config.pbtxt, and return the ConfigMap's name if there is one. May raise Failure."""
+
+    async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
+        """Tell the user, as an event. Never raises."""
