@@ -1,0 +1,40 @@
+EXAMPLE ?= demo
+VENV := .venv/bin
+
+.PHONY: help demo test test-all lint crds image cluster-up cluster-down venv
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
+
+demo: ## Tune an example model and print the winner; EXAMPLE=minilm for a real one
+	@hack/demo.sh '$(EXAMPLE)'
+
+test: ## Run every test tier, leaving out the long tests
+	@hack/test.sh -m 'not long'
+
+test-all: ## Run every test
+	@hack/test.sh
+
+lint: venv ## Check style, types, layers and the chart
+	@hack/programs.sh client
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	$(VENV)/lint-imports
+	.tools/bin/helm lint --strict helm/tritune
+
+crds: venv ## Generate the CRDs from operator/tritune/api
+	$(VENV)/python -m tritune.api.crds crds helm/tritune/files/crds
+
+image: ## Build the operator's image as IMAGE=REGISTRY/tritune:TAG, with BUILDER=docker or podman
+	$(if $(IMAGE),,$(error Name the image: make image IMAGE=registry.example.com/tritune:0.1.0))
+	$(or $(BUILDER),docker) build --tag '$(IMAGE)' .
+
+cluster-up: ## Start the test cluster with the chart installed, or update it after an edit
+	@hack/cluster.sh up
+
+cluster-down: ## Delete the test cluster
+	@hack/cluster.sh down
+
+venv: ## Create or update .venv
+	@hack/python.sh

@@ -1,0 +1,21 @@
+{{- if .Values.prometheus.podMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "tritune.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- mergeOverwrite (include "tritune.labels" (list . "prometheus") | fromYaml) .Values.prometheus.podMonitor.labels | toYaml | nindent 4 }}
+spec:
+  {{- with .Values.watchNamespaces }}
+  namespaceSelector: {matchNames: {{ toJson . }}}
+  {{- else }}
+  namespaceSelector: {any: true}
+  {{- end }}
+  selector:
+    matchLabels:
+      app.kubernetes.io/managed-by: tritune
+      app.kubernetes.io/component: server
+  # A measurement lasts a few seconds, and needs a sample on either side.
+  podMetricsEndpoints:
+    - {port: metrics, interval: 1s, scrapeTimeout: 1s}
+{{- end }}

@@ -1,0 +1,39 @@
+{{- define "tritune.jobRules" -}}
+- {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [get, list, watch]}
+- {apiGroups: [tritune.dev], resources: [profilejobs/status], verbs: [get, update, patch]}
+# Needed to set blockOwnerDeletion on children. The operator adds no finalizer.
+- {apiGroups: [tritune.dev], resources: [profilejobs/finalizers], verbs: [update]}
+- {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [get, list, create, update, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete, deletecollection]}
+- {apiGroups: [""], resources: [pods/log], verbs: [get]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, create, delete, deletecollection]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, create, update, delete]}
+# For the key that locks each server's load API. The operator never reads a Secret.
+- {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+- {apiGroups: [""], resources: [events], verbs: [create, list]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
+{{- if not .Values.watchNamespaces }}
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+{{- end }}
+{{- end }}
+
+{{- define "tritune.leaseRules" -}}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+{{- end }}
+
+{{- $name := include "tritune.name" . }}
+{{- $operator := dict "root" . "component" "operator" "account" $name }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "tritune.labels" (list . "operator") | nindent 4 }}
+{{- include "tritune.grant" (merge (dict
+  "name" (include "tritune.globalName" .)
+  "namespaces" .Values.watchNamespaces
+  "rules" (include "tritune.jobRules" .)) $operator) }}
+{{- include "tritune.grant" (merge (dict
+  "name" (printf "%s-lease" $name)
+  "namespaces" (list .Release.Namespace)
+  "rules" (include "tritune.leaseRules" .)) $operator) }}

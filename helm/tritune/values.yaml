@@ -1,0 +1,62 @@
+# The operator's image. Build it with `make image` and push it to your own registry.
+image:
+  repository: tritune
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+# For the operator and the bundled Prometheus. Load pods use the operator's image too, with their job's own secrets.
+imagePullSecrets: []
+
+# The namespaces whose ProfileJobs are run. Empty means all, with a ClusterRole; a list gets a Role in each.
+watchNamespaces: []
+
+crds:
+  # They are upgraded with the release and kept when it is uninstalled. Turn this off for a second release.
+  install: true
+
+# What a ProfileJob gets when it does not say.
+defaults:
+  serverImage: nvcr.io/nvidia/tritonserver:25.08-py3
+  loadImage: nvcr.io/nvidia/tritonserver:25.08-py3-sdk
+  gpuResource: nvidia.com/gpu
+
+resources:
+  requests: {cpu: 50m, memory: 192Mi}
+  limits: {memory: 512Mi}
+podAnnotations: {}
+# These four apply to the bundled Prometheus too. On OpenShift, set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+prometheus:
+  # The cluster's own Prometheus. Setting this leaves the bundled one out.
+  url: ""
+  # Secrets in the release's namespace, with a bearer token and a CA certificate for `url`.
+  tokenSecret: {name: "", key: token}
+  caSecret: {name: "", key: ca.crt}
+  # Has Prometheus Operator scrape the Triton pods.
+  podMonitor:
+    enabled: false
+    # Whatever your Prometheus selects monitors by, such as `release: kube-prometheus-stack`.
+    labels: {}
+
+  bundled:
+    image: quay.io/prometheus/prometheus:v2.55.1
+    # Each figure is copied into its trial as it is measured, so Prometheus needs no history.
+    retention: 2h
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+      limits: {memory: 512Mi}
+    # The source of the servers' host memory. It needs a ClusterRole for nodes/metrics, also with watchNamespaces.
+    kubelet:
+      enabled: true
+      port: 10250
+      # Most kubelets sign their own certificate. Turn this off where the cluster's CA signs it.
+      insecureSkipVerify: true
