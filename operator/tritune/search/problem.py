@@ -11,6 +11,8 @@ from tritune.api.results import Settings, Traffic
 Value = TypeVar("Value")
 Candidate = tuple[Settings, ...]
 """Settings for each of a problem's `configs`, in their order."""
+Load = tuple[Traffic, ...]
+"""Traffic for each of a problem's `targets`, in their order."""
 
 
 @dataclass(frozen=True)
@@ -70,5 +72,4 @@ class Problem:
 @dataclass(frozen=True)
 class Point:
     candidate: Candidate
-    load: tuple[Traffic, ...]
-    """Traffic for each of the problem's `targets`, in their order."""
+    load: Load

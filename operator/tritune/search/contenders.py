@@ -1,0 +1,82 @@
+"""Which point is put up for confirmation, and which takes its place when it breaks a constraint."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tritune.api.metrics import Metric
+from tritune.search import space
+from tritune.search.evidence import averaged
+from tritune.search.problem import Point, Problem
+from tritune.search.ranking import Rank, bounds, rank_key
+from tritune.search.steps import Observation
+from tritune.search.sweep import GROWS_WITH_LOAD
+
+BACK_OFF = 0.03
+"""The share of load given up beyond what a broken limit calls for. It doubles with each contender that falls."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    point: Point
+    rank: Rank
+    """What the search expects of it."""
+    tie: float
+    """Scores this much lower are as good, for all that the search can tell."""
+    memory: float = 0
+
+    @classmethod
+    def of(cls, problem: Problem, estimate: Observation, tie: float) -> "Contender":
+        figures = estimate.readings[0]
+        memory = figures.get(Metric.GPU_MEMORY) or figures.get(Metric.HOST_MEMORY, 0)
+        return cls(estimate.point, rank_key(problem, estimate.readings), tie, memory)
+
+
+def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
+    """The cheapest config that ties with the best, at its lowest load that does."""
+    best = max(contenders, key=lambda contender: contender.rank)
+    ties = [c for c in contenders if c.rank[:3] == best.rank[:3] and c.rank.score >= best.rank.score - best.tie]
+
+    def cost(contender: Contender) -> tuple[int, int, float]:
+        candidate = contender.point.candidate
+        instances = sum(space.instances(problem, settings) for settings in candidate)
+        return instances, sum(settings.max_batch_size for settings in candidate), contender.memory
+
+    cheapest = min(ties, key=lambda contender: (cost(contender), -contender.rank.score)).point.candidate
+    return min(
+        (contender for contender in ties if contender.point.candidate == cheapest),
+        key=lambda contender: sum(t.concurrency * t.client_batch_size for t in contender.point.load),
+    )
+
+
+def successors(
+    problem: Problem, contenders: Sequence[Contender], fallen: Contender, confirms: Sequence[Observation], falls: int
+) -> list[Contender]:
+    """Who is left once `confirms` have broken a constraint, and the same config at a lower load if that may help."""
+    readings = averaged(confirms).readings
+    broken = [bound for bound in bounds(problem) if bound.violation(readings)]
+    left = [contender for contender in contenders if contender.point != fallen.point]
+    if not all(bound.is_upper and bound.metric in GROWS_WITH_LOAD for bound in broken):
+        return left
+    load = list(fallen.point.load)
+    for bound in broken:
+        target, traffic = problem.targets[bound.target], fallen.point.load[bound.target]
+        # Latency grows at most in proportion to load.
+        wanted = math.floor(traffic.concurrency * math.exp(bound.room(readings) - BACK_OFF * 2**falls))
+        lower = [c for c in target.concurrency.values if c <= wanted] if target.concurrency.listed else [wanted]
+        concurrency = min(space.nearest_concurrency(target, max(lower, default=1)), load[bound.target].concurrency)
+        load[bound.target] = traffic.model_copy(update={"concurrency": concurrency})
+    point = Point(fallen.point.candidate, tuple(load))
+    left = [contender for contender in left if not _is_above(contender.point, fallen.point)]
+    if point == fallen.point or any(contender.point == point for contender in left):
+        return left
+    # Throughput falls in proportion to load on an idle server and not at all on a saturated one: expect half.
+    loss = min(math.log(new.concurrency / old.concurrency) for new, old in zip(load, fallen.point.load, strict=True))
+    return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=fallen.rank.score + loss / 2))]
+
+
+def _is_above(point: Point, other: Point) -> bool:
+    return point.candidate == other.candidate and all(
+        ours.client_batch_size == theirs.client_batch_size and ours.concurrency >= theirs.concurrency
+        for ours, theirs in zip(point.load, other.load, strict=True)
+    )

@@ -1,0 +1,37 @@
+"""The search from outside: given the history so far, what to do next."""
+
+from collections.abc import Sequence
+
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.search import space
+from tritune.search.brute import Brute
+from tritune.search.confirmation import Confirmation, Decision
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Point, Problem
+from tritune.search.steps import Confirm, Measure, Observation, Step
+from tritune.search.verdict import verdict
+
+BUDGET_SPENT = Note(
+    reason=Reason.BUDGET_SPENT, message="The budget ran out before the search ended. A larger one may find more."
+)
+
+
+def next_step(problem: Problem, history: Sequence[Observation], *, remaining: int) -> Step:
+    """Pure and seeded. `remaining` caps Measure steps; Confirm steps follow, and are bounded by themselves."""
+    evidence = Evidence(problem, history)
+    confirming = any(observation.confirming for observation in evidence.history)
+    searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
+    strategy = Brute(searched)
+    if not confirming:
+        first = Point(problem.baseline, space.lowest_load(problem))
+        untried = first not in evidence.repeats and not evidence.has_failed(first) and space.has_load(problem, first)
+        if untried and (remaining > 0 or all(mean.point.candidate != problem.baseline for mean in evidence.eligible)):
+            return Measure(first)
+        if remaining > 0 and (point := strategy.next_point()):
+            return Measure(point)
+    confirmation = Confirmation(evidence, strategy.contenders())
+    step: Confirm | Decision = confirmation.next_step()
+    if isinstance(step, Confirm):
+        return step
+    return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, strategy.pruned())

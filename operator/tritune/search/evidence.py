@@ -1,0 +1,115 @@
+"""A history, sorted into what is known: the mean figures of each point, and what the failures rule out."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tritune.api.metrics import Metric, Readings
+from tritune.api.reasons import Reason
+from tritune.api.results import Settings
+from tritune.search import space
+from tritune.search.problem import Candidate, Load, Point, Problem
+from tritune.search.steps import Observation
+
+OUT_OF_MEMORY = (Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
+NOT_FOR_SIZE = (Reason.CONFIG_NOT_APPLIED, Reason.INVALID_CONFIG)
+
+
+class Evidence:
+    def __init__(self, problem: Problem, history: Iterable[Observation]) -> None:
+        self.problem = problem
+        self.history = [observation for observation in history if space.has_shape(problem, observation.point)]
+        self.repeats: dict[Point, list[Observation]] = {}
+        self.failed_configs: dict[Candidate, Observation] = {}
+        self.failed_loads: dict[Candidate, list[Observation]] = {}
+        for observation in self.history:
+            candidate = observation.point.candidate
+            if not observation.failed:
+                self.repeats.setdefault(observation.point, []).append(observation)
+            # A config that runs out of memory under load is not fit to publish. The baseline is still the yardstick.
+            elif observation.failed == "config" or (
+                observation.reason in OUT_OF_MEMORY and candidate != problem.baseline
+            ):
+                self.failed_configs[candidate] = observation
+            else:
+                self.failed_loads.setdefault(candidate, []).append(observation)
+
+    @cached_property
+    def means(self) -> dict[Point, Observation]:
+        return {point: averaged(repeats) for point, repeats in self.repeats.items()}
+
+    @cached_property
+    def eligible(self) -> list[Observation]:
+        """The means of the points that may win: inside today's space, and not failed since."""
+        candidates = {point.candidate for point in self.means}
+        inside = {candidate for candidate in candidates if space.has_candidate(self.problem, candidate)}
+        return [
+            mean
+            for point, mean in self.means.items()
+            if point.candidate in inside and space.has_load(self.problem, point) and not self.has_failed(point)
+        ]
+
+    def has_failed(self, point: Point) -> bool:
+        """Whether its config failed, or failed under a load that is no higher."""
+        return point.candidate in self.failed_configs or any(
+            _is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
+        )
+
+    def smaller_failure(self, candidate: Candidate, *, spare_listed: bool = False) -> Observation | None:
+        """A failed config that this one would fail like. With `spare_listed`, a listed value is never given up."""
+        if candidate == self.problem.baseline:
+            return None
+        for failure in self.failed_configs.values():
+            if failure.reason not in NOT_FOR_SIZE and self._follows(failure, candidate, spare_listed):
+                return failure
+        return None
+
+    def _follows(self, failure: Observation, candidate: Candidate, spare_listed: bool) -> bool:
+        any_instances = failure.reason == Reason.ENGINE_BATCH_LIMIT
+        for config, failed, settings in zip(self.problem.configs, failure.point.candidate, candidate, strict=True):
+            batch = settings.max_batch_size - failed.max_batch_size
+            instances = 0 if any_instances else settings.instance_count - failed.instance_count
+            if batch < 0 or instances < 0 or _other_knobs(settings, failed) != _other_knobs(failed, failed):
+                return False
+            if spare_listed and (
+                (batch and config.max_batch_size.listed) or (instances and config.instance_count.listed)
+            ):
+                return False
+        return True
+
+
+def _other_knobs(settings: Settings, smaller: Settings) -> tuple[object, ...]:
+    preferred = tuple(size for size in settings.preferred_batch_sizes if size <= smaller.max_batch_size)
+    batcher = settings.dynamic_batching, settings.max_queue_delay_microseconds, preferred
+    return settings.instance_kind, batcher, settings.fields
+
+
+def _is_at_least(load: Load, other: Load) -> bool:
+    return all(
+        ours.concurrency >= theirs.concurrency and ours.client_batch_size >= theirs.client_batch_size
+        for ours, theirs in zip(load, other, strict=True)
+    )
+
+
+def averaged(repeats: Sequence[Observation]) -> Observation:
+    """One observation for the successful repeats of a point."""
+    if len(repeats) == 1:
+        return repeats[0]
+    names = dict.fromkeys(name for repeat in repeats for name in repeat.members)
+    noises = [repeat.noise for repeat in repeats if repeat.noise is not None]
+    return replace(
+        repeats[-1],
+        readings=tuple(map(_mean, zip(*(repeat.readings for repeat in repeats), strict=True))),
+        members={name: _mean(repeat.members.get(name, {}) for repeat in repeats) for name in names},
+        noise=math.hypot(*noises) / len(noises) if noises else None,
+    )
+
+
+def _mean(readings: Iterable[Readings]) -> Readings:
+    values: defaultdict[Metric, list[float]] = defaultdict(list)
+    for reading in readings:
+        for metric, value in reading.items():
+            values[metric].append(value)
+    return {metric: math.fsum(figures) / len(figures) for metric, figures in values.items()}

@@ -1,0 +1,141 @@
+"""Which figures are better, as a total order."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tritune.api.goals import Constraint
+from tritune.api.metrics import Metric, Readings
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Candidate, Problem
+from tritune.search.steps import Observation
+
+SMALLEST_FIGURE = 1e-3
+"""Status rounds to this, so anything less counts as this much."""
+
+
+class Rank(NamedTuple):
+    """Greater is better."""
+
+    keeps_constraints: bool
+    nearness: float
+    """Minus the sum of the relative violations."""
+    completeness: int
+    """Minus the number of objectives that could not be measured."""
+    score: float
+    """The weighted mean of the objectives' signed logarithms: a difference of scores is the log of a gain."""
+
+
+class Bound(NamedTuple):
+    """One side of a constraint."""
+
+    target: int
+    metric: Metric
+    limit: float
+    is_upper: bool
+
+    def violation(self, readings: Sequence[Readings]) -> float:
+        """As a share of the limit; 0 if it is kept."""
+        value = readings[self.target].get(self.metric, math.nan)
+        if not math.isfinite(value):
+            return math.inf
+        return max(value - self.limit if self.is_upper else self.limit - value, 0) / max(self.limit, SMALLEST_FIGURE)
+
+    def room(self, readings: Sequence[Readings]) -> float:
+        """The log of the factor by which it is kept; negative if it is broken."""
+        if self.metric not in readings[self.target]:
+            return -math.inf
+        room = log(self.limit) - log(readings[self.target][self.metric])
+        return room if self.is_upper else -room
+
+
+def log(figure: float) -> float:
+    return math.log(max(figure, SMALLEST_FIGURE))
+
+
+def bounds(problem: Problem) -> list[Bound]:
+    return [
+        bound
+        for index, target in enumerate(problem.targets)
+        for constraint in target.constraints
+        for bound in _sides(index, constraint)
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _sides(target: int, constraint: Constraint) -> tuple[Bound, ...]:
+    sides = (constraint.lowest, False), (constraint.highest, True)
+    return tuple(Bound(target, constraint.metric, limit, is_upper) for limit, is_upper in sides if limit is not None)
+
+
+def objective_shares(problem: Problem) -> Iterator[tuple[int, Metric, float]]:
+    """Target, metric and signed weight of each objective. The weights' sizes add up to 1."""
+    all_targets = sum(target.weight for target in problem.targets)
+    for index, target in enumerate(problem.targets):
+        all_objectives = sum(objective.weight for objective in target.objectives)
+        for objective in target.objectives:
+            share = target.weight / all_targets * objective.weight / all_objectives
+            yield index, objective.metric, share if objective.maximizes else -share
+
+
+def rank_key(problem: Problem, readings: tuple[Readings, ...]) -> Rank:
+    if not readings:
+        return Rank(False, -math.inf, -sum(len(target.objectives) for target in problem.targets) - 1, 0)
+    violation = sum(bound.violation(readings) for bound in bounds(problem))
+    missing, score = 0, 0.0
+    for target, metric, share in objective_shares(problem):
+        if math.isfinite(value := readings[target].get(metric, math.nan)):
+            score += share * log(value)
+        else:
+            missing += 1
+    return Rank(violation == 0, -violation, -missing, score)
+
+
+def meets_constraints(problem: Problem, readings: tuple[Readings, ...]) -> bool:
+    return rank_key(problem, readings).keeps_constraints
+
+
+def beats(rank: Rank, other: Rank, by: float) -> bool:
+    """Whether it is better by more than the share `by`, in the first respect in which the two differ."""
+    if rank.keeps_constraints != other.keeps_constraints:
+        return rank.keeps_constraints
+    if not rank.keeps_constraints:
+        return rank.nearness > other.nearness + by * min(1 - rank.nearness, 1 - other.nearness)
+    return (rank.completeness, rank.score) > (other.completeness, other.score + by)
+
+
+def top(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
+    """The best few candidates inside the space, each at its best load, with repeats averaged."""
+    best: dict[Candidate, Observation] = {}
+    for mean in sorted(Evidence(problem, history).eligible, key=lambda m: rank_key(problem, m.readings), reverse=True):
+        best.setdefault(mean.point.candidate, mean)
+    return list(best.values())[:count]
+
+
+def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
+    """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
+    means = Evidence(problem, history).eligible
+    if not means:
+        return []
+    on_gpu = any(mean.readings[0].get(Metric.GPU_MEMORY) for mean in means)
+    memory = Metric.GPU_MEMORY if on_gpu else Metric.HOST_MEMORY
+    costs = np.array(
+        [
+            (
+                -sum(readings.get(Metric.THROUGHPUT, 0) for readings in mean.readings),
+                max(readings.get(Metric.LATENCY_P99, math.inf) for readings in mean.readings),
+                mean.readings[0].get(memory, math.inf),
+            )
+            for mean in means
+        ]
+    )
+    # In this order a point can be beaten only by one before it.
+    front: list[int] = []
+    for index in np.lexsort(costs.T[::-1]):
+        if not (costs[front] <= costs[index]).all(axis=1).any():
+            front.append(int(index))
+    kept = np.linspace(0, len(front) - 1, min(count, len(front))).round().astype(int)
+    return [means[front[position]] for position in kept[::-1]]

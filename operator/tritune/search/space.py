@@ -1,0 +1,184 @@
+"""The candidates and loads of a problem: which there are, and which are legal."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+from tritune.api.results import FieldSetting, Settings, Traffic
+from tritune.search.problem import Axis, Candidate, ConfigAxes, Load, Point, Problem, Target
+
+# Slowest first: a walk of the grid climbs the batch sizes for each instance count.
+KNOBS = (
+    "instance_kind",
+    "dynamic_batching",
+    "preferred_batch_sizes",
+    "max_queue_delay_microseconds",
+    "instance_count",
+    "max_batch_size",
+)
+LADDERS = KNOBS[3:]
+"""The knobs whose values are rising numbers."""
+
+
+def axes_of(config: ConfigAxes) -> tuple[Axis[Any], ...]:
+    """Its fields, then its KNOBS."""
+    return (*config.fields.values(), *(getattr(config, knob) for knob in KNOBS))
+
+
+def values_of(config: ConfigAxes, settings: Settings) -> tuple[Any, ...]:
+    """A value for each of `axes_of`; None for a field that is left as the user has it."""
+    fields = {field.path: field.value for field in settings.fields}
+    return (*(fields.get(path) for path in config.fields), *(getattr(settings, knob) for knob in KNOBS))
+
+
+def settings_from(config: ConfigAxes, values: Sequence[Any]) -> Settings:
+    """The one way to write a choice from each of `axes_of`, so that equal configs are equal."""
+    kind, dynamic, preferred, delay, instances, batch = values[len(config.fields) :]
+    if not config.preferred_batch_sizes.listed:
+        preferred = tuple(size for size in preferred if size <= batch)
+    return Settings(
+        name=config.baseline.name,
+        max_batch_size=batch,
+        instance_count=instances,
+        instance_kind=kind,
+        dynamic_batching=dynamic,
+        max_queue_delay_microseconds=delay if dynamic else 0,
+        preferred_batch_sizes=preferred if dynamic else (),
+        fields=tuple(FieldSetting(path=path, value=value) for path, value in zip(config.fields, values, strict=False)),
+    )
+
+
+def nearest_values(config: ConfigAxes, settings: Settings) -> list[Any]:
+    """The choice from each of `axes_of` that comes closest to the settings."""
+
+    def nearest(axis: Axis[Any], value: Any) -> Any:
+        if value in axis.values:
+            return value
+        if isinstance(value, int):
+            return min(axis.values, key=lambda other: abs(math.log1p(other) - math.log1p(value)))
+        return axis.values[0]
+
+    return [nearest(axis, value) for axis, value in zip(axes_of(config), values_of(config, settings), strict=True)]
+
+
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    """The baseline, then every other candidate once, illegal ones too. Only for a space of modest size."""
+    yield problem.baseline
+    choices = (
+        dict.fromkeys(settings_from(config, values) for values in product(*(axis.values for axis in axes_of(config))))
+        for config in problem.configs
+    )
+    yield from (candidate for candidate in product(*choices) if candidate != problem.baseline)
+
+
+def candidate_count(problem: Problem) -> int:
+    """How many distinct candidates the axes span, illegal ones too. A baseline off the axes is not counted."""
+    return math.prod(_settings_count(config) for config in problem.configs)
+
+
+def _settings_count(config: ConfigAxes) -> int:
+    def batchers(batch: int) -> int:
+        lists = {
+            sizes if config.preferred_batch_sizes.listed else tuple(size for size in sizes if size <= batch)
+            for sizes in config.preferred_batch_sizes.values
+        }
+        delays = set(config.max_queue_delay_microseconds.values)
+        return sum(len(lists) * len(delays) if dynamic else 1 for dynamic in set(config.dynamic_batching.values))
+
+    others: tuple[Axis[Any], ...] = (config.instance_count, config.instance_kind, *config.fields.values())
+    counts = [len(set(axis.values)) for axis in others]
+    return sum(map(batchers, set(config.max_batch_size.values))) * math.prod(counts)
+
+
+def config_fault(problem: Problem, candidate: Candidate) -> str | None:
+    """Why Triton would refuse the candidate, if it would."""
+    for config, settings in zip(problem.configs, candidate, strict=True):
+        if settings == config.baseline:
+            continue
+        if settings.dynamic_batching and settings.max_batch_size == 0:
+            return f"{settings.name} cannot batch dynamically with a max batch size of 0"
+        if max(settings.preferred_batch_sizes, default=0) > settings.max_batch_size:
+            return f"a preferred batch size of {settings.name} is above its max batch size, {settings.max_batch_size}"
+    return None
+
+
+def on_path(target: Target, candidate: Candidate) -> list[Settings]:
+    return [settings for settings in candidate if settings.name in target.path]
+
+
+def client_batch_sizes(target: Target, candidate: Candidate) -> tuple[int, ...]:
+    """Those of the target's axis that every model on its path takes."""
+    limit = min((max(settings.max_batch_size, 1) for settings in on_path(target, candidate)), default=math.inf)
+    return tuple(size for size in target.client_batch_size.values if size <= limit)
+
+
+def is_legal(problem: Problem, candidate: Candidate) -> bool:
+    """Whether it can be loaded, and measured under some load of the space."""
+    return not config_fault(problem, candidate) and all(client_batch_sizes(t, candidate) for t in problem.targets)
+
+
+def has_candidate(problem: Problem, candidate: Candidate) -> bool:
+    return candidate == problem.baseline or (
+        not config_fault(problem, candidate) and all(map(_has_settings, problem.configs, candidate))
+    )
+
+
+def _has_settings(config: ConfigAxes, settings: Settings) -> bool:
+    # A preferred list may have been cut to fit, so each one is tried.
+    values, index = nearest_values(config, settings), len(config.fields) + KNOBS.index("preferred_batch_sizes")
+    return any(
+        settings_from(config, [*values[:index], sizes, *values[index + 1 :]]) == settings
+        for sizes in config.preferred_batch_sizes.values
+    )
+
+
+def has_load(problem: Problem, point: Point) -> bool:
+    return all(
+        traffic.client_batch_size in client_batch_sizes(target, point.candidate)
+        and nearest_concurrency(target, traffic.concurrency) == traffic.concurrency
+        for target, traffic in zip(problem.targets, point.load, strict=True)
+    )
+
+
+def has_shape(problem: Problem, point: Point) -> bool:
+    """Whether a point, perhaps of an earlier run, speaks of the same models."""
+    return [settings.name for settings in point.candidate] == [settings.name for settings in problem.baseline] and [
+        traffic.name for traffic in point.load
+    ] == [target.name for target in problem.targets]
+
+
+def nearest_concurrency(target: Target, wanted: float) -> int:
+    values = target.concurrency.values
+    if target.concurrency.listed:
+        return min(values, key=lambda value: abs(math.log(value / max(wanted, 1))))
+    return min(max(round(wanted), values[0]), values[-1])
+
+
+def lowest_load(problem: Problem) -> Load:
+    return tuple(
+        Traffic(name=t.name, concurrency=t.concurrency.values[0], client_batch_size=t.client_batch_size.values[0])
+        for t in problem.targets
+    )
+
+
+def instances(problem: Problem, settings: Settings) -> int:
+    """On the whole server."""
+    return settings.instance_count * (max(problem.gpus, 1) if settings.instance_kind == "GPU" else 1)
+
+
+def filling_concurrency(problem: Problem, target: Target, candidate: Candidate, client_batch_size: int) -> float:
+    """Requests in flight that give every instance a full batch, with one more waiting for each.
+
+    A model that is not tuned may hold any number, so a target with no tuned model has no such load.
+    """
+    return (
+        sum(
+            2
+            * instances(problem, settings)
+            * max(settings.dynamic_batching * settings.max_batch_size / client_batch_size, 1)
+            for settings in on_path(target, candidate)
+            if settings.instance_kind != "MODEL"
+        )
+        or math.inf
+    )
