@@ -1,0 +1,115 @@
+"""Checks the job's inputs against the served model, as far as that can be done without the files."""
+
+from math import prod
+
+from tritune.api.inputs import Input
+from tritune.triton.inputs import generation, shapes, values
+from tritune.triton.inputs.plan import InputPlan, Tensor
+from tritune.triton.inputs.problems import Problem, Problems, place_of, quoted, require_room, unknown_input
+
+# perf_analyzer passes the value of an input with this name to a shell.
+_COMMAND_INPUT = "message_generator"
+
+
+def check(plan: InputPlan) -> None:
+    """Raises one Failure that lists every problem."""
+    problems = Problems()
+    sound = sound_inputs(plan, problems)
+    if plan.input_data is None:
+        size = 0
+        for tensor, entry in sound:
+            if entry.file is None and can_generate(plan, tensor, entry, problems):
+                size += generation.size(tensor, entry)
+        with problems.at(f"{plan.field}.inputs"):
+            require_room(size * generation.FEWEST_REQUESTS)
+    problems.raise_any()
+
+
+def sound_inputs(plan: InputPlan, problems: Problems) -> list[tuple[Tensor, Input]]:
+    """The inputs that are required or named, and whose fields suit the model."""
+    entries = {entry.name: entry for entry in plan.inputs}
+    declared = {tensor.name for tensor in plan.tensors}
+    for name in entries:
+        if name not in declared:
+            problems.add(place_of(plan, name, "name"), unknown_input(plan, name))
+    sound = []
+    for tensor in plan.tensors:
+        entry = entries.get(tensor.name) or Input.model_construct(name=tensor.name)
+        before = len(problems)
+        if cause := why_unsendable(tensor):
+            problems.add(place_of(plan, tensor.name), cause)
+        if cause or (tensor.optional and tensor.name not in entries):
+            continue
+        with problems.at(place_of(plan, tensor.name, "shape")):
+            _check_shape(plan, tensor, entry)
+        for field in ("constant", "range", "text"):
+            if getattr(entry, field) is not None:
+                with problems.at(place_of(plan, tensor.name, field)):
+                    _check_values(tensor, entry)
+        if len(problems) == before:
+            sound.append((tensor, entry))
+    return sound
+
+
+def can_generate(plan: InputPlan, tensor: Tensor, entry: Input, problems: Problems) -> bool:
+    """Whether an input that no file gives has all that it needs."""
+    before = len(problems)
+    listed = any(entry is other for other in plan.inputs)
+    if entry.shape is None and entry.text is None and -1 in tensor.dims:
+        sizes = ", ".join("N" if dim == -1 else str(dim) for dim in tensor.dims)
+        fix = f"Set shape: [{sizes}]" if listed else f"Add {{name: {quoted(tensor.name)}, shape: [{sizes}]}}"
+        problems.add(
+            place_of(plan, tensor.name, "shape"),
+            f"the model's shape is {list(tensor.dims)}, and nothing settles the -1. {fix} with a real size for N"
+            + (", without the batch dimension." if plan.batched else "."),
+        )
+    else:
+        with problems.at(place_of(plan, tensor.name, "shape")):
+            require_room(generation.size(tensor, entry) * generation.FEWEST_REQUESTS)
+    if tensor.is_shape_tensor and entry.constant is None:
+        problems.add(
+            place_of(plan, tensor.name, "constant"),
+            "this is a shape tensor, so random values will not do. Set constant, or give a .npy file.",
+        )
+    return len(problems) == before
+
+
+def why_unsendable(tensor: Tensor) -> str | None:
+    if tensor.name == _COMMAND_INPUT:
+        return "perf_analyzer can run the value of an input with this name as a command. Rename the input."
+    if tensor.datatype != "BYTES" and tensor.datatype not in values.NUMERIC_TYPES:
+        return f"tritune cannot send the data type {tensor.datatype}. Put an ensemble in front to convert it."
+    if not tensor.dims:
+        return "perf_analyzer cannot send a scalar. Declare it with dims: [1] and reshape: {shape: []}."
+    return None
+
+
+def _check_shape(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
+    if entry.shape is not None:
+        shapes.require_shape(entry.shape, tensor, batched=plan.batched)
+    if tensor.datatype != "BYTES":
+        return
+    count = prod(generation.shape_of(tensor, entry))
+    if entry.file is not None and count != 1:
+        fix = "Remove shape." if prod(shapes.smallest(tensor.dims)) == 1 else "Use text or inputData."
+        raise Problem(f"a BYTES shape counts strings, not bytes. A file is one string, and {count} are needed. {fix}")
+    if entry.text and -1 in tensor.dims and entry.shape and len(entry.text) < count:
+        lengths = {size for text in entry.text for size in (len(text), len(text.encode(errors="replace")))}
+        if count in lengths:
+            raise Problem(
+                f"a BYTES shape counts strings, not bytes, and {count} is the length of the text. "
+                f"Remove shape to send one string, or list {count} strings."
+            )
+
+
+def _check_values(tensor: Tensor, entry: Input) -> None:
+    if entry.text is not None:
+        if tensor.datatype != "BYTES":
+            raise Problem(f"text needs a BYTES input, and this one is {tensor.datatype}. Use constant, range or file.")
+        for text in entry.text:
+            values.utf8(text)
+    elif tensor.datatype == "BYTES":
+        raise Problem("the input is BYTES, which takes no numbers. Use text or file.")
+    else:
+        low, high = generation.span(entry)
+        values.require_fit(tensor.datatype, low, high, whole=low % 1 == high % 1 == 0)

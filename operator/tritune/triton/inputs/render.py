@@ -1,0 +1,135 @@
+"""Puts the inputs together into requests, and writes them as perf_analyzer's --input-data file."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, cycle
+from pathlib import Path
+from typing import BinaryIO
+
+from tritune.api.inputs import Input
+from tritune.triton.inputs import checks, generation, tensor_files
+from tritune.triton.inputs.plan import InputPlan, Tensor
+from tritune.triton.inputs.problems import Problems, place_of, quoted, require_room
+from tritune.triton.inputs.request_files import RequestReader
+from tritune.triton.inputs.values import Request, Value
+
+# Enough that requests vary, and little enough that perf_analyzer starts at once.
+_MOST_REQUESTS = 64
+_GENERATED_BYTES = 4 * 2**20
+# perf_analyzer's own default.
+_SEQUENCE_LENGTH = 20
+
+Named = list[tuple[Tensor, Input]]
+
+
+def render(plan: InputPlan, out: Path, files: Path | None) -> None:
+    """Raises one Failure that lists every problem, and then writes nothing."""
+    problems = Problems()
+    named = checks.sound_inputs(plan, problems)
+    sequences: list[list[Request]] = []
+    if plan.input_data is not None:
+        sequences, named = _whole_requests(plan, plan.input_data.file, files, named, problems)
+    read = _read_files(plan, files, named, problems)
+    generated = [(t, entry) for t, entry in named if not entry.file and checks.can_generate(plan, t, entry, problems)]
+    _check_stackable(plan, list(chain(*sequences)), read, problems)
+
+    size = sum(generation.size(tensor, entry) for tensor, entry in generated)
+    size += sum(_size(found) // len(found) for found in read.values())
+    sequences = sequences or _blank_requests(plan, read, generated, size)
+    with problems.at(f"{plan.field}.inputs"):
+        require_room(sum(size + _size(request.values()) for request in chain(*sequences)))
+    problems.raise_any()
+
+    sources: dict[str, Iterator[Value]] = {name: cycle(found) for name, found in read.items()}
+    sources |= {tensor.name: generation.generate(tensor, entry, plan.seed) for tensor, entry in generated}
+    with out.open("wb") as file:
+        _write(file, sequences, sources, nested=plan.sequence)
+
+
+def _whole_requests(
+    plan: InputPlan, name: str, files: Path | None, named: Named, problems: Problems
+) -> tuple[list[list[Request]], Named]:
+    """The requests of `inputData`, and the inputs that the job adds to each."""
+    listed = {entry.name for entry in plan.inputs}
+    with_values = {entry.name for entry in plan.inputs if entry.to_json().keys() - {"name", "shape"}}
+    reader = RequestReader(plan, {tensor.name for tensor, _ in named} - listed, problems)
+    before = len(problems)
+    reader.read(files, name)
+    sequences = [sequence for sequence in reader.sequences if sequence]
+    intact = len(problems) == before
+    for tensor in (tensor for tensor, _ in named if tensor.name in reader.mentioned):
+        if tensor.name in with_values:
+            problems.add(place_of(plan, tensor.name), "inputData gives its values too. Keep one of the two.")
+        elif intact and not tensor.optional and any(tensor.name not in request for request in chain(*sequences)):
+            problems.add(place_of(plan, tensor.name), "only some requests of inputData have it. Add it to all.")
+    return sequences, [(tensor, entry) for tensor, entry in named if tensor.name in listed - reader.mentioned]
+
+
+def _read_files(plan: InputPlan, files: Path | None, named: Named, problems: Problems) -> dict[str, list[Value]]:
+    read = {}
+    for tensor, entry in named:
+        if entry.file is not None:
+            with problems.at(place_of(plan, tensor.name, "file")):
+                read[tensor.name] = tensor_files.read(files, entry.file, tensor, entry.shape, batched=plan.batched)
+    several = {name: len(found) for name, found in read.items() if len(found) > 1}
+    if len(set(several.values())) > 1:
+        counts = ", ".join(f"{count} for {quoted(name)}" for name, count in several.items())
+        problems.add(
+            f"{plan.field}.inputs",
+            f"the files are paired in order, but give different numbers of requests: {counts}. Make them equal.",
+        )
+    return read
+
+
+def _check_stackable(
+    plan: InputPlan, requests: list[Request], read: dict[str, list[Value]], problems: Problems
+) -> None:
+    if plan.largest_client_batch == 1:
+        return
+    for tensor in plan.tensors:
+        found = read.get(tensor.name) or [request[tensor.name] for request in requests if tensor.name in request]
+        if tensor.name not in read and 0 < len(found) < len(requests):
+            cause = "only some requests have this input"
+        elif len({value.shape for value in found}) > 1:
+            cause = "its shape differs between requests"
+        elif tensor.is_shape_tensor and len(set(found)) > 1:
+            cause = "this shape tensor differs between requests"
+        else:
+            continue
+        problems.add(
+            f"{plan.field}.space.clientBatchSize (input {quoted(tensor.name)})",
+            f"{cause}, so they cannot be stacked into one. Make them alike, or remove clientBatchSize.",
+        )
+
+
+def _blank_requests(plan: InputPlan, read: dict[str, list[Value]], generated: Named, size: int) -> list[list[Request]]:
+    """Whole rounds of the user's files and strings, so that each is sent as often as the others."""
+    round_length = max([1, *map(len, read.values()), *(generation.requests_needed(*pair) for pair in generated)])
+    affordable = max(generation.FEWEST_REQUESTS, min(_MOST_REQUESTS, _GENERATED_BYTES // max(size, 1)))
+    if plan.sequence and round_length == 1:
+        round_length = min(_SEQUENCE_LENGTH, affordable)
+    varies = any(generation.is_random(entry) for _, entry in generated)
+    return [[{}] * round_length] * (max(1, affordable // round_length) if varies else 1)
+
+
+def _size(found: Iterable[Value]) -> int:
+    return sum(len(value.data) for value in found)
+
+
+def _write(
+    file: BinaryIO, sequences: list[list[Request]], sources: dict[str, Iterator[Value]], *, nested: bool
+) -> None:
+    """Piece by piece, as json.dump would hold several copies of a large file."""
+    file.write(b'{"data": [')
+    for number, sequence in enumerate(sequences):
+        file.write(b"," * bool(number) + b"[" * nested)
+        for index, request in enumerate(sequence):
+            file.write(b"," * bool(index) + b"\n{")
+            whole = request | {name: next(source) for name, source in sources.items()}
+            for position, (name, value) in enumerate(sorted(whole.items())):
+                start = f'{json.dumps(name)}: {{"shape": {list(value.shape)}, "b64": "'
+                file.writelines((b", " * bool(position), start.encode(), base64.b64encode(value.data), b'"}'))
+            file.write(b"}")
+        file.write(b"]" * nested)
+    file.write(b"\n]}\n")

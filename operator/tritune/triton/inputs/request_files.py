@@ -1,0 +1,142 @@
+"""Reads `inputData`: perf_analyzer's JSON, or KServe v2 request bodies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tritune.triton.inputs import checks, documents, files, json_tensors
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.problems import Problem, Problems, quoted, require_room, unknown_input
+from tritune.triton.inputs.values import Request, Value
+
+_FORMATS = 'Give perf_analyzer\'s {"data": [...]} or KServe request bodies, {"inputs": [...]}.'
+# Parameters that are about delivery, and that no model sees.
+_TRANSPORT = {"binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
+
+
+class RequestReader:
+    """Reports each input's first problem only, since a mistake is usually repeated on every line."""
+
+    def __init__(self, plan: InputPlan, needed: set[str], problems: Problems) -> None:
+        """`needed` are the inputs that every request must have."""
+        self.sequences: list[list[Request]] = []
+        self.mentioned: set[str] = set()
+        self._plan = plan
+        self._needed = needed
+        self._problems = problems
+        self._tensors = {tensor.name: tensor for tensor in plan.tensors}
+        self._unsendable = {tensor.name for tensor in plan.tensors if checks.why_unsendable(tensor)}
+        self._shapes = {entry.name: entry.shape for entry in plan.inputs}
+        self._field = f"{plan.field}.inputData.file"
+        self._reported: set[str | None] = set()
+        self._open: dict[str, list[Request]] = {}
+        self._size = self._count = 0
+
+    def read(self, root: Path | None, name: str) -> None:
+        with self._problems.at(self._field):
+            for label, path in files.find(root, name).items():
+                with files.reading(label):
+                    self._read_file(label, path)
+            if not self._count and not self._reported:
+                raise Problem(f"{quoted(name)} holds no request. {_FORMATS}")
+
+    def _read_file(self, label: str, path: Path) -> None:
+        try:
+            found = documents.parse(path.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError:
+            raise Problem(f"{quoted(label)} is not UTF-8 text. Save it as UTF-8.") from None
+        except Problem as problem:
+            raise Problem(f"{quoted(label)}: {problem}") from None
+        for line, document in found:
+            place = f"{quoted(label)}, line {line}" if len(found) > 1 else quoted(label)
+            if isinstance(document, list):
+                for index, body in enumerate(document):
+                    self._read_body(f"{place}, [{index}]", body)
+            elif isinstance(document, dict) and "inputs" not in document and isinstance(document.get("data"), list):
+                self._read_steps(place, document["data"])
+            else:
+                self._read_body(place, document)
+
+    def _read_steps(self, place: str, data: list[Any]) -> None:
+        nested = all(isinstance(stream, list) for stream in data)
+        for number, stream in enumerate(data if nested else [data]):
+            sequence: list[Request] = []
+            self.sequences.append(sequence)
+            for index, step in enumerate(stream):
+                where = f"{place}, data{f'[{number}]' if nested else ''}[{index}]"
+                request = {}
+                if not isinstance(step, dict):
+                    self._report(where, None, 'it is not a request. Write {"INPUT": [...]} with the input names.')
+                    continue
+                for name in self._known(where, list(step)):
+                    with self._reporting(where, name):
+                        request[name] = json_tensors.from_step(
+                            step[name], self._tensors[name], self._shapes.get(name), batched=self._plan.batched
+                        )
+                self._keep(sequence, request)
+
+    def _read_body(self, place: str, body: Any) -> None:
+        given = body.get("inputs") if isinstance(body, dict) else None
+        if not isinstance(given, list) or not all(
+            isinstance(t, dict) and isinstance(t.get("name"), str) for t in given
+        ):
+            self._report(place, None, f"it is not a request with named inputs. {_FORMATS}")
+            return
+        by_name = {tensor["name"]: tensor for tensor in given}
+        if len(by_name) < len(given):
+            self._report(place, None, "it lists an input twice. Keep one.")
+        rows: dict[str, list[Value]] = {}
+        for name in self._known(place, list(by_name)):
+            with self._reporting(place, name):
+                rows[name] = json_tensors.from_body(by_name[name], self._tensors[name], batched=self._plan.batched)
+        sizes = {len(found) for name, found in rows.items() if not self._tensors[name].is_shape_tensor}
+        if len(sizes) > 1:
+            self._report(place, None, "its inputs differ in their batch dimension. Make it the same in all.")
+        sequence = self._sequence_of(place, body.get("parameters") or {})
+        for row in range(max(sizes, default=1)):
+            self._keep(sequence, {name: found[row % len(found)] for name, found in rows.items()})
+
+    def _sequence_of(self, place: str, parameters: Any) -> list[Request]:
+        if not isinstance(parameters, dict):
+            self._report(place, None, 'its "parameters" is not an object. Remove it.')
+            parameters = {}
+        if own := sorted(parameters.keys() - _TRANSPORT):
+            self._report(
+                place,
+                None,
+                f"the parameter {quoted(own[0])} cannot be sent from a file. Move it to "
+                f"{self._plan.field}.load.args, as --request-parameter=NAME:VALUE:TYPE.",
+            )
+        key = repr(parameters.get("sequence_id")) if self._plan.sequence else ""
+        if key not in self._open or (self._plan.sequence and parameters.get("sequence_start")):
+            self._open[key] = []
+            self.sequences.append(self._open[key])
+        return self._open.pop(key) if parameters.get("sequence_end") else self._open[key]
+
+    def _known(self, place: str, names: list[str]) -> list[str]:
+        self.mentioned.update(names)
+        for name in sorted(self._needed.difference(names)):
+            self._report(place, name, f"it is missing. Add it to the file, or to {self._plan.field}.inputs.")
+        for name in names:
+            if name not in self._tensors and name not in self._reported:
+                self._report(place, name, unknown_input(self._plan, name))
+        return [name for name in names if name not in self._reported and name not in self._unsendable]
+
+    def _keep(self, sequence: list[Request], request: Request) -> None:
+        sequence.append(request)
+        self._count += 1
+        self._size += sum(len(value.data) for value in request.values())
+        require_room(self._size, self._count)
+
+    @contextmanager
+    def _reporting(self, place: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Problem as problem:
+            self._report(place, name, str(problem))
+
+    def _report(self, place: str, name: str | None, message: str) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            self._problems.add(f"{self._field} ({place}{'' if name is None else f', input {quoted(name)}'})", message)
