@@ -1,0 +1,1 @@
+"""The operator: one supervised task for each ProfileJob."""

@@ -1,0 +1,95 @@
+"""One task for each job that has work to do: started, woken and cancelled by events, and restarted on faults."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from tritune.controller.logs import current_job
+from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.client import Unavailable
+from tritune.runtime.kubernetes.store import JobGone
+
+FAULTS_BEFORE_REPORT = 4
+MAX_PAUSE_SECONDS = 60
+# An attempt that lived this long got somewhere, so its fault is not the last one over again.
+HEALTHY_SECONDS = 600
+
+logger = logging.getLogger(__name__)
+
+
+class Work(Protocol):
+    async def reconcile(self, owner: Owner) -> None: ...
+
+    async def report_fault(self, owner: Owner, error: Exception, *, final: bool) -> None: ...
+
+
+@dataclass
+class _Worker:
+    wanted: int | None
+    """The generation to work on, or None to stop."""
+    attempt: asyncio.Task[None] | None = None
+
+
+class Supervisor:
+    def __init__(self, work: Work, pause: Callable[[float], Awaitable[None]] = asyncio.sleep) -> None:
+        self._work, self._pause = work, pause
+        self._workers: dict[Owner, _Worker] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def ensure(self, owner: Owner, generation: int) -> None:
+        """Have the job's task work on this generation, once its work on an older one has ended."""
+        if owner in self._workers:
+            self._redirect(self._workers[owner], generation)
+            return
+        self._workers[owner] = _Worker(generation)
+        task = asyncio.create_task(self._serve(owner))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def cancel(self, owner: Owner) -> None:
+        if owner in self._workers:
+            self._redirect(self._workers[owner], None)
+
+    async def stop(self, seconds: float) -> None:
+        """Cancel all work, and give it a while to delete its pods."""
+        for owner in self._workers:
+            self.cancel(owner)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
+    def _redirect(self, worker: _Worker, generation: int | None) -> None:
+        # Cancelled only once, since a second time would cut its clean-up short.
+        if worker.wanted != generation and worker.attempt and not worker.attempt.cancelling():
+            worker.attempt.cancel()
+        worker.wanted = generation
+
+    async def _serve(self, owner: Owner) -> None:
+        current_job.set(f"{owner.namespace}/{owner.name}")
+        worker, done = self._workers[owner], None
+        while worker.wanted not in (None, done):
+            done = worker.wanted
+            worker.attempt = asyncio.create_task(self._persist(owner))
+            await asyncio.wait([worker.attempt])
+        del self._workers[owner]
+
+    async def _persist(self, owner: Owner) -> None:
+        faults = 0
+        while True:
+            began = time.monotonic()
+            try:
+                return await self._work.reconcile(owner)
+            except JobGone:
+                return None
+            except Exception as error:
+                logger.exception("The job's task failed")
+                if (task := asyncio.current_task()) and task.cancelling():
+                    return None  # the fault came from its clean-up, and took the place of the cancellation
+                faults = 1 if time.monotonic() - began > HEALTHY_SECONDS else faults + 1
+                if faults >= FAULTS_BEFORE_REPORT:
+                    with suppress(Exception):  # if it cannot be told now, it is after the next fault
+                        await self._work.report_fault(owner, error, final=not isinstance(error, Unavailable))
+            await self._pause(min(2 ** (faults - 1), MAX_PAUSE_SECONDS))

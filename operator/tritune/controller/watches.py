@@ -1,0 +1,52 @@
+"""kopf's wiring. Only `on.event`: its other handlers write annotations or finalizers on the user's objects."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import kopf
+
+from tritune.api import GROUP, VERSION
+from tritune.api.reasons import Failure
+from tritune.controller.reconciler import Reconciler, is_settled
+from tritune.controller.supervisor import Supervisor
+from tritune.runtime.kubernetes.children import COMPONENT, MANAGED_BY, Owner
+from tritune.runtime.kubernetes.store import RESULT, JobGone
+
+CLEAN_UP_SECONDS = 10
+
+
+async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: Reconciler) -> None:
+    """Returns on SIGTERM or SIGINT, once the jobs' tasks have stopped."""
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_async_client)
+
+    @kopf.on.event(GROUP, VERSION, "profilejobs", registry=registry)
+    async def job_changed(event: Any, **_: Any) -> None:
+        job = event["object"]
+        if event["type"] == "DELETED" or "deletionTimestamp" in job["metadata"]:
+            supervisor.cancel(Owner.of(job))
+        elif not is_settled(job):
+            supervisor.ensure(Owner.of(job), job["metadata"]["generation"])
+
+    @kopf.on.event("v1", "configmaps", registry=registry)
+    async def result_changed(event: Any, **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        for reference in metadata.get("ownerReferences", ()) if event["type"] == "DELETED" else ():
+            with suppress(JobGone, Failure):
+                await reconciler.republish(Owner(metadata["namespace"], reference["name"], reference["uid"]))
+
+    @kopf.on.cleanup(registry=registry)
+    async def stop(**_: Any) -> None:
+        await supervisor.stop(CLEAN_UP_SECONDS)
+
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need the right to watch CRDs and namespaces
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 310
+    settings.watching.connect_timeout = 30
+    settings.watching.label_selectors["v1", "configmaps"] = f"{MANAGED_BY}=tritune,{COMPONENT}={RESULT}"
+    await kopf.operator(
+        registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
+    )

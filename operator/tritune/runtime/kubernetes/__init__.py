@@ -1,0 +1,1 @@
+"""Servers as pods, loads as Jobs, metrics through Prometheus, and records as resources."""

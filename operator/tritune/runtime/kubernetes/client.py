@@ -1,0 +1,182 @@
+"""The one gateway to the API server.
+
+Bodies are plain dicts: the typed APIs validate in the client, and refuse an integer quantity or a newer field.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+from kubernetes.aio.client import ApiClient
+
+from tritune.api import API_VERSION
+
+Json = dict[str, Any]
+
+REQUEST_SECONDS = 30
+RETRY_PAUSES = (0.2, 1, 2, 4, 8, 15)
+PAGE_SIZE = 200
+_GROUPS = {
+    "jobs": "apis/batch/v1",
+    "leases": "apis/coordination.k8s.io/v1",
+    "profilejobs": f"apis/{API_VERSION}",
+    "profiletrials": f"apis/{API_VERSION}",
+}
+
+
+class Refused(Exception):
+    """The API server said no, and would say so again."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status, self.message = status, message
+
+
+class Unavailable(Exception):
+    """The API server is away, throttling or failing. It may pass."""
+
+
+def path_of(plural: str, namespace: str | None, *rest: str) -> str:
+    scope = ("namespaces", namespace) if namespace else ()
+    return "/".join(("", _GROUPS.get(plural, "api/v1"), *scope, plural, *rest))
+
+
+class Client:
+    def __init__(self, api: ApiClient) -> None:
+        self._api = api
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        *,
+        query: Mapping[str, Any] | None = None,
+        content_type: str = "application/json",
+        retry: bool = True,
+    ) -> Json:
+        answer: Json = json.loads(await self._read(method, path, body, query or {}, content_type, retry))
+        return answer
+
+    async def get(self, path: str) -> Json | None:
+        try:
+            return await self.send("GET", path)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def items(self, path: str, query: Mapping[str, Any]) -> list[Json]:
+        found: list[Json] = []
+        paging: Json = {"limit": PAGE_SIZE}
+        while True:
+            page = await self.send("GET", path, query={**query, **paging})
+            found += page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return found
+            paging["continue"] = token
+
+    async def create(self, path: str, body: Json) -> Json | None:
+        """None if it exists, as after a retry whose first answer was lost."""
+        try:
+            return await self.send("POST", path, body)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.CONFLICT:
+                raise
+            return None
+
+    async def delete(self, path: str, *, foreground: bool = False) -> None:
+        # A Job's own default would orphan its pod.
+        options = {"propagationPolicy": "Foreground" if foreground else "Background"}
+        try:
+            await self.send("DELETE", path, options)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+
+    async def text(self, path: str, query: Mapping[str, Any]) -> str:
+        return (await self._read("GET", path, None, query)).decode(errors="replace")
+
+    async def lines(self, path: str, query: Mapping[str, Any], *, seconds: float) -> AsyncGenerator[str]:
+        """A streamed answer, for at most `seconds`. It is not retried."""
+        async with self._open("GET", path, None, query, "application/json", seconds) as response:
+            async for line in response.content:
+                if line.endswith(b"\n"):  # else the stream was cut
+                    yield line[:-1].decode(errors="replace")
+
+    async def states(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[list[Json]]:
+        """The matching objects: now, at each change, and again after ever longer quiet spells."""
+        seconds = 2
+        while True:
+            listing = await self.send("GET", path, query=query)
+            objects = {item["metadata"]["uid"]: item for item in listing["items"]}
+            yield list(objects.values())
+            watch = {"watch": "true", "resourceVersion": listing["metadata"]["resourceVersion"]}
+            try:
+                async with self._open(
+                    "GET", path, None, {**query, **watch, "timeoutSeconds": seconds}, "application/json", seconds + 10
+                ) as response:
+                    async for line in response.content:
+                        if not line.endswith(b"\n") or (event := json.loads(line))["type"] == "ERROR":
+                            break
+                        uid = event["object"]["metadata"]["uid"]
+                        objects[uid] = event["object"]
+                        if event["type"] == "DELETED":
+                            del objects[uid]
+                        yield list(objects.values())
+            except Unavailable:
+                await asyncio.sleep(1)
+            seconds = min(seconds + 1, 30)
+
+    async def _read(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        query: Mapping[str, Any],
+        content_type: str = "application/json",
+        retry: bool = True,
+    ) -> bytes:
+        async def once() -> bytes:
+            async with self._open(method, path, body, query, content_type, REQUEST_SECONDS) as response:
+                return await response.read()
+
+        for pause in RETRY_PAUSES if retry else ():
+            with suppress(Unavailable):
+                return await once()
+            await asyncio.sleep(pause)
+        return await once()
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: Any, query: Mapping[str, Any], content_type: str, seconds: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            answer = await self._api.call_api(*request, _request_timeout=aiohttp.ClientTimeout(total=seconds))
+            async with answer.response as response:
+                if not response.ok:
+                    raise _error(response.status, await response.text(errors="replace"))
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unavailable(f"{method} {path}: {error!r}") from error
+
+
+def _error(status: int, body: str) -> Exception:
+    with suppress(ValueError, KeyError):  # a proxy may answer in its own words
+        body = json.loads(body)["message"]
+    # A 401 passes when the rotated token is read.
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS) or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return Unavailable(f"the API server answered {status}: {body}")
+    return Refused(status, body)

@@ -1,0 +1,100 @@
+"""Getting a pod from a manifest to a running container, and saying what it waits for meanwhile."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from http import HTTPStatus
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note
+from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.pod import COPY_CONTAINER
+from tritune.runtime.kubernetes.pod_state import Role
+
+# A healthy pod starts sooner, and so costs no look at its events.
+SLOW_SECONDS = 4
+MAX_LOG_LINES = 2000
+MAX_LOG_CHARACTERS = 256 * 1024
+BAD_INPUT_EXIT_CODE = 2
+
+
+class Launcher:
+    def __init__(
+        self, client: Client, owner: Owner, role: Role, waiting: Callable[[Note | None], Awaitable[None]]
+    ) -> None:
+        self._client, self._owner, self._role, self._waiting = client, owner, role, waiting
+        self._told: Note | None = None
+
+    async def create(self, plural: str, body: Json, *, dry_run: bool = False) -> Json:
+        """Waits for a quota. Raises Failure if the cluster will never take it."""
+        path, pause = self._owner.path(plural), 0.25
+        # Strict, or a misspelt field of an affinity would be dropped in silence.
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        while True:
+            try:
+                return await self._client.send("POST", path, body, query=query)
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.CONFLICT:
+                    await self.tell(pod_state.obstacle_in_refusal(refusal.message, self._role))
+                # Either our own earlier try, whose answer was lost, or a race over the quota's counter.
+                elif made := await self._client.get(f"{path}/{body['metadata']['name']}"):
+                    return made
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 10)
+
+    async def started(
+        self, selector: str, *, exists: bool, when_slow: Callable[[bool], Awaitable[None]] | None
+    ) -> Json:
+        """The pod, once its container has started. `when_slow` is told at times whether there is a pod yet."""
+        began = time.monotonic()
+        async with aclosing(self._client.states(self._owner.path("pods"), {"labelSelector": selector})) as states:
+            while True:
+                pods = await anext(states)
+                slow = time.monotonic() - began > SLOW_SECONDS
+                if exists := exists or bool(pods):
+                    pod = pod_state.require_present(pods[0] if pods else None, self._role)
+                    await self._require_prepared(pod)
+                    if pod_state.has_started(pod):
+                        await self.tell(None)
+                        return pod
+                    note = pod_state.obstacle(pod, self._role)
+                    if note is None and slow:
+                        note = pod_state.obstacle_in_events(await self._events(pod), self._role)
+                    await self.tell(note)
+                if slow and when_slow:
+                    await when_slow(exists)
+
+    async def tell(self, note: Note | None) -> None:
+        if note != self._told:
+            self._told = note
+            await self._waiting(note)
+
+    async def log(self, pod: Json, container: str) -> str:
+        """The end of a container's log; empty if its node no longer has it."""
+        path = self._owner.path("pods", pod["metadata"]["name"], "log")
+        try:
+            text = await self._client.text(path, {"container": container, "tailLines": MAX_LOG_LINES})
+        except (Refused, Unavailable):
+            return ""
+        return text[-MAX_LOG_CHARACTERS:]
+
+    async def _events(self, pod: Json) -> list[Json]:
+        query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
+        return await self._client.items(self._owner.path("events"), query)
+
+    async def _require_prepared(self, pod: Json) -> None:
+        if not (failed := pod_state.failed_init(pod)):
+            return
+        name, state = failed
+        words = (await self.log(pod, name)).strip() or state.get("message") or state.get("reason")
+        if name == COPY_CONTAINER:
+            field = f"{self._role.files}.image"
+            fix = f"Check {field}.path. The image needs `cp`, and user 1000 must be able to read the folder."
+            raise Failure(Reason.STORAGE_ACCESS, f"The files of {field} could not be copied: {words}\n{fix}")
+        if state["exitCode"] == BAD_INPUT_EXIT_CODE:
+            raise Failure(Reason.INVALID_INPUT, str(words))
+        fix = "\nRaise the memory limit in spec.load.resources." if state.get("reason") == "OOMKilled" else ""
+        raise Failure(Reason.LOAD_GENERATOR_FAILED, f"The init container {name} failed: {words}{fix}")

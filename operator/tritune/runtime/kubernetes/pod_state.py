@@ -1,0 +1,167 @@
+"""What a pod's state means: what it waits for, whether it was taken away, and how it ended. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritune.api.reasons import Failure, Reason, shorten
+from tritune.api.results import Note
+from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.pod import COPY_CONTAINER
+from tritune.tuning.runtime import Ending, Interrupted
+
+_PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable", "ImageInspectError")
+_VOLUME_EVENTS = ("FailedMount", "FailedAttachVolume")
+
+
+@dataclass(frozen=True)
+class Role:
+    """A kind of pod, with the fields of the job that messages about it name."""
+
+    title: str
+    field: str
+    files: str
+    volumes: str
+    placement: str
+
+    def image_field(self, container: str) -> str:
+        if container == COPY_CONTAINER:
+            return f"{self.files}.image.reference"
+        return "the chart's image" if container.startswith("render") else f"{self.field}.image"
+
+
+SERVER_ROLE = Role(
+    title="The server's pod",
+    field="spec.server",
+    files="spec.repository",
+    volumes="spec.repository, spec.server.volumes or spec.server.env",
+    placement="Change spec.server.resources, nodeSelector, affinity or tolerations, or wait for a node. "
+    "A server gets one GPU unless its limits say `nvidia.com/gpu: 0`.",
+)
+LOAD_ROLE = Role(
+    title="perf_analyzer's pod",
+    field="spec.load",
+    files="spec.inputFiles",
+    volumes="spec.inputFiles",
+    placement="Change spec.load.resources or tolerations. It runs on the server's node unless spec.load has a "
+    "nodeSelector or an affinity.",
+)
+
+
+def main_status(pod: Json) -> Json:
+    """Of our own container, whatever the cluster has injected beside it."""
+    ours = ("triton", "perf-analyzer")
+    return next((status for status in pod["status"].get("containerStatuses", ()) if status["name"] in ours), {})
+
+
+def has_started(pod: Json) -> bool:
+    return bool(main_status(pod).get("state", {}).keys() & {"running", "terminated"})
+
+
+def termination(pod: Json) -> Json | None:
+    state: Json | None = main_status(pod).get("state", {}).get("terminated")
+    return state
+
+
+def ending_of(pod: Json) -> Ending | None:
+    state = termination(pod)
+    return Ending(state.get("exitCode"), state.get("reason") == "OOMKilled") if state else None
+
+
+def failed_init(pod: Json) -> tuple[str, Json] | None:
+    """The name and end state of an init container that failed."""
+    for status in pod["status"].get("initContainerStatuses", ()):
+        if (state := status["state"].get("terminated")) and state["exitCode"] != 0:
+            return status["name"], state
+    return None
+
+
+def require_present(pod: Json | None, role: Role) -> Json:
+    """Raise Interrupted if the pod was taken away, rather than ended by its own process."""
+    if pod is None:
+        raise Interrupted(f"{role.title} was deleted.")
+    status = pod["status"]
+    if (disruption := _condition(pod, "DisruptionTarget")).get("status") == "True":
+        raise Interrupted(f"{role.title} was taken away ({disruption.get('reason')}): {disruption.get('message')}")
+    if "deletionTimestamp" in pod["metadata"]:
+        raise Interrupted(f"{role.title} was deleted.")
+    # The kubelet gives a pod a reason only when it evicts it, refuses it, or ends it at its deadline.
+    if status.get("phase") == "Failed" and status.get("reason"):
+        raise Interrupted(f"{role.title} was stopped ({status['reason']}): {status.get('message')}")
+    if (termination(pod) or {}).get("reason") == "ContainerStatusUnknown":
+        raise Interrupted(f"{role.title} was lost by its node.")
+    return pod
+
+
+def obstacle(pod: Json, role: Role) -> Note | None:
+    """What keeps the pod from starting, as far as its status tells. Raises Failure if that cannot mend itself."""
+    scheduled = _condition(pod, "PodScheduled")
+    if scheduled.get("status") == "False":
+        words = scheduled.get("message") or scheduled.get("reason", "")
+        if "persistentvolumeclaim" in words.lower():
+            return _volume_note(role, words)
+        return _note(Reason.UNSCHEDULABLE, f"{role.title} cannot be scheduled", words, role.placement)
+    for status in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
+        waiting = status["state"].get("waiting", {})
+        reason, words, field = waiting.get("reason"), waiting.get("message", ""), role.image_field(status["name"])
+        if reason == "InvalidImageName":
+            raise Failure(Reason.IMAGE_PULL_FAILED, f"{role.title} has an invalid image: {words}. Correct {field}.")
+        if reason in _PULL_TROUBLE:
+            fix = f"Check {field} and spec.server.imagePullSecrets."
+            return _note(Reason.IMAGE_PULL_FAILED, f"{role.title} cannot pull {status['image']}", words, fix)
+        if reason == "CreateContainerConfigError":
+            return _volume_note(role, words)
+        if reason in ("CreateContainerError", "RunContainerError"):
+            return _note(Reason.POD_STARTING, f"{role.title} cannot start", words, f"Check {field}.")
+    return None
+
+
+def obstacle_in_events(events: Sequence[Json], role: Role) -> Note | None:
+    """A missing ConfigMap or Secret, a failing sandbox and a long pull show only in the pod's events."""
+    if not events:
+        return None
+    # Timestamps are whole seconds. Within one, names sort by the time at which the event was first seen.
+    last = max(events, key=lambda event: (event.get("lastTimestamp") or "", event["metadata"]["name"]))
+    if last.get("reason") in _VOLUME_EVENTS:
+        return _volume_note(role, last.get("message", ""))
+    if last.get("reason") == "Pulling" or last.get("type") == "Warning":
+        return _note(Reason.POD_STARTING, f"{role.title} is starting", last.get("message", ""), "")
+    return None
+
+
+def obstacle_in_refusal(words: str, role: Role) -> Note:
+    """Why the API server will not create the pod yet. Raises Failure if it never will."""
+    if "exceeded quota" in words or "status unknown for quota" in words:
+        fix = f"Lower {role.field}.resources, raise the quota, or wait for other pods to end."
+        return _note(Reason.QUOTA_EXCEEDED, f"{role.title} does not fit the namespace's quota", words, fix)
+    if "error looking up service account" in words:
+        fix = "Create it, or change spec.server.serviceAccountName."
+        return _note(Reason.POD_STARTING, f"{role.title} waits for its service account", words, fix)
+    field = next(
+        (
+            field
+            for clue, field in (
+                ("RuntimeClass", "spec.server.runtimeClassName"),
+                ("PriorityClass", "spec.server.priorityClassName"),
+                ("failed quota", f"{role.field}.resources"),
+                (".resources", f"{role.field}.resources"),
+                ("usage per", f"{role.field}.resources"),
+                ("affinity", f"{role.field}.affinity"),
+            )
+            if clue in words
+        ),
+        role.field,
+    )
+    raise Failure(Reason.POD_REJECTED, f"{role.title} was refused: {words.rstrip('.')}. Change {field}.")
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((condition for condition in pod["status"].get("conditions", ()) if condition["type"] == kind), {})
+
+
+def _volume_note(role: Role, words: str) -> Note:
+    fix = f"Create what is missing in the job's namespace, or change {role.volumes}."
+    return _note(Reason.VOLUME_UNAVAILABLE, f"{role.title} waits for its files or variables", words, fix)
+
+
+def _note(reason: Reason, what: str, words: str, fix: str) -> Note:
+    return Note(reason=reason, message=shorten(f"{what}: {words.rstrip('. ')}. {fix}".rstrip()))

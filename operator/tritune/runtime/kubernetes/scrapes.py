@@ -1,0 +1,131 @@
+"""Lining a load up with Prometheus' scrapes, so that the samples either side of it cover that load alone."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tritune.runtime.kubernetes.prometheus import Prometheus, QueryFailed, Series, selector
+from tritune.runtime.kubernetes.server_pod import CONTAINER
+from tritune.triton.samples import HOST_MEMORY, Sample
+from tritune.tuning.runtime import Observed
+
+DISCOVERY_SECONDS = 20  # Prometheus takes new targets every 5 s
+SCRAPE_SECONDS = 8  # enough for an interval of 5 s
+HOST_MEMORY_SECONDS = 60  # the kubelet reads a container every 10 to 20 s, and is scraped every 30 s or so
+QUERY_SECONDS = 5
+GLANCE_SECONDS = 1
+FAILURES_IN_A_ROW = 3
+
+
+class NoSamples(Exception):
+    """Its message is for the user."""
+
+
+@dataclass
+class Patience:
+    """Shared by a run's servers. After one wait in vain, Prometheus only gets a glance until it is seen to work."""
+
+    lost: bool = False
+
+
+class Scrapes:
+    """Of one server pod."""
+
+    def __init__(self, prometheus: Prometheus | None, patience: Patience, namespace: str, pod: str) -> None:
+        self._prometheus, self._patience = prometheus, patience
+        self._pod = {"namespace": namespace, "pod": pod}
+        self._born = time.time()
+        self._scraped = -math.inf
+
+    async def after(self, moment: float) -> None:
+        """Wait until a scrape that began after `moment` has landed. Raises NoSamples."""
+        if self._patience.lost:
+            await self._look(GLANCE_SECONDS)
+            if self._scraped < time.time() - SCRAPE_SECONDS:
+                raise self._unscraped()
+            self._patience.lost = False
+        give_up = max(time.time() + SCRAPE_SECONDS, self._born + DISCOVERY_SECONDS)
+        failures = 0
+        while self._scraped < moment:
+            try:
+                await self._look(QUERY_SECONDS)
+                failures = 0
+                if self._scraped >= moment:
+                    return
+                if time.time() > give_up:
+                    raise self._unscraped()
+            except NoSamples:
+                failures += 1
+                if failures == FAILURES_IN_A_ROW or time.time() > give_up:
+                    self._patience.lost = True
+                    raise
+            await asyncio.sleep(0.1)
+
+    async def between(self, started: float, ended: float) -> Observed:
+        """:8002 from the last scrape before `started` to the first after `ended`. Raises NoSamples."""
+        await self.after(ended)
+        seconds = time.time() - started + 2 * SCRAPE_SECONDS
+        found = await self._series(selector("up|nv_.+", self._pod), seconds, QUERY_SECONDS)
+        if not (samples := bracket(found, started, ended)):
+            raise self._unscraped()
+        return Observed(samples)
+
+    async def host_memory(self, since: float, *, wait: bool) -> list[Sample]:
+        """The kubelet's readings since a moment, if any."""
+        query = selector(HOST_MEMORY, self._pod | {"container": CONTAINER})
+        give_up = time.time() + (HOST_MEMORY_SECONDS if wait else 0)
+        while not self._patience.lost:
+            try:
+                found = await self._series(query, time.time() - since + 1, QUERY_SECONDS)
+            except NoSamples:
+                break
+            points = sorted({point for series in found for point in series.points if point[0] >= since})
+            if points or time.time() >= give_up:
+                return [Sample(HOST_MEMORY, {}, moment, value) for moment, value in points]
+            await asyncio.sleep(0.5)
+        return []
+
+    async def _look(self, timeout: float) -> None:
+        found = await self._series(selector("up", self._pod), 2 * SCRAPE_SECONDS, timeout)
+        self._scraped = max([self._scraped, *(moment for series in found for moment in _successes(series))])
+
+    async def _series(self, query: str, seconds: float, timeout: float) -> list[Series]:
+        if self._prometheus is None:
+            raise NoSamples("The operator has no Prometheus. Enable the chart's, or give it prometheus.url.")
+        try:
+            return await self._prometheus.series(query, seconds, timeout=timeout)
+        except QueryFailed as error:
+            raise NoSamples(
+                f"Prometheus at {self._prometheus.address} could not be queried: {error}. "
+                "Check the chart's prometheus values."
+            ) from error
+
+    def _unscraped(self) -> NoSamples:
+        return NoSamples(
+            "Prometheus has no fresh samples of the server's pod. It must scrape the pod's `metrics` port at least "
+            "every 5 s, with `namespace` and `pod` labels, as the chart's PodMonitor does."
+        )
+
+
+def bracket(found: Sequence[Series], started: float, ended: float) -> list[Sample]:
+    """The samples from the last scrape before a span to the first after it, without the targets' own labels."""
+    targets = [series for series in found if series.labels["__name__"] == "up"]
+    scrapes = [moment for target in targets for moment in _successes(target)]
+    first = max((moment for moment in scrapes if moment <= started), default=None)
+    last = min((moment for moment in scrapes if moment >= ended), default=None)
+    if first is None or last is None:
+        return []
+    foreign = {name for target in targets for name in target.labels}
+    return [
+        Sample(series.labels["__name__"], {k: v for k, v in series.labels.items() if k not in foreign}, moment, value)
+        for series in found
+        if series.labels["__name__"] != "up"
+        for moment, value in series.points
+        if first <= moment <= last and math.isfinite(value)
+    ]
+
+
+def _successes(target: Series) -> list[float]:
+    return [moment for moment, value in target.points if value == 1]

@@ -1,0 +1,137 @@
+"""A Triton server in a pod."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, ServerFacts
+from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes.client import Client, Json, Refused, path_of
+from tritune.runtime.kubernetes.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
+from tritune.runtime.kubernetes.launcher import Launcher
+from tritune.runtime.kubernetes.loads import Loads
+from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
+from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
+from tritune.runtime.kubernetes.server_pod import CONTAINER, PORTS, server_args
+from tritune.runtime.kubernetes.site import Site
+from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed, ServerEnded, ServerRequest
+
+# A pod's status tells of a dead process this much later at most.
+STATUS_LAG_SECONDS = 10
+
+
+class PodServer:
+    def __init__(
+        self, client: Client, site: Site, request: ServerRequest, pod: Json, key: str, scrapes: Scrapes
+    ) -> None:
+        self._client, self._site, self._pod, self._scrapes = client, site, pod, scrapes
+        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting)
+        self._loads = Loads(client, site, self._launcher, pod, self.ending)
+        self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
+        self._address: str = pod["status"].get("podIP", "")
+        self._quiet_since = time.time()
+        host = f"[{self._address}]" if ":" in self._address else self._address
+        self.http, self.grpc = f"{host}:{PORTS['http']}", f"{host}:{PORTS['grpc']}"
+        self.key = key
+        self.warnings: Sequence[Note] = ()
+        self.facts = ServerFacts(
+            image=site.server_image,
+            image_digest=pod_state.main_status(pod).get("imageID", "").rpartition("@")[2] or None,
+            load_image=site.load_image,
+            node=pod["spec"]["nodeName"],
+            gpus=gpu_count(self._gpus),
+            args=server_args(site.spec, request),
+        )
+
+    async def wait_until_listening(self) -> None:
+        """Asked directly: a readiness probe would tell up to a second later."""
+        if self._gpus:
+            await self._read_node()
+        seconds = self._site.spec.server.load_timeout_seconds
+        began = looked = time.monotonic()
+        while not await self._listens():
+            if time.monotonic() - looked > 0.5:
+                if ending := await self._ending_in_status():
+                    raise ServerEnded(ending, await self.log())
+                looked = time.monotonic()
+            if time.monotonic() - began > seconds:
+                tail = (await self.log())[-1000:]
+                raise Failure(
+                    Reason.TIMED_OUT,
+                    f"The server at {self.http} could not be reached in {seconds} s. Let the operator through any "
+                    f"NetworkPolicy, or raise spec.server.loadTimeoutSeconds. Its log ends:\n{tail}",
+                )
+            await asyncio.sleep(0.05)
+        self._quiet_since = time.time()
+
+    async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
+        outputs = await self._loads.run(calls, deadline)
+        self._quiet_since = max(output.ended for output in outputs)
+        return outputs
+
+    async def observe(
+        self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
+    ) -> tuple[Sequence[LoadOutput], Observed]:
+        if not calls and not self._gpus and not need_host_memory:
+            return (), Observed()  # an idle server on the CPU has nothing to tell that is worth waiting for
+        outputs: Sequence[LoadOutput] = ()
+        try:
+            # Without a scrape since the last load, the first sample would leave some of that load in this one's count.
+            await self._scrapes.after(self._quiet_since)
+            observed = Observed()
+        except NoSamples as gap:
+            observed = Observed(gap=str(gap))
+        started = ended = time.time()
+        if calls:
+            outputs = await self.generate(calls, deadline=deadline)
+            started, ended = min(output.started for output in outputs), self._quiet_since
+        # Prometheus is not to blame for missing a server that has died.
+        if observed.gap is None and not await self._listens():
+            return outputs, Observed(gap="The server stopped answering.")
+        if observed.gap is None:
+            try:
+                observed = await self._scrapes.between(started, ended)
+            except NoSamples as gap:
+                observed = Observed(gap=str(gap))
+        memory = await self._scrapes.host_memory(started, wait=need_host_memory)
+        return outputs, Observed([*observed.samples, *memory], observed.gap)
+
+    async def log(self) -> str:
+        text = await self._launcher.log(self._pod, CONTAINER)
+        # A container that could not be started has no log, only the runtime's words.
+        return text.replace(self.key, "<key>") or (pod_state.termination(self._pod) or {}).get("message", "")
+
+    async def ending(self) -> Ending | None:
+        give_up = time.monotonic() + STATUS_LAG_SECONDS
+        while not (ending := await self._ending_in_status()):
+            if await self._listens() or time.monotonic() > give_up:
+                return None
+            await asyncio.sleep(0.25)
+        return ending
+
+    async def _ending_in_status(self) -> Ending | None:
+        pod = await self._client.get(self._site.owner.path("pods", self._pod["metadata"]["name"]))
+        self._pod = pod_state.require_present(pod, SERVER_ROLE)
+        return pod_state.ending_of(self._pod)
+
+    async def _listens(self) -> bool:
+        """Triton opens its HTTP port after its gRPC port."""
+        if not self._address:  # it ended so soon that its address was never reported
+            return False
+        try:
+            async with asyncio.timeout(2):
+                _, writer = await asyncio.open_connection(self._address, PORTS["http"])
+        except OSError:
+            return False
+        writer.close()
+        return True
+
+    async def _read_node(self) -> None:
+        name = self._pod["spec"]["nodeName"]
+        try:
+            labels = (await self._client.send("GET", path_of("nodes", None, name)))["metadata"].get("labels", {})
+        except Refused:  # an operator for listed namespaces may not read nodes
+            labels = {}
+        self.facts = self.facts.model_copy(update={"gpu_product": labels.get(PRODUCT)})
+        self.warnings = sharing_warnings(self._gpus, name, labels)

@@ -1,0 +1,24 @@
+"""What the pods of one run are built from."""
+
+from dataclasses import dataclass
+
+from tritune.api.spec import Spec
+from tritune.api.status import Defaults
+from tritune.runtime.kubernetes.children import Owner
+
+
+@dataclass(frozen=True)
+class Site:
+    owner: Owner
+    spec: Spec
+    defaults: Defaults
+    operator_image: str
+    operator_image_pull_policy: str | None = None
+
+    @property
+    def server_image(self) -> str:
+        return self.spec.server.image or self.defaults.server_image
+
+    @property
+    def load_image(self) -> str:
+        return self.spec.load.image or self.defaults.load_image

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+
+from tritune.api import crds
+from tritune.api.part import Part
+from tritune.api.rules import ADDITIONS
+from tritune.api.schema import structural
+
+ROOT = Path(__file__).parents[2]
+SCHEMAS = {
+    crd["spec"]["names"]["kind"]: crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"] for crd in crds.definitions()
+}
+
+
+def nodes(schema, path=""):
+    yield path, schema
+    for name, field in schema.get("properties", {}).items():
+        yield from nodes(field, f"{path}.{name}")
+    for key in ("items", "additionalProperties"):
+        if key in schema:
+            yield from nodes(schema[key], f"{path}[0]")
+
+
+@pytest.mark.parametrize("folder", ["crds", "helm/tritune/files/crds"])
+def test_generated_files_match_the_models(folder):
+    found = {path.name: path.read_text(encoding="utf-8") for path in (ROOT / folder).glob("*.yaml")}
+    same = found == crds.files()
+    assert same, "run `make crds`"
+
+
+@pytest.mark.parametrize("kind", SCHEMAS)
+def test_every_field_has_a_description(kind):
+    fields = [(path, node) for path, node in nodes(SCHEMAS[kind]) if not path.endswith("]")]
+    assert [path for path, node in fields if not node.get("description")] == [".metadata"]
+
+
+@pytest.mark.parametrize("kind", SCHEMAS)
+def test_every_field_has_one_type(kind):
+    untyped = [
+        path for path, node in nodes(SCHEMAS[kind]) if ("type" in node) == ("x-kubernetes-int-or-string" in node)
+    ]
+    assert untyped == []
+
+
+@pytest.mark.parametrize(("kind", "columns"), [("ProfileJob", crds.JOB_COLUMNS), ("ProfileTrial", crds.TRIAL_COLUMNS)])
+def test_columns_point_at_fields_of_their_type(kind, columns):
+    types = {path: node.get("type") for path, node in nodes(SCHEMAS[kind])} | {".metadata.creationTimestamp": "date"}
+    assert [types.get(column["jsonPath"]) for column in columns] == [column["type"] for column in columns]
+
+
+@pytest.mark.parametrize("place", ADDITIONS)
+def test_no_rule_is_lost_to_a_renamed_class_or_field(place):
+    definitions = crds.ProfileJob.model_json_schema()
+    name, _, field = place.partition(".")
+    definition = definitions if name == "ProfileJob" else definitions["$defs"][name]
+    assert not field or field in definition["properties"]
+
+
+def test_a_union_that_the_api_server_cannot_check_is_refused():
+    class Inner(Part):
+        either: list[int] | str
+
+    class Outer(Part):
+        spec: Inner
+
+    with pytest.raises(TypeError, match="union of array, string"):
+        structural(Outer, {})

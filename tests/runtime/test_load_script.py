@@ -1,0 +1,67 @@
+"""The load pod's script, run by this machine's own sh around a program whose behaviour each test dictates."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from tritune.runtime.kubernetes.load_script import Transcript, load_command
+from tritune.tuning.runtime import LoadCall
+
+
+def run(folder, program, *argument_lists, deadline=600):
+    (folder / "perf_analyzer").write_text(f"#!/bin/sh\n{program}\n")
+    (folder / "perf_analyzer").chmod(0o755)
+    (folder / "data").write_text("the inputs")
+    calls = [LoadCall(tuple(args), None) for args in argument_lists]
+    command = load_command(calls, [str(folder / "data")] * len(calls), deadline)
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    transcript = Transcript()
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, stdout=subprocess.PIPE, start_new_session=True
+    ) as shell:
+        try:
+            for line in shell.stdout:
+                transcript.read(f"{datetime.now(UTC).isoformat()} {line.decode()[:-1]}")
+                if transcript.finished:
+                    break
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)  # as the end of a container does
+    return [transcript.output(number) for number in range(len(calls))]
+
+
+def test_arguments_arrive_unchanged_and_output_cannot_pass_for_a_marker(tmp_path):
+    words = ["a b", "$(id)", "`id`", "'\";", "*", "", "名前", "finished", "ended 0 0", *map(str, range(10))]
+    (output,) = run(tmp_path, 'printf "%s\\n" "$@"; exit 3', words)
+    assert output.log == "".join(f"{word}\n" for word in words)
+    assert (output.exit_code, output.report) == (3, "")
+
+
+def test_calls_run_together_each_in_its_own_folder(tmp_path):
+    program = 'touch "../$1"; until [ -f "../$2" ]; do sleep 0.05; done; cat inputs.json >&2; printf "$1" >report.csv'
+    outputs = run(tmp_path, program, ["a", "b"], ["b", "a"])
+    assert [(output.exit_code, output.log, output.report) for output in outputs] == [
+        (0, "the inputs", "a"),
+        (0, "the inputs", "b"),
+    ]
+
+
+def test_a_call_that_outlives_the_deadline_has_its_log_and_no_exit_code(tmp_path):
+    (output,) = run(tmp_path, "echo so far; sleep 600", [], deadline=2)
+    assert (output.exit_code, output.log) == (None, "so far\n")
+    assert output.ended > output.started
+
+
+def test_times_are_the_kubelets():
+    transcript = Transcript()
+    for line in (
+        "1970-01-01T00:00:01.500000000Z started 0",
+        "no timestamp",
+        "1970-01-01T00:00:04.250000001Z ended 0 0",
+    ):
+        transcript.read(line)
+    assert transcript.output(0) is None
+    transcript.read("1970-01-01T00:00:05Z finished")
+    assert (transcript.output(0).started, transcript.output(0).ended) == (1.5, 4.25)

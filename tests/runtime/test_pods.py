@@ -1,0 +1,231 @@
+"""The manifests of servers and loads."""
+
+import pytest
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.spec import Spec
+from tritune.api.status import Defaults
+from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.gpus import gpu_count, sharing_warnings
+from tritune.runtime.kubernetes.load_inputs import StagedInputs, config_map_data
+from tritune.runtime.kubernetes.load_pod import check_load, load_job
+from tritune.runtime.kubernetes.runtime import KubernetesRuntime
+from tritune.runtime.kubernetes.server_pod import server_pod
+from tritune.runtime.kubernetes.site import Site
+from tritune.runtime.kubernetes.store import config_key, config_map_name
+from tritune.triton.inputs.plan import InputPlan
+from tritune.tuning.runtime import LoadCall, ServerRequest
+
+DEFAULTS = Defaults(server_image="server", load_image="sdk", gpu_resource="example.com/gpu")
+NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+RUNNING = {"metadata": {"name": "s"}, "spec": {"nodeName": "node-1", "tolerations": [{"key": "gpu"}]}}
+
+
+def plan(dims=(4,), **fields):
+    tensors = [{"name": "X", "datatype": "FP32", "dims": dims}]
+    return InputPlan.model_validate(
+        {"model": "m", "field": "spec.models[0]", "tensors": tensors, "batched": True} | fields
+    )
+
+
+def site(**spec):
+    parsed = Spec.model_validate({"repository": {"path": "/repo"}, "models": [{"name": "m"}]} | spec)
+    return Site(Owner("team", "job", "uid-1"), parsed, DEFAULTS, "operator")
+
+
+def server(args=(), gpu_product=None, **spec):
+    request = ServerRequest(args=args, locks=("--lock=key=",), gpu_product=gpu_product, waiting=None)
+    return server_pod("s", site(**spec), request)["spec"]
+
+
+def load(staged=None, args=(), **spec):
+    staged = staged or StagedInputs("inputs", rendered=True, needs_files=False)
+    return load_job("l", site(**spec), RUNNING, [LoadCall(args, plan())], [staged], 30)["spec"]["template"]["spec"]
+
+
+def mounted(pod, container):
+    """Each mount's path, with its volume's source and its own options."""
+    sources = {volume["name"]: volume for volume in pod["volumes"]}
+    return {
+        mount["mountPath"]: {
+            k: v for k, v in (sources[mount["name"]] | mount).items() if k not in ("name", "mountPath")
+        }
+        for mount in container["volumeMounts"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("resources", "limits"),
+    [
+        ({}, {"example.com/gpu": 1}),
+        ({"limits": {"cpu": 2}}, {"cpu": 2, "example.com/gpu": 1}),
+        ({"limits": {"nvidia.com/gpu": 0}}, {}),
+        ({"limits": {"nvidia.com/gpu": "0"}}, {}),
+        ({"limits": {"example.com/gpu": 2}}, {"example.com/gpu": 2}),
+        ({"limits": {"nvidia.com/mig-1g.10gb": 1}}, {"nvidia.com/mig-1g.10gb": 1}),
+        ({"requests": {"nvidia.com/gpu": 2}}, {"nvidia.com/gpu": 2}),
+    ],
+)
+def test_a_server_gets_one_gpu_unless_it_names_some(resources, limits):
+    (container,) = server(server={"resources": resources})["containers"]
+    assert container.get("resources", {}).get("limits", {}) == limits
+    assert (NO_GPU in container["env"]) == (not limits)
+    assert (KubernetesRuntime(None, site(server={"resources": resources}), None).parallel_servers > 1) == bool(limits)
+
+
+def test_gpu_memory_is_not_counted_as_gpus():
+    assert gpu_count({"nvidia.com/gpu": "2", "nvidia.com/gpumem": 3000}) == 2
+
+
+@pytest.mark.parametrize(
+    ("gpus", "labels", "shared"),
+    [
+        ({"nvidia.com/gpu": 1}, {"nvidia.com/gpu.product": "A100", "nvidia.com/gpu.sharing-strategy": "none"}, False),
+        ({"nvidia.com/gpu": 1}, {"nvidia.com/gpu.sharing-strategy": "time-slicing"}, True),
+        ({"nvidia.com/gpu": 1}, {"nvidia.com/gpu.product": "Tesla-T4-SHARED"}, True),
+        ({"nvidia.com/gpu.shared": 1}, {}, True),
+        ({}, {"nvidia.com/gpu.sharing-strategy": "mps"}, False),
+    ],
+)
+def test_a_shared_gpu_is_warned_of(gpus, labels, shared):
+    assert [note.reason for note in sharing_warnings(gpus, "n", labels)] == [Reason.SHARED_GPU] * shared
+
+
+@pytest.mark.parametrize(
+    ("repository", "flag", "mount"),
+    [
+        ({"path": "/repo"}, "/repo", None),
+        ({"uri": "s3://bucket/models"}, "s3://bucket/models", None),
+        (
+            {"persistentVolumeClaim": {"claimName": "c", "subPath": "a/b"}},
+            "/models",
+            {"persistentVolumeClaim": {"claimName": "c", "readOnly": True}, "subPath": "a/b", "readOnly": True},
+        ),
+        (
+            {"configMap": {"name": "c", "items": [{"key": "k", "path": "m/1/model.py"}]}},
+            "/models",
+            {"configMap": {"name": "c", "items": [{"key": "k", "path": "m/1/model.py"}]}, "readOnly": True},
+        ),
+        ({"image": {"reference": "weights"}}, "/models", {"emptyDir": {}, "readOnly": True}),
+    ],
+)
+def test_each_repository_source_reaches_the_server_read_only(repository, flag, mount):
+    pod = server(repository=repository)
+    (container,) = pod["containers"]
+    assert "command" not in container
+    assert container["args"][:2] == ["tritonserver", f"--model-repository={flag}"]
+    assert mounted(pod, container).get("/models") == mount
+
+
+def test_credentials_are_passed_by_reference():
+    pod = server(repository={"uri": "gs://b", "credentials": {"secretName": "cloud", "fileKey": "sa.json"}})
+    (container,) = pod["containers"]
+    variables = {variable["name"]: variable.get("value") for variable in container["env"]}
+    folder, _, file = variables["GOOGLE_APPLICATION_CREDENTIALS"].rpartition("/")
+    assert container["envFrom"] == [{"secretRef": {"name": "cloud"}}]
+    assert mounted(pod, container)[folder]["secret"] == {"secretName": "cloud", "items": [{"key": file, "path": file}]}
+
+
+def test_only_the_key_is_expanded_by_the_kubelet():
+    fields = {"env": [{"name": "A", "value": "$(TRITUNE_KEY)"}, {"name": "TRITUNE_KEY", "value": "mine"}]}
+    pod = server(args=("--id=$(HOME)$$",), server=fields, repository={"image": {"reference": "i", "path": "/$(A)"}})
+    (container,) = pod["containers"]
+    assert container["args"][-2:] == ["--id=$$(HOME)$$$$", "--lock=key=$(TRITUNE_KEY)"]
+    assert {"name": "A", "value": "$$(TRITUNE_KEY)"} in container["env"]
+    assert [variable for variable in container["env"] if variable["name"] == "TRITUNE_KEY"] == [
+        {"name": "TRITUNE_KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "key"}}}
+    ]
+    assert "/$$(A)/." in pod["initContainers"][0]["command"]
+    assert load(args=("$(HOME)",))["containers"][0]["command"][-1] == "$$(HOME)"
+
+
+def test_the_pod_fields_of_the_job_are_passed_on():
+    fields = {
+        "nodeSelector": {"pool": "gpu"},
+        "affinity": {"nodeAffinity": {}},
+        "runtimeClassName": "nvidia",
+        "priorityClassName": "low",
+        "serviceAccountName": "reader",
+        "imagePullSecrets": [{"name": "ngc"}],
+    }
+    own = {"image": "mine", "imagePullPolicy": "Always", "tolerations": [{"key": "a"}], "shmSize": "4Gi"}
+    pod = server(server=fields | own)
+    (container,) = pod["containers"]
+    assert {name: pod[name] for name in fields} == fields
+    assert [toleration["key"] for toleration in pod["tolerations"]] == ["a", "example.com/gpu"]
+    assert (container["image"], container["imagePullPolicy"]) == ("mine", "Always")
+    assert mounted(pod, container)["/dev/shm"] == {"emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}}
+
+
+def test_later_servers_stay_on_the_same_gpu_product():
+    assert server(gpu_product="A100")["nodeSelector"] == {"nvidia.com/gpu.product": "A100"}
+
+
+def test_a_claim_used_twice_is_one_volume_and_a_users_tmp_replaces_ours():
+    claim = {"persistentVolumeClaim": {"claimName": "c"}}
+    volumes = [{"mountPath": "/cache"} | claim, {"mountPath": "/tmp", "emptyDir": {"sizeLimit": "9Gi"}}]
+    pod = server(repository=claim, server={"volumes": volumes})
+    assert sum("persistentVolumeClaim" in volume for volume in pod["volumes"]) == 1
+    assert len(pod["containers"][0]["volumeMounts"]) == 4
+    assert mounted(pod, pod["containers"][0])["/tmp"] == {"emptyDir": {"sizeLimit": "9Gi"}}
+
+
+@pytest.mark.parametrize("pod", [server(), load()], ids=["server", "load"])
+def test_pods_hold_no_token_and_end_by_themselves(pod):
+    assert (pod["automountServiceAccountToken"], pod["restartPolicy"]) == (False, "Never")
+    assert pod["activeDeadlineSeconds"] > 0
+
+
+def test_the_load_runs_beside_the_server_unless_it_is_placed():
+    beside, placed = load(), load(load={"nodeSelector": {"pool": "cpu"}, "tolerations": []})
+    assert "node-1" in str(beside["affinity"])
+    assert beside["tolerations"] == [{"key": "gpu"}]
+    assert NO_GPU in beside["containers"][0]["env"]
+    assert placed.keys().isdisjoint({"affinity", "tolerations"})
+
+
+def test_only_the_renderer_sees_the_input_files():
+    pod = load(StagedInputs("plan", rendered=False, needs_files=True), inputFiles={"configMap": {"name": "files"}})
+    (render,) = pod["initContainers"]
+    assert render["image"] == "operator"
+    assert mounted(pod, render)[render["command"][-1]]["configMap"] == {"name": "files"}
+    assert list(mounted(pod, pod["containers"][0])) == ["/tmp"]
+    assert render["command"][-2] in pod["containers"][0]["command"]
+
+
+@pytest.mark.parametrize(
+    ("given", "key"),
+    [
+        (plan(), "inputs.json"),
+        (plan(dims=(10_000,)), "plan.json"),
+        (plan(dims=(3, 4096, 4096)), "plan.json"),
+        (plan(inputs=[{"name": "X", "file": "x.npy"}]), "plan.json"),
+    ],
+)
+def test_only_small_inputs_without_files_are_rendered_by_the_operator(given, key):
+    assert list(config_map_data(given)) == [key]
+
+
+@pytest.mark.parametrize(
+    ("spec", "field"),
+    [
+        ({"load": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "spec.load.resources"),
+        ({"inputFiles": {"path": "data"}}, "spec.inputFiles.path"),
+        ({"models": [{"name": "m", "inputData": {"file": "a.json"}}]}, "spec.inputFiles"),
+        ({"models": [{"name": "m", "inputs": [{"name": "X", "file": "a.npy"}]}]}, "spec.inputFiles"),
+    ],
+)
+def test_a_load_that_no_cluster_can_run_is_refused(spec, field):
+    with pytest.raises(Failure, match=field):
+        check_load(site(**spec).spec, DEFAULTS.gpu_resource)
+
+
+def test_long_and_odd_names_give_legal_distinct_ones():
+    owner = Owner("team", "a." * 126 + "a", "uid-1")
+    assert len(owner.new_name("server")) <= 63
+    assert max(map(len, owner.labels("server").values())) <= 63
+    assert (config_map_name("a.b"), len(config_map_name(owner.name))) == ("a.b-best", 63)
+    keys = [config_key(model) for model in ("a_b", "a b", "a:b", "模型")]
+    assert keys[0] == "a_b.pbtxt"
+    assert len(set(keys)) == 4
+    assert all(key.isascii() and key.replace("_", "").replace("-", "").replace(".", "").isalnum() for key in keys)

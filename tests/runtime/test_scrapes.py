@@ -1,0 +1,74 @@
+import socket
+import time
+
+import pytest
+
+from tritune.runtime.kubernetes import scrapes
+from tritune.runtime.kubernetes.prometheus import Prometheus, Series, selector
+from tritune.runtime.kubernetes.scrapes import NoSamples, Patience, Scrapes, bracket
+
+TARGET = {"job": "triton", "instance": "10.0.0.1:8002", "namespace": "team", "pod": "p"}
+
+
+def series(name, points, **labels):
+    return Series({"__name__": name} | TARGET | labels, tuple(points))
+
+
+class Scraping:
+    """Answers as a Prometheus whose last scrape was `age` seconds ago, or that has none."""
+
+    def __init__(self, age=None):
+        self.age, self.queries = age, 0
+
+    async def series(self, query, seconds, *, timeout):
+        self.queries += 1
+        return [] if self.age is None else [series("up", [(time.time() - self.age, 1)])]
+
+
+def test_label_values_stay_text():
+    assert selector("up", {"pod": 'a"} or {b\\'}) == r'{__name__=~"up",pod="a\"} or {b\\"}'
+
+
+def test_samples_run_from_the_last_good_scrape_before_to_the_first_after():
+    up = series("up", [(0, 1), (1, 1), (2, 0), (3, 1), (4, 1), (5, 1)])
+    count = series("nv_inference_count", [(0, 0), (1, 10), (3, float("nan")), (4, 40), (5, 50)], model="m")
+    samples = bracket([up, count], 2.5, 3.5)
+    assert [(sample.labels, sample.time, sample.value) for sample in samples] == [
+        ({"model": "m"}, 1, 10),
+        ({"model": "m"}, 4, 40),
+    ]
+    assert bracket([up, count], -1, 3.5) == bracket([up, count], 2.5, 6) == []
+
+
+def test_a_series_that_is_scraped_twice_is_one():
+    found = [
+        series(name, [(offset, 1), (offset + 2, 1)], job=job)
+        for job, offset in (("a", 0), ("b", 0.5))
+        for name in ("up", "nv_gpu_utilization")
+    ]
+    assert sorted((sample.time, dict(sample.labels)) for sample in bracket(found, 1, 1.5)) == [(0.5, {}), (2, {})]
+
+
+async def test_an_empty_prometheus_is_waited_for_once_and_used_again_when_it_works(monkeypatch):
+    monkeypatch.setattr(scrapes, "DISCOVERY_SECONDS", 0)
+    monkeypatch.setattr(scrapes, "SCRAPE_SECONDS", 0.2)
+    prometheus, patience = Scraping(), Patience()
+    with pytest.raises(NoSamples, match="no fresh samples"):
+        await Scrapes(prometheus, patience, "team", "p").after(time.time())
+    monkeypatch.undo()
+    prometheus.queries, later = 0, Scrapes(prometheus, patience, "team", "next")
+    with pytest.raises(NoSamples, match="no fresh samples"):
+        await later.after(time.time())
+    assert prometheus.queries == 1
+    prometheus.age = 0
+    await later.after(time.time())
+    assert not patience.lost
+
+
+async def test_a_prometheus_that_is_down_is_named_without_its_password():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(NoSamples, match=f"http://{address} could not be queried") as raised:
+            await Scrapes(Prometheus(f"http://me:hunter2@{address}"), Patience(), "team", "p").after(time.time())
+    assert "hunter2" not in str(raised.value)
