@@ -75,6 +75,7 @@ class Reason(StrEnum):
     # Other warnings
     FEATURE_MISSING = "FeatureMissing"
     IGNORED = "Ignored"
+    DECOUPLED = "Decoupled"
 
 
 class Failure(Exception):

@@ -57,6 +57,8 @@ class Measurement(Part):
     """Load and figures: one entry, or one for each colocated model."""
     failure: Note | None = None
     """Why there are no figures."""
+    failure_scope: Literal["Config", "Load"] | None = None
+    """Whether the config failed as such, or only under this load."""
     warnings: tuple[Note, ...] | None = None
     """Doubts about the figures, and why any is absent."""
     fresh_server: bool | None = None

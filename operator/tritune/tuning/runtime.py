@@ -10,10 +10,9 @@ from tritune.api.results import Note, ServerFacts
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.perf_flags import INPUT_FILE as INPUT_FILE
+from tritune.triton.perf_flags import REPORT_FILE as REPORT_FILE
 from tritune.triton.samples import Sample
-
-INPUT_FILE = "inputs.json"
-REPORT_FILE = "report.csv"
 
 
 class Interrupted(Exception):
@@ -103,6 +102,9 @@ class Server(Protocol):
 
         With no calls, the samples are of the idle server. Host memory is waited for only if it is needed.
         """
+
+    async def config_file(self, model: str) -> str | None:
+        """The model's config.pbtxt as the user wrote it, if it has one and it can be read."""
 
     async def log(self) -> str:
         """The end of the server's log, at most about 256 kB."""

@@ -1,0 +1,1 @@
+"""Views of jobs and trials for people."""

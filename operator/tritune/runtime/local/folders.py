@@ -1,0 +1,84 @@
+"""The folders that a job names on this machine, and a hash of what it uses in them."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.text_format import ParseError
+
+from tritune.api.job import digest
+from tritune.api.reasons import Failure, Reason
+from tritune.api.sources import Files
+from tritune.api.spec import Spec
+from tritune.triton import config as configs
+
+
+@dataclass(frozen=True)
+class Folders:
+    repository: Path | None
+    """None for object storage."""
+    input_files: Path
+
+    @classmethod
+    def of(cls, spec: Spec, home: Path) -> "Folders":
+        """`home` is the job file's folder. Raises Failure for what only a cluster has."""
+        if spec.repository.credentials or any(variable.value_from for variable in spec.server.env or ()):
+            raise Failure(
+                Reason.INVALID_SPEC,
+                "`tritune run` cannot read Secrets or ConfigMaps. Remove spec.repository.credentials and each "
+                "valueFrom in spec.server.env, and export those variables instead.",
+            )
+        return cls(
+            repository=None if spec.repository.uri else _folder(spec.repository, "spec.repository", home),
+            input_files=_folder(spec.input_files, "spec.inputFiles", home) if spec.input_files else home.absolute(),
+        )
+
+    def content_hash(self, spec: Spec) -> str:
+        """Of the models, their members and the input files. Other models of the repository do not count."""
+        names = {model.name for model in spec.models}
+        names |= {member.name for model in spec.models for member in model.members or ()}
+        used = [self.repository / name for name in _with_steps(self.repository, names)] if self.repository else []
+        for model in spec.models:
+            named = (*(model.inputs or ()), *([model.input_data] if model.input_data else ()))
+            used += [self.input_files / entry.file for entry in named if entry.file]
+        try:
+            return digest([[str(file.relative_to(root)), _hash(file)] for root in used for file in _files(root)])
+        except OSError as error:
+            raise Failure(Reason.STORAGE_ACCESS, f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _folder(source: Files, field: str, home: Path) -> Path:
+    if source.path is None:
+        raise Failure(Reason.INVALID_SPEC, f"Only a cluster has this {field}. For `tritune run`, set {field}.path.")
+    folder = (home / Path(source.path).expanduser()).resolve()
+    if not folder.is_dir():
+        message = f"{folder} is not a folder. Correct {field}.path, which is relative to the job's file."
+        raise Failure(Reason.STORAGE_ACCESS, message)
+    return folder
+
+
+def _with_steps(repository: Path, names: set[str]) -> list[str]:
+    found: set[str] = set()
+    while names - found:
+        found.add(name := min(names - found))
+        # Triton will say what is wrong with a config.
+        with suppress(OSError, ParseError):
+            text = (repository / name / "config.pbtxt").read_text("utf-8", errors="replace")
+            names = names | set(configs.steps_of(configs.parse(text)))
+    return sorted(found)
+
+
+def _files(root: Path) -> Iterator[Path]:
+    if root.is_file():
+        yield root
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = sorted(name for name in subfolders if name != "__pycache__")
+        yield from (path for name in sorted(names) if (path := Path(folder, name)).is_file())
+
+
+def _hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,0 +1,64 @@
+"""Child processes that cannot outlive the run."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from tritune.runtime.local.toolchain import Program
+
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
+LOG_TAIL_BYTES = 256_000
+
+
+@asynccontextmanager
+async def running(
+    program: Program, args: Sequence[str], *, log: Path, env: Mapping[str, str]
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Runs in the log's folder. On leaving, the process and all that it started are killed."""
+    with log.open("wb") as output:
+        process = await asyncio.create_subprocess_exec(
+            *program.command,
+            *args,
+            cwd=log.parent,
+            env={**os.environ, **program.env, **env},
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_die_with_parent,
+        )
+    try:
+        yield process
+    finally:
+        # Nothing here has state to save, and a polite exit takes Triton a second for each instance.
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+def tree_memory(pid: int) -> float | None:
+    """Bytes held by a process and its descendants, with the pages that they share counted once."""
+    try:
+        root = psutil.Process(pid)
+        return float(sum(process.memory_full_info().pss for process in (root, *root.children(recursive=True))))
+    except psutil.Error:
+        return None
+
+
+def tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,106 @@
+"""Starting Triton on this machine."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import ServerFacts
+from tritune.api.spec import Spec
+from tritune.runtime.local import gpus, processes
+from tritune.runtime.local.folders import Folders
+from tritune.runtime.local.server import LOOPBACK, LocalServer
+from tritune.runtime.local.toolchain import Toolchain
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.render import render
+from tritune.tuning.runtime import ServerEnded, ServerRequest
+
+_SHARED_MEMORY = Path("/dev/shm")
+
+
+class LocalRuntime:
+    parallel_servers = 1
+    # A new process costs less than unloading a model, and keeps no memory of it.
+    reuses_servers = False
+
+    def __init__(self, spec: Spec, folders: Folders, toolchain: Toolchain, scratch: Path) -> None:
+        self._spec, self._folders, self._toolchain, self._scratch = spec, folders, toolchain, scratch
+        self._env = {variable.name: variable.value or "" for variable in spec.server.env or ()}
+        if gpus.asks_for_the_cpu(spec.server):
+            self._env["CUDA_VISIBLE_DEVICES"] = ""
+        products = gpus.visible_gpus(self._env)
+        self.facts = ServerFacts(
+            image=toolchain.tritonserver.command[0],
+            load_image=toolchain.perf_analyzer.command[0],
+            gpus=len(products),
+            gpu_product=", ".join(sorted(set(products))) or None,
+        )
+        self._rendered: dict[InputPlan, Path] = {}
+
+    @asynccontextmanager
+    async def server(self, request: ServerRequest) -> AsyncIterator[LocalServer]:
+        key, region = secrets.token_hex(16), f"tritune_{secrets.token_hex(6)}_"
+        http, grpc, metrics = _free_ports(3)
+        args = (
+            f"--model-repository={self._spec.repository.uri or self._folders.repository}",
+            # The metrics port follows the HTTP address. Its own flag came only with 23.05.
+            *(f"--http-address={LOOPBACK}", f"--grpc-address={LOOPBACK}"),
+            *(f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"),
+            f"--backend-config=python,shm-region-prefix-name={region}",
+            *request.args,
+        )
+        with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as clean_up:
+            clean_up.callback(_remove_regions, region)
+            log = Path(folder) / "log"
+            # Python would otherwise write its bytecode into the repository.
+            env = {"TMPDIR": folder, "PYTHONDONTWRITEBYTECODE": "1", **self._env}
+            locked = (*args, *(lock + key for lock in request.locks))
+            async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
+                server = LocalServer(
+                    process,
+                    facts=self.facts.model_copy(update={"args": args, "node": socket.gethostname()}),
+                    http=f"{LOOPBACK}:{http}",
+                    grpc=f"{LOOPBACK}:{grpc}",
+                    metrics=f"{LOOPBACK}:{metrics}",
+                    key=key,
+                    log_file=log,
+                    repository=self._folders.repository,
+                    perf_analyzer=self._toolchain.perf_analyzer,
+                    rendered=self._render,
+                )
+                await self._until_listening(server)
+                yield server
+
+    async def _until_listening(self, server: LocalServer) -> None:
+        seconds = self._spec.server.load_timeout_seconds
+        deadline = asyncio.get_running_loop().time() + seconds
+        while not await server.listens():
+            if ending := await server.ending():
+                raise ServerEnded(ending, await server.log())
+            if asyncio.get_running_loop().time() > deadline:
+                last = "\n".join((await server.log()).splitlines()[-3:])
+                fix = "If it needs longer, raise spec.server.loadTimeoutSeconds."
+                raise Failure(Reason.TIMED_OUT, f"Triton did not listen within {seconds} s. {fix} It said:\n{last}")
+            await asyncio.sleep(0.05)
+
+    async def _render(self, plan: InputPlan) -> Path:
+        if plan not in self._rendered:
+            path = self._scratch / f"inputs-{len(self._rendered)}.json"
+            await asyncio.to_thread(render, plan, path, self._folders.input_files)
+            self._rendered[plan] = path
+        return self._rendered[plan]
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+
+
+def _remove_regions(prefix: str) -> None:
+    """A killed Python backend leaves its shared memory behind."""
+    for region in _SHARED_MEMORY.glob(f"{prefix}*"):
+        region.unlink(missing_ok=True)

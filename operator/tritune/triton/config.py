@@ -1,0 +1,154 @@
+"""Reading, printing and editing a model's config."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc import model_config_pb2
+
+from tritune.api.knobs import InstanceKind
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Settings
+from tritune.triton.fields import set_field
+from tritune.triton.inputs.plan import Tensor
+
+ModelConfig: TypeAlias = model_config_pb2.ModelConfig
+_Kind = model_config_pb2.ModelInstanceGroup.Kind
+_KINDS: Mapping[int, InstanceKind] = {_Kind.Value("KIND_GPU"): "GPU", _Kind.Value("KIND_MODEL"): "MODEL"}
+_LAYOUTS = {1: "NHWC", 2: "NCHW"}
+_DEFAULT_FILES = ("model.py", "model.onnx", "model.plan", "model.pt", "model.savedmodel", "model.graphdef", "model.xml")
+
+
+def parse(text: str) -> ModelConfig:
+    """Raises text_format.ParseError."""
+    return text_format.Parse(text.removeprefix("\ufeff"), ModelConfig())
+
+
+def to_text(config: ModelConfig) -> str:
+    """In the order that the fields are declared and people write them, with `backend` near the top."""
+    return text_format.MessageToString(config, as_utf8=True, use_short_repeated_primitives=True, use_index_order=True)
+
+
+def to_json(config: ModelConfig) -> str:
+    return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
+
+
+def from_served(served: Mapping[str, Any]) -> ModelConfig:
+    try:
+        return json_format.ParseDict(dict(served), ModelConfig())
+    except json_format.ParseError as error:
+        cause = str(error).splitlines()[0]
+        raise Failure(
+            Reason.UNSUPPORTED_VERSION,
+            f"This Triton's config for {served.get('name')!r} has a field that tritune does not know, and would "
+            f"lose: {cause} Upgrade tritune, or set spec.server.image to an older release.",
+        ) from error
+
+
+def without_fill_ins(served: ModelConfig, *, written: ModelConfig | None, gpus: int) -> ModelConfig:
+    """The served config less what Triton adds on loading, which would be wrong for another batch size or machine.
+
+    A value that equals the fill-in is kept only if `written`, the user's own file, has it.
+    """
+    config, written = _copy(served), written or ModelConfig()
+    for batcher, own in zip(_batchers(config), _batchers(written), strict=True):
+        if list(batcher.preferred_batch_size) == [config.max_batch_size] and not own.preferred_batch_size:
+            del batcher.preferred_batch_size[:]
+    for index, group in enumerate(config.instance_group):
+        own = written.instance_group[index] if index < len(written.instance_group) else type(group)()
+        if group.name in (config.name, f"{config.name}_{index}"):
+            group.name = own.name
+        if list(group.gpus) == list(range(max(gpus, len(group.gpus)))) and not own.gpus:
+            del group.gpus[:]
+    if config.version_policy.latest.num_versions == 1 and not written.HasField("version_policy"):
+        config.ClearField("version_policy")
+    if config.default_model_filename in _DEFAULT_FILES:
+        config.default_model_filename = written.default_model_filename
+    for option in ("input_pinned_memory", "output_pinned_memory"):
+        if getattr(config.optimization, option).enable and not written.optimization.HasField(option):
+            config.optimization.ClearField(option)
+    for name in ("optimization", "model_transaction_policy"):
+        if not getattr(config, name).ListFields():
+            config.ClearField(name)
+    return config
+
+
+def settings_of(config: ModelConfig) -> Settings:
+    group = next((group for group in config.instance_group if not group.passive), None)
+    return Settings(
+        name=config.name,
+        max_batch_size=config.max_batch_size,
+        instance_count=group.count if group else 1,
+        instance_kind=_KINDS.get(group.kind, "CPU") if group else "CPU",
+        dynamic_batching=config.HasField("dynamic_batching"),
+        max_queue_delay_microseconds=config.dynamic_batching.max_queue_delay_microseconds,
+        preferred_batch_sizes=tuple(config.dynamic_batching.preferred_batch_size),
+    )
+
+
+def with_settings(base: ModelConfig, settings: Settings) -> ModelConfig:
+    """A copy of `base` in which only what differs in `settings` is changed."""
+    config, before = _copy(base), settings_of(base)
+    config.max_batch_size = settings.max_batch_size
+    for group in (group for group in config.instance_group if not group.passive):
+        if settings.instance_count != before.instance_count:
+            group.count = settings.instance_count
+        if settings.instance_kind != before.instance_kind:
+            group.kind = _Kind.Value(f"KIND_{settings.instance_kind}")
+            del group.gpus[:]
+    if settings.dynamic_batching:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = settings.max_queue_delay_microseconds
+        config.dynamic_batching.preferred_batch_size[:] = settings.preferred_batch_sizes
+    else:
+        config.ClearField("dynamic_batching")
+    for field in settings.fields:
+        set_field(config, field.path, field.value)
+    return config
+
+
+def is_ensemble(config: ModelConfig) -> bool:
+    return bool(config.HasField("ensemble_scheduling"))
+
+
+def is_sequence(config: ModelConfig) -> bool:
+    return bool(config.HasField("sequence_batching"))
+
+
+def is_decoupled(config: ModelConfig) -> bool:
+    return bool(config.model_transaction_policy.decoupled)
+
+
+def steps_of(config: ModelConfig) -> list[str]:
+    """The models that an ensemble calls, each once."""
+    return list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))
+
+
+def smallest_legal_batch(config: ModelConfig) -> int:
+    """Warm-up samples and the sequence batcher's preferences are kept, so a max batch must hold them."""
+    samples = (sample.batch_size for sample in config.model_warmup)
+    return int(max((1, *samples, *config.sequence_batching.oldest.preferred_batch_size)))
+
+
+def tensors_of(config: ModelConfig) -> tuple[Tensor, ...]:
+    return tuple(
+        Tensor(
+            name=tensor.name,
+            datatype=model_config_pb2.DataType.Name(tensor.data_type).removeprefix("TYPE_").replace("STRING", "BYTES"),
+            dims=tuple(tensor.dims),
+            optional=tensor.optional,
+            is_shape_tensor=tensor.is_shape_tensor,
+            layout=_LAYOUTS.get(tensor.format),
+        )
+        for tensor in config.input
+    )
+
+
+def _batchers(config: ModelConfig) -> tuple[Any, Any]:
+    return config.dynamic_batching, config.sequence_batching.oldest
+
+
+def _copy(config: ModelConfig) -> ModelConfig:
+    copy = ModelConfig()
+    copy.CopyFrom(config)
+    return copy

@@ -1,0 +1,89 @@
+"""perf_analyzer's flags. Only those that every release since 2021 has are used."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Traffic
+
+INPUT_FILE = "inputs.json"
+REPORT_FILE = "report.csv"
+
+MERGED_WINDOWS = 3
+"""perf_analyzer reports the last three windows as one."""
+WINDOW_STRETCH = 1.2
+"""It lets each window run this much longer than asked."""
+ANY_SPREAD = 1_000_000
+"""A stability limit, in percent, that any three windows keep."""
+
+# What replaces each flag that tritune sets, or that would change the meaning of a measurement.
+_FIELDS = {
+    "-m": "spec.models[].name",
+    "-x": "spec.models[].version",
+    "-b": "space.clientBatchSize",
+    "-i": "load.protocol",
+    "-p|--measurement-interval|--measurement-mode|--measurement-request-count|--request-count": (
+        "load.windowMilliseconds"
+    ),
+    "-s|--stability-percentage|-r|--max-trials": "load.stabilityPercent",
+    "--percentile": "load.stabilityPercentile",
+    "-t|-c|-d|--concurrency-range|--binary-search|--request-rate-range|--request-intervals"
+    "|--periodic-concurrency-range": "space.concurrency",
+    "-l|--latency-threshold": "spec.constraints",
+    "-z|--shape|--input-data|--data-directory|--string-data|--string-length": "spec.models[].inputs",
+    "-u|-f|--service-kind|--shared-memory|--profile-export-file": None,
+}
+
+
+@dataclass(frozen=True)
+class Client:
+    """How one model is called."""
+
+    version: int
+    http: bool = False
+    streaming: bool = False
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How long perf_analyzer measures, and when it is content."""
+
+    milliseconds: int
+    stability_percent: int = ANY_SPREAD
+    percentile: int | None = None
+    most: int = MERGED_WINDOWS
+
+    @property
+    def seconds_each(self) -> float:
+        return self.milliseconds * WINDOW_STRETCH / 1000
+
+
+def arguments(client: Client, address: str, traffic: Traffic, windows: Windows) -> tuple[str, ...]:
+    flags = {
+        "-m": traffic.name,
+        "-x": client.version,
+        "-i": "http" if client.http else "grpc",
+        "-u": address,
+        "-b": traffic.client_batch_size,
+        "--concurrency-range": f"{traffic.concurrency}:{traffic.concurrency}",
+        "--input-data": INPUT_FILE,
+        "-f": REPORT_FILE,
+        "-p": windows.milliseconds,
+        "-s": windows.stability_percent,
+        "-r": windows.most,
+        "--percentile": windows.percentile,
+    }
+    words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
+    # -v prints each window, from which the noise is judged.
+    return (*words, "-v", *(("--streaming",) if client.streaming else ()), *client.args)
+
+
+def check_user_flags(args: Iterable[str]) -> None:
+    for arg in args:
+        flag = arg.partition("=")[0] if arg.startswith("--") else arg[:2]
+        for pattern, field in _FIELDS.items():
+            if re.fullmatch(pattern, flag):
+                advice = f"use {field}" if field else "tritune decides how the server is reached and what is written"
+                raise Failure(Reason.INVALID_SPEC, f"Remove {flag} from load.args: {advice}.")

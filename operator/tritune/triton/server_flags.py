@@ -1,0 +1,57 @@
+"""tritonserver's flags, and what older releases lack."""
+
+import re
+from collections.abc import Iterable
+
+from tritune.api.reasons import Failure, Reason
+
+KEY_HEADER = "tritune-key"
+_LOCKED = "model-repository,shared-memory,logging,trace"
+
+EXPLICIT_CONTROL = "--model-control-mode=explicit"
+# The default of two seconds is longer than a short measurement.
+FAST_GAUGES = "--metrics-interval-ms=250"
+LOCKS = (f"--http-restricted-api={_LOCKED}:{KEY_HEADER}=", f"--grpc-restricted-protocol={_LOCKED}:{KEY_HEADER}=")
+
+# Flags that a run can do without, and what that costs.
+OPTIONAL = {
+    "--metrics-interval-ms": "(before 21.10), so GPU figures rest on a sample every two seconds",
+    "--grpc-restricted-protocol": "(before 23.04), so whoever can reach its gRPC port can load models",
+    "--http-restricted-api": "(before 23.11), so whoever can reach its HTTP port can load models",
+}
+
+# The first releases whose load API takes a config, and keeps a member's config when its ensemble is loaded.
+OLDEST = ("22.03", (2, 20))
+OLDEST_FOR_ENSEMBLES = ("24.01", (2, 42))
+
+_OURS = re.compile(
+    r"--(model-(repository|store|control-mode)|load-model|allow-(http|grpc|metrics)"
+    r"|(http|grpc|metrics)-(port|address)|http-restricted-api|grpc-restricted-protocol)"
+)
+
+
+def name_of(flag: str) -> str:
+    return flag.partition("=")[0]
+
+
+def check_user_flags(args: Iterable[str]) -> None:
+    if taken := [name_of(arg) for arg in args if _OURS.fullmatch(name_of(arg))]:
+        raise Failure(Reason.INVALID_SPEC, f"Remove {', '.join(taken)} from spec.server.args: tritune sets that.")
+
+
+def unknown_flag(log: str) -> str | None:
+    """The flag that a program ended on, if it said that it has no such flag."""
+    match = re.search(r"unrecognized option '(--[\w-]+)", log)
+    return match[1] if match else None
+
+
+def require_release(version: str, oldest: tuple[str, tuple[int, int]], purpose: str) -> None:
+    release, number = oldest
+    match = re.match(r"(\d+)\.(\d+)", version)
+    # A build from source may call itself 0.0.0.
+    if match and (1, 0) <= (int(match[1]), int(match[2])) < number:
+        raise Failure(
+            Reason.UNSUPPORTED_VERSION,
+            f"Triton {version} cannot {purpose}. Set spec.server.image to release {release} "
+            f"(Triton {number[0]}.{number[1]}) or later.",
+        )

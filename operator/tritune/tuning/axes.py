@@ -1,0 +1,131 @@
+"""From the space that the user states, and the served config, to the axes that are searched."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tritune.api.knobs import ConfigSpace, NumberKnob, Space
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, Settings
+from tritune.search.problem import Axis, ConfigAxes
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+from tritune.triton.fields import PARAMETER_PREFIX, set_field
+
+Value = TypeVar("Value")
+
+MAX_BATCH_SIZE = 128
+MAX_INSTANCES = 5
+MAX_CONCURRENCY = 1024
+MAX_QUEUE_DELAY = 10_000
+
+
+def config_axes(
+    base: ModelConfig, space: ConfigSpace, *, field: str, least_batch: int
+) -> tuple[ConfigAxes, list[Note]]:
+    """The axes for one config, and warnings on what was left out. `least_batch` is what its ensembles send."""
+    user = configs.settings_of(base)
+    sequence, manages_itself = configs.is_sequence(base), user.instance_kind == "MODEL"
+    can_batch_dynamically = user.max_batch_size > 0 and not sequence
+    notes: list[Note] = []
+
+    def ignore(knob: str, why: str) -> None:
+        notes.append(Note(reason=Reason.IGNORED, message=f"{field}.{knob}: {base.name!r} {why}."))
+
+    batch = Axis((user.max_batch_size,))
+    if user.max_batch_size == 0:
+        if space.max_batch_size and space.max_batch_size.values != (0,):
+            ignore("maxBatchSize", "has max_batch_size 0, and a batch dimension cannot be added by tuning")
+    elif space.max_batch_size or not (sequence or manages_itself):
+        least = max(least_batch, configs.smallest_legal_batch(base))
+        asked = _ladder(space.max_batch_size, least, max(MAX_BATCH_SIZE, user.max_batch_size), also=user.max_batch_size)
+        batch = Axis(tuple(value for value in asked.values if value >= least) or batch.values, asked.listed)
+        if min(asked.values) < least and (asked.listed or max(asked.values) < least):
+            ignore("maxBatchSize", f"needs at least {least} for its ensemble, warm-up or batcher, so less is left out")
+
+    batching = Axis((user.dynamic_batching or (can_batch_dynamically and not manages_itself),))
+    if space.dynamic_batching and can_batch_dynamically:
+        batching = _listed(space.dynamic_batching.values)
+    elif space.dynamic_batching and True in space.dynamic_batching.values:
+        ignore("dynamicBatching", "has a sequence batcher" if sequence else "has max_batch_size 0")
+    if True not in batching.values and (space.max_queue_delay_microseconds or space.preferred_batch_sizes):
+        knob = "preferredBatchSizes" if space.preferred_batch_sizes else "maxQueueDelayMicroseconds"
+        ignore(knob, "is not tried with dynamic batching")
+
+    preferred = space.preferred_batch_sizes
+    axes = ConfigAxes(
+        baseline=user,
+        max_batch_size=batch,
+        instance_count=_instances(space.instance_count, user),
+        instance_kind=_listed(space.instance_kind.values) if space.instance_kind else Axis((user.instance_kind,)),
+        dynamic_batching=batching,
+        max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user),
+        preferred_batch_sizes=_listed(preferred.values) if preferred else Axis((user.preferred_batch_sizes,)),
+        fields=_fields(base, space, field),
+    )
+    return axes, notes
+
+
+def concurrency_axis(space: Space) -> Axis[int]:
+    return _ladder(space.concurrency, 1, MAX_CONCURRENCY)
+
+
+def client_batch_axis(space: Space, *, field: str, largest: int) -> Axis[int]:
+    """`largest` is the most that a request to the model can hold under any candidate."""
+    if space.client_batch_size is None:
+        return Axis((1,))
+    axis = _ladder(space.client_batch_size, 1, largest)
+    if min(axis.values) > largest:
+        message = f"{field}.clientBatchSize starts at {min(axis.values)}, but a request can hold at most {largest}."
+        raise Failure(Reason.INVALID_SPEC, f"{message} Lower it, or raise maxBatchSize if the model can batch.")
+    return axis
+
+
+def _ladder(knob: NumberKnob | None, low: int, high: int, *, also: int | None = None, step: int = 2) -> Axis[int]:
+    """Listed values, or a range's ends with the powers of `step` between them."""
+    if knob and knob.values:
+        return _listed(sorted(knob.values))
+    low, high = _ends(knob, low, high)
+    rungs = {low, high, also or low, *(step**power for power in range(32))}
+    return Axis(tuple(sorted(rung for rung in rungs if low <= rung <= high)))
+
+
+def _ends(knob: NumberKnob | None, low: int, high: int) -> tuple[int, int]:
+    """A range's ends. One that the user left out gives way to one that they set."""
+    given_low, given_high = (knob.min, knob.max) if knob else (None, None)
+    low = given_low if given_low is not None else min(low, low if given_high is None else given_high)
+    return low, given_high if given_high is not None else max(low, high)
+
+
+def _instances(knob: NumberKnob | None, user: Settings) -> Axis[int]:
+    if knob and knob.values:
+        return _listed(sorted(knob.values))
+    if knob is None and user.instance_kind == "MODEL":
+        return Axis((user.instance_count,))
+    low, high = _ends(knob, 1, max(MAX_INSTANCES, user.instance_count))
+    return Axis(tuple(range(low, high + 1)))
+
+
+def _delays(knob: NumberKnob | None, user: Settings) -> Axis[int]:
+    if knob is None:
+        return Axis((user.max_queue_delay_microseconds,))
+    axis = _ladder(knob, 0, MAX_QUEUE_DELAY, step=10)
+    # Under 100 microseconds, a delay is lost in the scheduler's own.
+    ends = (axis.values[0], axis.values[-1])
+    return axis if axis.listed else Axis(tuple(value for value in axis.values if value >= 100 or value in ends))
+
+
+def _fields(base: ModelConfig, space: ConfigSpace, field: str) -> dict[str, Axis[str]]:
+    knobs = {knob.path: knob.values for knob in space.fields or ()}
+    knobs |= {PARAMETER_PREFIX + knob.name: knob.values for knob in space.parameters or ()}
+    axes = {path: _listed(map(str, values)) for path, values in knobs.items()}
+    for path, axis in axes.items():
+        for value in axis.values:
+            try:
+                set_field(configs.parse(configs.to_text(base)), path, value)
+            except ValueError as error:
+                raise Failure(Reason.INVALID_SPEC, f"{field}.fields, at {path}: {error}.") from error
+    return axes
+
+
+def _listed(values: Iterable[Value]) -> Axis[Value]:
+    return Axis(tuple(dict.fromkeys(values)), listed=True)

@@ -1,0 +1,63 @@
+"""What a search has cost, and what it may still spend."""
+
+import time
+from collections.abc import Callable
+
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.api.spec import Budget, Search
+from tritune.api.status import Spent
+
+HOUR = 3600
+# For each model. Auto ends long before its own; they are there to stop a run that has gone wrong.
+DEFAULTS = {
+    "Auto": Budget(measurements=100, seconds=4 * HOUR, gpu_seconds=8 * HOUR),
+    "Brute": Budget(measurements=1000, seconds=24 * HOUR, gpu_seconds=48 * HOUR),
+}
+
+
+class Meter:
+    """Counts the time for which a server is held and not waiting, on top of what an earlier process spent."""
+
+    def __init__(self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = time.monotonic) -> None:
+        given = search.budget.to_json() if search.budget else {}
+        self._caps: dict[str, float] = DEFAULTS[search.strategy].to_json() | {
+            name: cap / shares for name, cap in given.items()
+        }
+        self._seconds, self._gpu_seconds = spent.seconds, spent.gpu_seconds
+        self._clock = clock
+        self._since: float | None = None
+        self._gpus = 0
+
+    def start(self, gpus: int) -> None:
+        self.stop()
+        self._since, self._gpus = self._clock(), gpus
+
+    def stop(self) -> None:
+        held = self._held()
+        self._seconds += held
+        self._gpu_seconds += held * self._gpus
+        self._since = None
+
+    def spent(self, measurements: int) -> Spent:
+        held = self._held()
+        return Spent(
+            measurements=measurements,
+            seconds=round(self._seconds + held, 1),
+            gpu_seconds=round(self._gpu_seconds + held * self._gpus, 1),
+        )
+
+    def remaining(self, measurements: int) -> int:
+        """How many more measurements the search may make."""
+        return 0 if self.reached(measurements) else int(self._caps["measurements"]) - measurements
+
+    def reached(self, measurements: int) -> Note | None:
+        spent = self.spent(measurements).to_json()
+        for name, cap in self._caps.items():
+            if spent[name] >= int(cap):
+                message = f"The search reached its budget of {cap:.0f} {name}. Raise spec.search.budget.{name}."
+                return Note(reason=Reason.BUDGET_SPENT, message=message)
+        return None
+
+    def _held(self) -> float:
+        return 0 if self._since is None else self._clock() - self._since

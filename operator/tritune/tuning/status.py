@@ -1,0 +1,69 @@
+"""A job's phase, its conditions and its runs."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from tritune.api.job import ProfileJob, digest
+from tritune.api.reasons import shorten
+from tritune.api.status import Condition, Defaults, Phase, Run, Status
+
+Truth = Literal["True", "False", "Unknown"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+def run_for(job: ProfileJob, defaults: Defaults | None) -> Run:
+    """The run in the job's status if the spec is still its own, and else the next."""
+    # Without defaults, a field that a later release adds does not change the hash.
+    spec_hash = digest(job.spec.model_dump(mode="json", exclude={"suspend"}, exclude_defaults=True))
+    last = job.status.run
+    if last and last.spec_hash == spec_hash:
+        return last
+    return Run(number=last.number + 1 if last else 1, spec_hash=spec_hash, defaults=defaults, start_time=now())
+
+
+def is_finished(job: ProfileJob, run: Run) -> bool:
+    return job.status.run == run and run.completion_time is not None
+
+
+def with_state(status: Status, *, generation: int, phase: Phase, reason: str, message: str) -> Status:
+    message = shorten(message)
+    failed = phase.finished and phase is not Phase.SUCCEEDED
+    # Ready=False would read as a failure to some tools while the job is only running.
+    ready: Truth = "Unknown" if not phase.finished else _truth(not failed)
+    truths: dict[Literal["Ready", "Reconciling", "Stalled", "Finished"], Truth] = {
+        "Ready": ready,
+        "Reconciling": _truth(phase in (Phase.PENDING, Phase.RUNNING)),
+        "Stalled": _truth(failed),
+        "Finished": _truth(phase.finished),
+    }
+    since = {(old.type, old.status): old.last_transition_time for old in status.conditions or ()}
+    conditions = tuple(
+        Condition(
+            type=kind,
+            status=truth,
+            reason=reason,
+            message=message if kind == "Ready" or truth == "True" else "",
+            observed_generation=generation,
+            last_transition_time=since.get((kind, truth)) or now(),
+        )
+        for kind, truth in truths.items()
+    )
+    state = {"phase": phase, "reason": str(reason), "message": message, "conditions": conditions}
+    return status.model_copy(update={"observed_generation": generation, **state})
+
+
+def published_configs(status: Status) -> dict[str, str]:
+    """The config.pbtxt of each model and member that met its constraints."""
+    return {
+        entry.name: entry.config
+        for model in (status.best.models if status.best else ())
+        for entry in (model, *(model.members or ()))
+        if entry.config
+    }
+
+
+def _truth(holds: bool) -> Truth:
+    return "True" if holds else "False"

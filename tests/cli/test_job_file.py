@@ -1,0 +1,55 @@
+import pytest
+
+from tritune.cli.job_file import JobFileError, read_job
+
+JOB = """\
+apiVersion: tritune.dev/v1alpha1
+kind: ProfileJob
+metadata: {name: j}
+spec:
+  revision: "2026-01-31"
+  repository: {path: modèles}
+  models:
+    - name: m
+"""
+
+
+def read(tmp_path, content):
+    path = tmp_path / "job.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_job(path)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        JOB.replace("\n", "\r\n"),
+        JOB.encode("utf-8-sig"),
+        JOB.encode("utf-16"),
+        f"# größe\n---\n{JOB}---\n",
+        f"kind: ConfigMap\n---\n{JOB}",
+        JOB + "  server:\n",
+        JOB + "status: {phase: FromAnotherTime}\n",
+        JOB.replace('"2026-01-31"', "2026-01-31"),
+    ],
+)
+def test_a_file_as_users_save_it_is_the_same_job(tmp_path, saved):
+    assert read(tmp_path, saved) == read(tmp_path, JOB)
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        ("", "holds 0 ProfileJobs"),
+        (f"{JOB}---\n{JOB}", "holds 2 ProfileJobs"),
+        (JOB.encode("latin-1"), "Save it as UTF-8"),
+        (JOB + "  models: []\n", r"(?s)models is given twice.*line 9"),
+        (JOB.replace("  models", "\tmodels"), r"(?s)not valid YAML.*line 7"),
+        (JOB + "  objective: []\n", "spec.objective: unknown field"),
+        (JOB + "#" * 5_000_000, "over 4 MiB"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_file_that_is_no_job_is_refused_with_the_cause(tmp_path, saved, said):
+    with pytest.raises(JobFileError, match=said):
+        read(tmp_path, saved)

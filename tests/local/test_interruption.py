@@ -1,0 +1,46 @@
+import signal
+
+import psutil
+import pytest
+
+from tests.models import sleeper, space
+
+MODEL = {"name": "m", "space": space(maxBatchSize=[1], instanceCount=[1], dynamicBatching=[False], concurrency=[1, 2])}
+BRUTE = {"strategy": "Brute"}
+
+
+def read_until_measured(process):
+    assert any("| concurrency" in line for line in process.stderr)
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long)]
+)
+def test_a_run_that_is_ended_leaves_no_process_and_resumes(project, number, code):
+    with project.add(sleeper("m", 10, 0)).start(MODEL, search=BRUTE) as process:
+        read_until_measured(process)
+        children = psutil.Process(process.pid).children(recursive=True)
+        (server,) = (child for child in children if child.name() == "tritonserver")
+        listening = {socket.laddr.ip for socket in server.net_connections() if socket.status == psutil.CONN_LISTEN}
+        process.send_signal(number)
+    assert process.returncode == code
+    assert listening
+    assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+    before = project.measurements()
+    project.run(MODEL, search=BRUTE).succeeded()
+    after = project.measurements()
+    assert before
+    assert after[: len(before)] == before
+    assert [entry["models"][0]["concurrency"] for entry in after if entry["stage"] == "Search"] == [1, 2]
+
+
+def test_a_second_run_of_the_same_job_is_refused(project):
+    with project.add(sleeper("m", 10, 0, on_load="time.sleep(60)")).start(MODEL) as first:
+        assert any("Preflight" in line for line in first.stderr)
+        second = project.run(MODEL)
+        first.terminate()
+    assert (first.returncode, second.code) == (130, 2)
+    assert "Another `tritune run`" in second.stderr

@@ -1,0 +1,166 @@
+import pytest
+
+from tests.models import config, ensemble, one_point, sleeper, space
+
+BRUTE = {"strategy": "Brute"}
+FIXED = space(maxBatchSize=[8], instanceCount=[1], dynamicBatching=[False])
+
+CALLER = """\
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        inputs = [pb.get_input_tensor_by_name(request, "x")]
+        reply = pb.InferenceRequest(model_name="chain", requested_output_names=["y"], inputs=inputs).exec()
+        assert not reply.has_error(), reply.error().message()
+        return pb.InferenceResponse([pb.get_output_tensor_by_name(reply, "y")])
+"""
+
+STREAMER = """\
+import time
+
+import triton_python_backend_utils as pb
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            sender, x = request.get_response_sender(), pb.get_input_tensor_by_name(request, "x").as_numpy()
+            for _ in range(3):
+                time.sleep(0.010)
+                sender.send(pb.InferenceResponse([pb.Tensor("y", x)]))
+            sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+
+SELF_DESCRIBED = """
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "x", "data_type": "TYPE_FP32", "dims": [4]})
+        config.add_output({"name": "y", "data_type": "TYPE_FP32", "dims": [4]})
+        if config.as_dict()["max_batch_size"] == 0:
+            config.set_max_batch_size(2)
+        config.set_dynamic_batching()
+        return config
+"""
+
+
+def test_a_nested_ensemble_is_tuned_through_its_members(project):
+    members = sleeper("slow", 0, 30, max_batch_size=8), sleeper("shared", 1, 0, max_batch_size=8)
+    inner = ensemble("inner", ["slow", "shared"], max_batch_size=8)
+    project.add(*members, inner, ensemble("outer", ["shared", "inner"], max_batch_size=4))
+    listed = [{"name": "slow", "space": FIXED | space(instanceCount=[1, 3])}, {"name": "shared", "tune": False}]
+    ended = project.run({"name": "outer", "members": listed}).succeeded()
+
+    assert [member["name"] for member in ended.best["members"]] == ["shared", "slow", "inner"]
+    assert ended.config("slow").instance_group[0].count == 3
+    assert ended.best["gain"] > 2.3
+    assert not ended.config("shared").HasField("dynamic_batching")
+    for name in ("outer", "inner"):
+        assert not ended.config(name).instance_group
+        assert ended.config(name).WhichOneof("scheduling_choice") == "ensemble_scheduling"
+    figures = {part["name"]: part["metrics"] for part in project.measurements()[0]["models"][0]["members"]}
+    assert figures["slow"]["computeTimeMs"] > 30 > figures["shared"]["computeTimeMs"]
+
+
+@pytest.mark.long
+def test_a_four_member_ensemble_gets_near_its_best_in_40_measurements(project):
+    costs = {"decode": (0, 20), "detect": (40, 0.5), "crop": (0, 2), "label": (3, 0)}
+    project.add(*(sleeper(name, *cost, max_batch_size=4) for name, cost in costs.items()))
+    project.add(ensemble("pipeline", list(costs), max_batch_size=4))
+    knobs = {"maxBatchSize": {"max": 16}, "instanceCount": {"max": 3}}
+    ended = project.run({"name": "pipeline", "members": [{"name": name, "space": knobs} for name in costs]}).succeeded()
+    # Three decoders at 20 ms an item are the bottleneck that no other change lifts.
+    assert ended.best["metrics"]["throughput"] >= 0.9 * 150
+    assert ended.status["spent"]["measurements"] <= 40
+
+
+def test_a_bls_model_is_tuned_with_a_callee_that_is_an_ensemble(project):
+    caller = {"caller/config.pbtxt": config("caller", max_batch_size=0, instances=3), "caller/1/model.py": CALLER}
+    project.add(caller, sleeper("work", 30, 0, max_batch_size=0), ensemble("chain", ["work"], max_batch_size=0))
+    members = [{"name": "chain"}, {"name": "work", "space": space(instanceCount=[1, 3])}]
+    model = {"name": "caller", "space": space(instanceCount=[3], concurrency=[6]), "members": members}
+    ended = project.run(model).succeeded()
+    assert ended.config("work").instance_group[0].count == 3
+    assert ended.best["gain"] > 2.3
+
+
+def test_colocated_models_are_under_load_at_the_same_time(project):
+    # One device: whichever model runs holds it.
+    lock = f'import fcntl; self.device = open("{project.folder}/device", "w"); self.flock = fcntl.flock'
+    hold = "self.flock(self.device, 2); time.sleep(0.020); self.flock(self.device, 8)"
+    project.add(*(sleeper(name, 1, 0, on_load=lock, on_call=hold) for name in "ab"))
+    limited = one_point("b", weight=2, constraints=[{"metric": "latencyP50", "max": "200ms"}])
+    ended = project.run(one_point("a"), limited, colocate=True).succeeded()
+    rates = [model["metrics"]["throughput"] for model in ended.status["best"]["models"]]
+    assert min(rates) > 15
+    assert sum(rates) < 58, "each alone gives 45"
+
+
+def test_the_phase_is_the_worst_of_models_tuned_apart_and_only_passing_configs_are_published(project):
+    project.add(sleeper("fast", 2, 0), sleeper("slow", 20, 0))
+    too_slow = one_point("slow", constraints=[{"metric": "latencyP50", "max": "10ms"}])
+    ended = project.run(one_point("fast"), too_slow)
+    assert ended.status["phase"] == "ConstraintsNotMet"
+    fast, slow = ended.status["best"]["models"]
+    assert (fast["outcome"], slow["outcome"]) == ("KeptBaseline", "ConstraintsNotMet")
+    assert slow["metrics"]["latencyP50Ms"] > 20
+    assert [path.name for path in project.folder.glob(".tritune/job/best/*")] == ["fast.pbtxt"]
+
+
+def test_a_sequence_model_keeps_its_batcher(project):
+    batcher = "sequence_batching { oldest { max_candidate_sequences: 4 } max_sequence_idle_microseconds: 5000000 }"
+    project.add(sleeper("m", 0, 20, max_batch_size=2, extra=batcher))
+    ended = project.run({"name": "m", "space": space(instanceCount=[1, 2], concurrency=[4])}).succeeded()
+    tuned = ended.config()
+    assert (tuned.max_batch_size, tuned.instance_group[0].count) == (2, 2)
+    assert tuned.sequence_batching.oldest.max_candidate_sequences == 4
+    assert not tuned.sequence_batching.oldest.preferred_batch_size
+
+
+def test_a_decoupled_model_is_timed_to_its_last_response(project):
+    decoupled = config("m", extra="model_transaction_policy { decoupled: true }")
+    ended = project.add({"m/config.pbtxt": decoupled, "m/1/model.py": STREAMER}).run(one_point("m")).succeeded()
+    assert 30 < ended.best["metrics"]["latencyP50Ms"] < 45
+    assert "last response" in ended.warnings["Decoupled"]
+
+
+def test_a_model_without_a_config_gets_a_complete_one_and_no_setting_that_triton_undoes(project):
+    project.add({"m/1/model.py": sleeper("m", 30, 1)["m/1/model.py"] + SELF_DESCRIBED})
+    knobs = space(maxBatchSize=[8], instanceCount=[1], dynamicBatching=[False, True], concurrency=[16])
+    ended = project.run({"name": "m", "space": knobs}, search=BRUTE).succeeded()
+    tuned = ended.config()
+    assert (tuned.max_batch_size, tuned.input[0].name, tuned.dynamic_batching.preferred_batch_size) == (8, "x", [])
+    assert [trial["status"].get("reason") for trial in project.trials()].count("ConfigNotApplied") == 1
+
+
+@pytest.mark.long
+def test_warm_up_preferences_and_rate_limits_are_kept(project):
+    warm_up = (
+        'model_warmup { batch_size: 4 inputs { key: "x" value { data_type: TYPE_FP32 dims: 4 zero_data: true } } }'
+    )
+    files = sleeper("m", 30, 1, max_batch_size=4, extra=f"{warm_up} dynamic_batching {{ preferred_batch_size: [4] }}")
+    files["m/config.pbtxt"] = files["m/config.pbtxt"].replace("KIND_CPU", "KIND_CPU rate_limiter { priority: 2 }")
+    knobs = {"maxBatchSize": {"min": 1, "max": 4}, "instanceCount": {"max": 2}}
+    tuned = project.add(files).run({"name": "m", "space": knobs}).succeeded().config()
+    assert {trial["spec"]["settings"][0]["maxBatchSize"] for trial in project.trials()} == {4}
+    assert (tuned.model_warmup[0].batch_size, tuned.dynamic_batching.preferred_batch_size) == (4, [4])
+    assert (tuned.instance_group[0].count, tuned.instance_group[0].rate_limiter.priority) == (2, 2)
+
+
+@pytest.mark.long
+def test_for_an_engine_that_batches_by_itself_only_the_load_is_searched(project):
+    files = sleeper("m", 10, 0, max_batch_size=0)
+    files["m/config.pbtxt"] = files["m/config.pbtxt"].replace("KIND_CPU", "KIND_MODEL")
+    assert project.add(files).run({"name": "m"}).succeeded().best["outcome"] == "KeptBaseline"
+    assert len(project.trials()) == 1
+    assert len({entry["models"][0]["concurrency"] for entry in project.measurements()}) > 1
+
+
+@pytest.mark.long
+def test_a_model_name_may_hold_spaces_and_any_script(project):
+    name = "größe 模型=$x:1"
+    assert project.add(sleeper(name, 5, 0)).run(one_point(name)).succeeded().config().name == name

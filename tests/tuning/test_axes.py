@@ -1,0 +1,65 @@
+import pytest
+
+from tritune.api.knobs import Space
+from tritune.api.reasons import Failure
+from tritune.triton import config as configs
+from tritune.tuning import axes
+
+GPU = "instance_group { kind: KIND_GPU count: 1 }"
+
+
+def axes_of(config, space=None, least_batch=1):
+    base = configs.parse(f'name: "m" {config}')
+    return axes.config_axes(base, Space.model_validate(space or {}), field="space", least_batch=least_batch)
+
+
+@pytest.mark.parametrize(
+    ("config", "space", "batches", "instances", "batching"),
+    [
+        (f"max_batch_size: 6 {GPU}", {}, (1, 2, 4, 6, 8, 16, 32, 64, 128), (1, 2, 3, 4, 5), (True,)),
+        (f"max_batch_size: 1 {GPU}", {"maxBatchSize": {"min": 3, "max": 12}}, (3, 4, 8, 12), None, None),
+        (f"max_batch_size: 1 {GPU}", {"maxBatchSize": {"min": 256}}, (256,), None, None),
+        (f"max_batch_size: 1 {GPU}", {"maxBatchSize": {"values": [8, 1, 8]}}, (1, 8), None, None),
+        (f"max_batch_size: 0 {GPU}", {"instanceCount": {"max": 2}}, (0,), (1, 2), (False,)),
+        (f"max_batch_size: 4 sequence_batching {{}} {GPU}", {}, (4,), (1, 2, 3, 4, 5), (False,)),
+        ("max_batch_size: 4 instance_group { kind: KIND_MODEL count: 1 }", {}, (4,), (1,), (False,)),
+        (f"max_batch_size: 32 model_warmup {{ batch_size: 24 }} {GPU}", {}, (24, 32, 64, 128), None, None),
+    ],
+)
+def test_the_axes_follow_the_space_and_the_kind_of_model(config, space, batches, instances, batching):
+    found, notes = axes_of(config, space)
+    assert found.max_batch_size.values == batches
+    assert instances in (None, found.instance_count.values)
+    assert batching in (None, found.dynamic_batching.values)
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    ("config", "space", "least_batch", "batches", "said"),
+    [
+        ("max_batch_size: 0", {"maxBatchSize": {"max": 8}}, 1, (0,), "space.maxBatchSize: 'm' has max_batch_size 0"),
+        ("max_batch_size: 8", {"maxBatchSize": {"values": [2, 16]}}, 8, (16,), "needs at least 8"),
+        ("max_batch_size: 8", {"maxBatchSize": {"max": 4}}, 8, (8,), "needs at least 8"),
+        ("max_batch_size: 2", {"maxBatchSize": {"values": [0, 4]}}, 1, (4,), "needs at least 1"),
+        ("max_batch_size: 2 sequence_batching {}", {"dynamicBatching": {"values": [True]}}, 1, (2,), "sequence"),
+    ],
+)
+def test_what_would_be_illegal_is_left_out_with_a_warning(config, space, least_batch, batches, said):
+    found, (note,) = axes_of(f"{config} {GPU}", space, least_batch)
+    assert found.max_batch_size.values == batches
+    assert said in note.message
+
+
+def test_a_range_of_delays_is_walked_by_tens():
+    found, _ = axes_of(f"max_batch_size: 8 {GPU}", {"maxQueueDelayMicroseconds": {"min": 0, "max": 5000}})
+    assert found.max_queue_delay_microseconds.values == (0, 100, 1000, 5000)
+
+
+def test_a_wrong_field_is_refused_before_any_search():
+    with pytest.raises(Failure, match=r"space\.fields, at optimization\.graf: .* it has graph"):
+        axes_of(f"max_batch_size: 8 {GPU}", {"fields": [{"path": "optimization.graf", "values": [1]}]})
+
+
+def test_client_batches_that_no_candidate_holds_are_refused():
+    with pytest.raises(Failure, match="starts at 4, but a request can hold at most 1"):
+        axes.client_batch_axis(Space.model_validate({"clientBatchSize": {"values": [4]}}), field="space", largest=1)

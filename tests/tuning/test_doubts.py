@@ -1,0 +1,47 @@
+import pytest
+
+from tritune.api.metrics import Metric
+from tritune.api.results import Traffic
+from tritune.triton.figures import Activity
+from tritune.triton.perf_report import Report, Window
+from tritune.triton.samples import Sample
+from tritune.tuning.doubts import doubts, idle_doubts, noise
+from tritune.tuning.pace import Pace
+
+
+def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):
+    readings = {Metric.THROUGHPUT: 100, Metric.LATENCY_MEAN: latency, Metric.LATENCY_P99: 50}
+    return Report(readings, requests, served, tuple(Window(rate, latency) for rate in rates))
+
+
+@pytest.mark.parametrize(
+    ("seen", "counter", "reasons"),
+    [
+        (report(), None, []),
+        (report(served=306), None, []),
+        (report(served=600), None, ["CountMismatch"]),
+        (report(requests=50, served=50), None, ["FewRequests"]),
+        (report(rates=(80, 100, 120)), None, ["Unstable"]),
+        (report(latency=20), None, ["ClientLimited"]),
+        (report(), "nv_inference_request_failure", ["FailedRequests"]),
+        (report(), "nv_cache_num_hits_per_model", ["CacheHits"]),
+    ],
+)
+def test_each_kind_of_bad_measurement_is_flagged(seen, counter, reasons):
+    samples = [Sample(counter, {"model": "m"}, time, time) for time in (0, 1) if counter]
+    found = doubts(seen, Traffic(name="m", concurrency=4), Activity(samples), (), stability_percent=25)
+    assert [note.reason for note in found] == reasons
+
+
+def test_a_gpu_that_is_busy_before_any_load_is_shared():
+    assert list(idle_doubts({Metric.GPU_UTILIZATION: 1})) == []
+    assert [note.reason for note in idle_doubts({Metric.GPU_UTILIZATION: 40})] == ["SharedGpu"]
+
+
+def test_windows_that_agree_by_chance_do_not_hide_that_there_were_few_batches():
+    assert noise(report(rates=(40, 40, 40)), Pace(burst=0.4), seconds=4) == pytest.approx(0.04, abs=0.002)
+
+
+@pytest.mark.parametrize(("latency", "least", "most"), [(0.001, 1, 2), (0.1, 2, 3), (10, 100, 120)])
+def test_a_measurement_is_as_long_as_its_latency_asks(latency, least, most):
+    assert least <= 3.6 * Pace(latency, latency, latency).window(confirming=False) <= most
