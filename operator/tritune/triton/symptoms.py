@@ -1,0 +1,191 @@
+"""The failures that can be told from a line of a log, in the order in which they are looked for."""
+
+import re
+from dataclasses import dataclass
+
+from tritune.api.reasons import Reason
+
+
+@dataclass(frozen=True)
+class Symptom:
+    reason: Reason
+    cause: str
+    advice: str
+    pattern: re.Pattern[str]
+
+
+def _any(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+_SMALLER = "lower space.maxBatchSize or space.instanceCount"
+_FIX_CONFIG = "Correct config.pbtxt, or give a sound one in spec.models[].baseConfig."
+
+SHARED_MEMORY_FULL = Symptom(
+    Reason.SHARED_MEMORY_FULL,
+    "/dev/shm is full",
+    f"Raise spec.server.shmSize (for `tritune run`, the machine's /dev/shm), or {_SMALLER}.",
+    _any(
+        "Failed to increase the shared memory pool size",
+        "Unable to initialize shared memory key",
+        "Failed to create new mapped region for the grown shared memory",
+    ),
+)
+HOST_OUT_OF_MEMORY = Symptom(
+    Reason.HOST_OUT_OF_MEMORY,
+    "The server ran out of host memory",
+    f"Raise the memory limit in spec.server.resources, or {_SMALLER}.",
+    _any(
+        r"\b(?:_Array)?MemoryError\b",
+        "std::bad_alloc",
+        "Cannot allocate memory",
+        "DefaultCPUAllocator: (?:can't allocate|not enough) memory",
+        "OOM when allocating tensor.{0,200}device:CPU",
+    ),
+)
+DRIVER_MISMATCH = Symptom(
+    Reason.DRIVER_MISMATCH,
+    "The node's NVIDIA driver does not suit the server's CUDA",
+    "Set spec.server.image to a release that the driver supports, or choose nodes with a newer driver "
+    "in spec.server.nodeSelector.",
+    _any(
+        "CUDA driver version is insufficient",
+        "NVIDIA driver on your system is too old",
+        "unsupported display driver / cuda driver combination",
+        "forward compatibility was attempted on non supported HW",
+    ),
+)
+NO_GPU = Symptom(
+    Reason.NO_GPU,
+    "The model needs a GPU that the server does not have",
+    "Ask for nvidia.com/gpu in spec.server.resources, and set spec.server.runtimeClassName if NVIDIA's runtime is "
+    "not the default. To tune on the CPU, use KIND_CPU in spec.models[].baseConfig and space.instanceKind.",
+    _any(
+        "has kind KIND_GPU but no GPUs are available",
+        "specifies invalid or unsupported gpu id",
+        "(?i:no CUDA-capable device is detected)",
+        "Found no NVIDIA driver on your system",
+    ),
+)
+
+# A cause comes before what it leads to: a failed download also fails the poll, and a bad driver fails an import.
+SYMPTOMS = (
+    Symptom(
+        Reason.STORAGE_ACCESS,
+        "This build of Triton cannot read that kind of storage",
+        "Set spec.server.image to a build that can, or copy the repository to a volume.",
+        _any(":// file-system not supported"),
+    ),
+    Symptom(
+        Reason.STORAGE_ACCESS,
+        "The server cannot read the repository's storage",
+        "Check spec.repository.uri, and that spec.repository.credentials or spec.server.serviceAccountName "
+        "may list and read it.",
+        _any(
+            "Unable to create (?:S3 filesystem|GCS|Azure filesystem) client",
+            "Could not get MetaData for (?:bucket|object)",
+            "Cannot match credential for path",
+            "No bucket name found in path",
+            "Invalid bucket name",
+            "Invalid azure storage path",
+            "(?:Could not|Failed to|Unable to|does not exist).{0,80} (?:s3|gs|as)://",
+        ),
+    ),
+    Symptom(
+        Reason.STORAGE_ACCESS,
+        "The server cannot read the repository",
+        "Check the path in spec.repository, and that its files are readable by a user other than their owner.",
+        _any(
+            "failed to stat file",
+            "failed to open directory",
+            "failed to open text file for read.{0,300}Permission denied",
+        ),
+    ),
+    SHARED_MEMORY_FULL,
+    HOST_OUT_OF_MEMORY,
+    Symptom(
+        Reason.GPU_OUT_OF_MEMORY,
+        "The GPU ran out of memory",
+        f"Choose a GPU with more memory in spec.server.nodeSelector, or {_SMALLER}.",
+        _any(
+            "(?i:cuda).{0,40}out of memory",
+            "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",
+            "Requested amount of GPU memory.{0,40}could not be",
+            "OOM when allocating tensor",
+            # ONNX Runtime does not name the device. On the host, the kernel kills the process before this.
+            "Failed to allocate memory for requested buffer of size",
+        ),
+    ),
+    DRIVER_MISMATCH,
+    NO_GPU,
+    Symptom(
+        Reason.MODEL_LOAD_FAILED,
+        "The TensorRT engine was built for another version or GPU",
+        "Rebuild it with the TensorRT of spec.server.image, on the kind of GPU that serves it.",
+        _any("The engine plan file is (?:not compatible|generated on an incompatible device)"),
+    ),
+    Symptom(
+        Reason.ENGINE_BATCH_LIMIT,
+        "The model's file does not take this batch size",
+        "Keep space.maxBatchSize, and max_batch_size in spec.models[].baseConfig, within its limit, "
+        "or export the model again with a larger, dynamic batch dimension.",
+        _any(
+            "engine only supports max-batch",
+            "model expected the shape of dimension 0 to be between",
+            "model does not support batching while non-zero max_batch_size",
+            "for the model to support batching the shape should have",
+        ),
+    ),
+    Symptom(
+        Reason.PYTHON_IMPORT_ERROR,
+        "The model's Python code cannot import a package",
+        "Set spec.server.image to an image that has it (for `tritune run`, install it in the server's Python), "
+        "or give the model an environment with EXECUTION_ENV_PATH.",
+        _any(r"\b(?:ModuleNotFound|Import)Error: "),
+    ),
+    Symptom(
+        Reason.BACKEND_MISSING,
+        "The server has no TensorFlow backend",
+        "NVIDIA's images after 25.02 lack it: set spec.server.image to 25.02 or earlier, or to your own build.",
+        _any("unable to find (?:backend library )?(?:for backend )?'(?:libtriton_)?tensorflow"),
+    ),
+    Symptom(
+        Reason.BACKEND_MISSING,
+        "The server lacks the model's backend",
+        "Set spec.server.image to an image that has it (for `tritune run`, name such a server with --tritonserver), "
+        "or correct `backend` in the config.",
+        _any("unable to find backend library", "unable to find 'libtriton_", "unable to load shared library"),
+    ),
+    Symptom(
+        Reason.VERSION_MISSING,
+        "The model has no version to load",
+        "Put its files in a numbered folder, such as MODEL/1/, that its version_policy and spec.models[].version "
+        "allow. An ensemble needs one too, though empty.",
+        _any(
+            "but the version directory is not present",
+            "at least one version must be available",
+            "no version is available",
+        ),
+    ),
+    Symptom(
+        Reason.INVALID_CONFIG,
+        "Triton cannot tell the model's backend",
+        "Put the model's file in a numbered folder, such as MODEL/1/model.onnx, "
+        "or name the backend in spec.models[].baseConfig.",
+        _any("Could not determine backend for model"),
+    ),
+    Symptom(
+        Reason.INVALID_CONFIG,
+        "The model's config is not valid",
+        _FIX_CONFIG,
+        _any(
+            "Error parsing text-format inference.ModelConfig",
+            "Poll failed for model directory",
+            "(?:the model|but the model|model) configuration specifie[sd]",
+            "autofill failed for model|unable to autofill for",
+            "unexpected inference (?:input|output) ",
+            "in ensemble .{0,300}(?:inconsistent|is not used|is not written|no source|maps non-existing)",
+            "ensemble .{0,200} allows maximum batch size",
+        ),
+    ),
+)
