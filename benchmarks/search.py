@@ -1,4 +1,13 @@
-"""The product's search with its default settings, behind the JSON-lines protocol of `benchmarks.replay`."""
+"""The product's search with its default settings, for a scorer that keeps the surface to itself.
+
+It talks in JSON lines on standard input and output, one search after another. A step is max batch size, instances,
+dynamic batching and concurrency; `budget_ms` limits p99 latency, and may be null.
+
+    > {"seed": 0, "budget_ms": 40, "baseline": [8, 1, false], "batch_sizes": [1, 2, 4], "instance_counts": [1, 2]}
+    < {"measure": [4, 2, true, 16]}
+    > {"throughput": 2210.4, "p99_ms": 9.1, ...}
+    < {"chosen": [4, 2, true, 16]}
+"""
 
 import json
 import sys

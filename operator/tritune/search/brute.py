@@ -134,7 +134,9 @@ class Brute:
                 values = space.nearest_values(config, settings)
                 rungs = (space.settings_from(config, [*values[:position], v, *values[position + 1 :]]) for v in lower)
                 ranks = (self.best.get((*candidate[:index], rung, *candidate[index + 1 :])) for rung in rungs)
-                if has_plateaued([rank for rank in ranks if rank]):
+                if has_plateaued(known := [rank for rank in ranks if rank]):
+                    # It stands on the plateau, for the ladders of the other knobs too.
+                    self.best[candidate] = max(known)
                     return Reason.PLATEAU, f"raising {knob} of {settings.name} had stopped improving the objectives"
         return None
 

@@ -14,7 +14,7 @@ from tritune.search.steps import Confirm, Observation
 SMALLEST_GAIN = math.log(1.03)
 """Less is not worth a change of config, however sure it is."""
 MAX_PAIRS = 4
-GAIN_ERRORS = 2.1
+GAIN_ERRORS = 2.3
 """Standard errors by which the last pair must show a gain. Earlier pairs need more (O'Brien and Fleming's rule)."""
 MAX_LIMIT_READINGS = 3
 """Confirms of one point that may be spent on whether it keeps the constraints."""
@@ -112,7 +112,8 @@ class Confirmation:
         counts = {point: len(self.confirms(point)) for point in (rival, baseline)}
         pairs = min(counts.values())
         gain, error = self.gain(rival, baseline)
-        if gain > max(SMALLEST_GAIN, GAIN_ERRORS * math.sqrt(max(MAX_PAIRS / pairs, 1)) * error):
+        # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
+        if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + GAIN_ERRORS * math.sqrt(max(MAX_PAIRS / pairs, 1)) * error):
             return won
         if pairs >= MAX_PAIRS or gain + error / 2 < SMALLEST_GAIN:
             return kept

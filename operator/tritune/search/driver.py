@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
+from tritune.search.auto import Auto
 from tritune.search.brute import Brute
 from tritune.search.confirmation import Confirmation, Decision
 from tritune.search.evidence import Evidence
@@ -22,7 +23,7 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
-    strategy = Brute(searched)
+    strategy = Auto(searched) if problem.strategy == "Auto" else Brute(searched)
     if not confirming:
         first = Point(problem.baseline, space.lowest_load(problem))
         untried = first not in evidence.repeats and not evidence.has_failed(first) and space.has_load(problem, first)

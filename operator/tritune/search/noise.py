@@ -13,7 +13,7 @@ TAILS = (Metric.LATENCY_P90, Metric.LATENCY_P95, Metric.LATENCY_P99)
 SPEED_NOISE = 0.02
 TAIL_NOISE = 0.045
 MEMORY_NOISE = 0.01
-PRIOR_REPEATS = 3
+PRIOR_REPEATS = 2
 """The floors weigh as much as this many repeats."""
 
 

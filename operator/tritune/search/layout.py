@@ -1,0 +1,86 @@
+"""Points as arrays, for the serving model and the kernels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tritune.search import space
+from tritune.search.problem import Axis, Candidate, Point, Problem
+
+Array = NDArray[Any]
+
+UNRELATED = 100.0
+"""The distance between two values of a knob that have no order."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Candidates, each under some loads. Arrays are indexed [config or target, candidate, load]."""
+
+    max_batch_size: Array
+    instances: Array
+    batches: Array
+    """Whether dynamic batching is on."""
+    delay_ms: Array
+    concurrency: Array
+    client_batch_size: Array
+    knobs: Array
+    """[knob, candidate]: positions of the values that no serving model explains, in the order of `opaque_knobs`."""
+
+    @classmethod
+    def of(cls, problem: Problem, candidates: Sequence[Candidate], concurrency: Array, client_batch: Array) -> "Layout":
+        table = np.array(
+            [
+                (s.max_batch_size, space.instances(problem, s), s.dynamic_batching, s.max_queue_delay_microseconds)
+                for candidate in candidates
+                for s in candidate
+            ],
+            dtype=np.float32,
+        )
+        batch, instances, batches, delay = table.reshape(len(candidates), len(problem.configs), 4, 1).transpose(
+            2, 1, 0, 3
+        )
+        knobs = [
+            [_position(axis, space.values_of(problem.configs[index], each[index])[place]) for each in candidates]
+            for index, place, axis in opaque_knobs(problem)
+        ]
+        return cls(
+            np.maximum(batch, 1),
+            np.maximum(instances, 1),
+            batches > 0,
+            delay / 1000,
+            concurrency.astype(np.float32),
+            client_batch.astype(np.float32),
+            np.array(knobs).reshape(len(knobs), len(candidates)),
+        )
+
+    @classmethod
+    def of_points(cls, problem: Problem, points: Sequence[Point]) -> "Layout":
+        loads = np.array([[(t.concurrency, t.client_batch_size) for t in point.load] for point in points]).T[..., None]
+        return cls.of(problem, [point.candidate for point in points], *loads)
+
+
+def opaque_knobs(problem: Problem) -> list[tuple[int, int, Axis[Any]]]:
+    """Config, place in `space.axes_of`, and axis of each field, instance kind and preferred list that may vary."""
+    return [
+        (index, place, axis)
+        for index, config in enumerate(problem.configs)
+        for place, axis in enumerate(space.axes_of(config))
+        if place < len(config.fields)
+        or (axis is config.instance_kind and axis.values != (config.baseline.instance_kind,))
+        or (axis is config.preferred_batch_sizes and axis.listed)
+    ]
+
+
+def _position(axis: Axis[Any], value: Any) -> float:
+    """Whole numbers, such as thread counts, lie near their neighbours. All other values lie far apart."""
+    if value not in axis.values:
+        return -UNRELATED
+    if all(isinstance(each, str) and each.isdecimal() and len(each) < 20 for each in axis.values):
+        rank = sum(int(each) < int(value) for each in axis.values)
+        return rank * 2 / math.sqrt(len(axis.values))
+    return axis.values.index(value) * UNRELATED

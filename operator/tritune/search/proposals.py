@@ -1,0 +1,46 @@
+"""Candidates for Auto to weigh, where the space is too large to weigh them all."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from tritune.api.results import Settings
+from tritune.search import space
+from tritune.search.problem import Candidate, ConfigAxes, Problem
+
+
+def spread(problem: Problem) -> Iterator[Candidate]:
+    """The nearest to the baseline, then a coarse grid with every model equally far up its ladders."""
+    yield tuple(space.settings_from(c, space.nearest_values(c, c.baseline)) for c in problem.configs)
+    for batch, instances in product((0, 0.3, 0.6, 1), (0, 0.4, 1)):
+        yield tuple(_part_way(config, batch, instances) for config in problem.configs)
+
+
+def _part_way(config: ConfigAxes, batch_share: float, instance_share: float) -> Settings:
+    def part_way(values: tuple[int, ...], share: float) -> int:
+        return values[round(share * (len(values) - 1))]
+
+    *fields, kind, _, _, delay, _, _ = space.nearest_values(config, config.baseline)
+    batch = part_way(config.max_batch_size.values, batch_share)
+    dynamic = (max if batch else min)(config.dynamic_batching.values)
+    preferred = min(config.preferred_batch_sizes.values, key=lambda sizes: max(sizes, default=0))
+    instances = part_way(config.instance_count.values, instance_share)
+    return space.settings_from(config, [*fields, kind, dynamic, preferred, delay, instances, batch])
+
+
+def variations(
+    problem: Problem, parents: Sequence[Candidate], rng: np.random.Generator, count: int
+) -> Iterator[Candidate]:
+    """The parents with one knob changed, or now and then a few: to the next value, or to any other."""
+    axes = [space.axes_of(config) for config in problem.configs]
+    knobs = [(index, place) for index, own in enumerate(axes) for place, axis in enumerate(own) if len(axis.values) > 1]
+    origins = [list(map(space.nearest_values, problem.configs, parent)) for parent in parents]
+    for number in range(count if knobs else 0):
+        values = [list(own) for own in origins[number % len(origins)]]
+        for knob in rng.permutation(len(knobs))[: rng.geometric(0.45)]:
+            index, place = knobs[knob]
+            choices = axes[index][place].values
+            move = 2 * rng.integers(2) - 1 if rng.random() < 0.5 else rng.integers(1, len(choices))
+            values[index][place] = choices[(choices.index(values[index][place]) + move) % len(choices)]
+        yield tuple(map(space.settings_from, problem.configs, values))

@@ -1,0 +1,167 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.family import config, doubling, p99_limit, target
+from benchmarks.simulation import Model, Server, run, tune
+from tritune.api.goals import Constraint
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Reason
+from tritune.api.status import Outcome
+from tritune.search.problem import Axis, Problem
+from tritune.search.steps import Observation
+
+X, P99 = Metric.THROUGHPUT, Metric.LATENCY_P99
+
+
+def problem_of(counts=(2,), concurrency=(4,), strategy="Brute", **goal):
+    """The baseline has one instance."""
+    axes = config(baseline=(0, 1, False), instance_count=Axis(counts, listed=True))
+    return Problem((axes,), (target(concurrency=Axis(concurrency, listed=True), **goal),), strategy)
+
+
+def scripted(problem, searched, confirmed=None, noise=None):
+    """Throughput and p99 by instance count, or by count and concurrency. None fails."""
+
+    def measure(point, confirming):
+        table = searched | (confirmed or {}) if confirming else searched
+        count = point.candidate[0].instance_count
+        figures = table.get((count, point.load[0].concurrency), table.get(count))
+        if figures is None:
+            return Observation(point, failed="config", reason=Reason.MODEL_LOAD_FAILED, confirming=confirming)
+        return Observation(point, (dict(zip((X, P99), figures, strict=True)),), noise=noise, confirming=confirming)
+
+    verdict, history = run(problem, measure)
+    return verdict, [each.point.candidate[0].instance_count for each in history if each.confirming]
+
+
+def winner(verdict):
+    return verdict.best.point.candidate[0].instance_count, verdict.best.point.load[0].concurrency
+
+
+def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
+    verdict, confirms = scripted(problem_of(), {1: (100, 9), 2: (210, 9)}, {1: (101, 8), 2: (202, 7)})
+    assert (verdict.outcome, confirms, verdict.gain) == (Outcome.IMPROVED, [2, 1], pytest.approx(2))
+    assert (verdict.best.readings, verdict.baseline.readings) == (({X: 202, P99: 7},), ({X: 101, P99: 8},))
+    assert verdict.gain_interval[0] < 2 < verdict.gain_interval[1]
+    assert verdict.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("throughput", "noise", "outcome", "confirms"),
+    [
+        (102, None, Outcome.KEPT_BASELINE, [1]),
+        (110, None, Outcome.IMPROVED, [2, 1, 1, 2]),
+        (110, 0.1, Outcome.KEPT_BASELINE, [2, 1, 1, 2, 2, 1, 1, 2]),
+        (130, 0.1, Outcome.IMPROVED, [2, 1, 1, 2, 2, 1]),
+    ],
+)
+def test_doubt_costs_more_pairs(throughput, noise, outcome, confirms):
+    verdict, made = scripted(problem_of(), {1: (100, 9), 2: (throughput, 9)}, noise=noise)
+    assert (verdict.outcome, made) == (outcome, confirms)
+
+
+def test_a_lucky_reading_is_not_a_gain():
+    verdict, _ = scripted(problem_of(), {1: (100, 9), 2: (112, 9)}, {2: (100, 9)})
+    assert (verdict.outcome, verdict.gain, verdict.best) == (Outcome.KEPT_BASELINE, 1, verdict.baseline)
+
+
+@pytest.mark.parametrize(
+    ("confirmed", "expected"),
+    [({(3, 8): (300, 15)}, (3, 4)), ({(3, 8): (300, 15), (3, 4): (250, 14)}, (2, 4)), ({(3, 8): None}, (2, 4))],
+)
+def test_a_winner_that_falls_when_confirmed_gives_way(confirmed, expected):
+    problem = problem_of((2, 3), (4, 8), constraints=p99_limit(10))
+    verdict, _ = scripted(problem, {1: (100, 5), 2: (200, 5), (3, 4): (250, 5), (3, 8): (300, 9)}, confirmed)
+    assert (verdict.outcome, winner(verdict)) == (Outcome.IMPROVED, expected)
+
+
+def test_a_winner_backs_off_to_a_load_that_the_search_never_measured():
+    axes = config(baseline=(0, 1, False), instance_count=Axis((32,)))
+    problem = Problem((axes,), (target(constraints=p99_limit(100)),))
+    server = Server({"model": Model(0, 30)}, tail=1)
+
+    def measure(point, confirming):
+        truth = replace(server.truth(problem, point), confirming=confirming)
+        slow = confirming and point.load[0].concurrency >= 30
+        return replace(truth, readings=({**truth.readings[0], P99: 120},)) if slow else truth
+
+    verdict, history = run(problem, measure)
+    assert 16 < winner(verdict)[1] < 30
+    assert len([each for each in history if each.point == verdict.best.point]) >= 2
+
+
+def test_a_baseline_that_breaks_a_constraint_loses_to_a_slower_config():
+    verdict, _ = scripted(problem_of(constraints=p99_limit(10)), {1: (100, 20), 2: (50, 5)})
+    assert (verdict.outcome, verdict.gain) == (Outcome.IMPROVED, pytest.approx(0.5))
+    assert "latencyP99 is 20ms" in verdict.message
+
+
+def test_of_configs_that_tie_the_cheapest_wins_at_its_lowest_load():
+    figures = {1: (100, 5), (2, 4): (150, 5), (2, 8): (199, 9), (2, 16): (200, 18), 3: (203, 5)}
+    assert winner(scripted(problem_of((2, 3), (4, 8, 16)), figures)[0]) == (2, 8)
+
+
+@pytest.mark.parametrize("strategy", ["Auto", "Brute"])
+def test_an_impossible_limit_is_named_and_costs_little(strategy):
+    axes = config(max_batch_size=Axis((1, 4), listed=True), instance_count=Axis((1,)))
+    problem = Problem((axes,), (target(constraints=p99_limit(10)),), strategy)
+    verdict, history = tune(problem, Server({"model": Model(50, 1)}))
+    assert (verdict.outcome, verdict.gain) == (Outcome.CONSTRAINTS_NOT_MET, None)
+    assert f"latencyP99 is {verdict.best.readings[0][P99]:.4g}ms, against a max of 10ms" in verdict.message
+    assert len(history) <= 5
+
+
+def test_a_constraint_on_a_figure_that_cannot_be_had_is_not_met():
+    problem = problem_of(constraints=(Constraint(metric=Metric.GPU_POWER, max="300W"),))
+    verdict, _ = scripted(problem, {1: (100, 5), 2: (200, 5)})
+    assert verdict.outcome == Outcome.CONSTRAINTS_NOT_MET
+    assert "gpuPower could not be measured" in verdict.message
+
+
+def test_a_baseline_that_drifts_is_reported():
+    verdict, _ = scripted(problem_of(), {1: (100, 5), 2: (300, 5)}, {1: (80, 5), 2: (240, 5)})
+    assert [note.reason for note in verdict.warnings] == [Reason.BASELINE_DRIFT]
+    assert verdict.gain == pytest.approx(3)
+
+
+@pytest.mark.parametrize("strategy", ["Auto", "Brute"])
+def test_when_nothing_works_the_search_fails_with_the_reason(strategy):
+    verdict, _ = scripted(problem_of(strategy=strategy), {})
+    assert (verdict.outcome, verdict.best) == (Outcome.FAILED, None)
+    assert Reason.MODEL_LOAD_FAILED in verdict.message
+
+
+@pytest.mark.parametrize("strategy", ["Auto", "Brute"])
+@pytest.mark.parametrize(("budget", "outcome"), [(0, Outcome.KEPT_BASELINE), (3, Outcome.IMPROVED)])
+def test_a_spent_budget_still_confirms(strategy, budget, outcome):
+    problem = Problem((config(instance_count=Axis((2, 3, 4, 5))),), (target(concurrency=Axis((8,))),), strategy)
+    verdict, history = tune(problem, Server({"model": Model(30, 1)}), budget)
+    assert (verdict.outcome, verdict.stopped.reason) == (outcome, Reason.BUDGET_SPENT)
+    assert sum(not each.confirming for each in history) == max(budget, 1)
+    assert history[-1].confirming
+
+
+@pytest.mark.parametrize(
+    ("strategy", "noise", "reports_noise", "runs"),
+    [("Brute", 0.02, False, 60), ("Brute", 0.05, True, 60), ("Brute", 0.05, False, 60), ("Auto", 0.04, False, 40)],
+)
+def test_noise_is_rarely_sold_as_a_gain(strategy, noise, reports_noise, runs):
+    axes = config(baseline=(4, 2, False), max_batch_size=doubling(2), instance_count=Axis((1, 2)))
+    server = Server({"model": Model(0, 25, cores=1)}, noise=noise, reports_noise=reports_noise)
+    outcomes = [tune(Problem((axes,), (target(),), strategy, seed), server)[0].outcome for seed in range(runs)]
+    assert outcomes.count(Outcome.IMPROVED) <= 0.05 * runs
+
+
+@pytest.mark.parametrize(("noise", "reports_noise"), [(0.02, False), (0.05, True)])
+def test_intervals_hold_the_truth(noise, reports_noise):
+    server = Server({"model": Model(0, 25)}, noise=noise, reports_noise=reports_noise)
+    held = []
+    for seed in range(300):
+        problem = replace(problem_of(), seed=seed)
+        verdict, _ = tune(problem, server)
+        best, baseline = (server.truth(problem, each.point).readings[0] for each in (verdict.best, verdict.baseline))
+        intervals = (verdict.best.intervals[0][X], verdict.best.intervals[0][P99], verdict.gain_interval)
+        truths = (best[X], best[P99], best[X] / baseline[X])
+        held.append([low <= truth <= high for (low, high), truth in zip(intervals, truths, strict=True)])
+    assert all(0.93 <= sum(column) / len(held) < 1 for column in zip(*held, strict=True))
