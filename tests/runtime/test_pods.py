@@ -35,7 +35,7 @@ def site(**spec):
 
 def server(args=(), gpu_product=None, **spec):
     request = ServerRequest(args=args, locks=("--lock=key=",), gpu_product=gpu_product, waiting=None)
-    return server_pod("s", site(**spec), request)["spec"]
+    return server_pod("s", site(**spec), request, print_configs=True)["spec"]
 
 
 def load(staged=None, args=(), **spec):

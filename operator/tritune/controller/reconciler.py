@@ -45,7 +45,7 @@ class Reconciler:
             await _declare(store, body, status, Phase.FAILED, Reason.INVALID_SPEC, describe(error))
             return
         run = run_for(job, self._settings.defaults)
-        if status.phase and is_finished(job, run):
+        if status.phase and status.phase.finished and is_finished(job, run):
             reason, message = status.reason or "", status.message or ""
             generation = job.metadata.generation
             await store.save_status(

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes import config_files, pod_state
 from tritune.runtime.kubernetes.children import Owner
 from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
 from tritune.runtime.kubernetes.pod import COPY_CONTAINER
@@ -16,8 +16,6 @@ from tritune.runtime.kubernetes.pod_state import Role
 
 # A healthy pod starts sooner, and so costs no look at its events.
 SLOW_SECONDS = 4
-MAX_LOG_LINES = 2000
-MAX_LOG_CHARACTERS = 256 * 1024
 BAD_INPUT_EXIT_CODE = 2
 
 
@@ -72,14 +70,13 @@ class Launcher:
             self._told = note
             await self._waiting(note)
 
-    async def log(self, pod: Json, container: str) -> str:
-        """The end of a container's log; empty if its node no longer has it."""
+    async def log(self, pod: Json, container: str, **limits: int) -> str:
+        """Empty if its node no longer has it."""
         path = self._owner.path("pods", pod["metadata"]["name"], "log")
         try:
-            text = await self._client.text(path, {"container": container, "tailLines": MAX_LOG_LINES})
+            return await self._client.text(path, {"container": container, **limits})
         except (Refused, Unavailable):
             return ""
-        return text[-MAX_LOG_CHARACTERS:]
 
     async def _events(self, pod: Json) -> list[Json]:
         query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
@@ -89,11 +86,13 @@ class Launcher:
         if not (failed := pod_state.failed_init(pod)):
             return
         name, state = failed
-        words = (await self.log(pod, name)).strip() or state.get("message") or state.get("reason")
+        words = (await self.log(pod, name, tailLines=200)).strip() or state.get("message") or state.get("reason")
         if name == COPY_CONTAINER:
             field = f"{self._role.files}.image"
             fix = f"Check {field}.path. The image needs `cp`, and user 1000 must be able to read the folder."
             raise Failure(Reason.STORAGE_ACCESS, f"The files of {field} could not be copied: {words}\n{fix}")
+        if name == config_files.CONTAINER:
+            raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\nspec.server.image needs `sh`.")
         if state["exitCode"] == BAD_INPUT_EXIT_CODE:
             raise Failure(Reason.INVALID_INPUT, str(words))
         fix = "\nRaise the memory limit in spec.load.resources." if state.get("reason") == "OOMKilled" else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
-from tritune.tuning.runtime import INPUT_FILE
+from tritune.triton.perf_flags import INPUT_FILE
 
 PLAN_FILE = "plan.json"
 MAX_RENDERED_BYTES = 900_000  # a ConfigMap holds 1 MiB

@@ -12,7 +12,8 @@ from tritune.runtime.kubernetes.gpus import named_gpus, without_gpus
 from tritune.runtime.kubernetes.load_inputs import PLAN_FILE, StagedInputs
 from tritune.runtime.kubernetes.load_script import load_command
 from tritune.runtime.kubernetes.site import Site
-from tritune.tuning.runtime import INPUT_FILE, LoadCall
+from tritune.triton.perf_flags import INPUT_FILE
+from tritune.tuning.runtime import LoadCall
 
 CONTAINER = "perf-analyzer"
 RENDER_CONTAINER = "render"

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tritune.tuning.runtime import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.triton.perf_flags import INPUT_FILE, REPORT_FILE
+from tritune.tuning.runtime import LoadCall, LoadOutput
 
 MAX_LOG_BYTES = 256 * 1024
 

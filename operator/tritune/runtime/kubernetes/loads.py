@@ -16,7 +16,8 @@ from tritune.runtime.kubernetes.load_script import Transcript
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE
 from tritune.runtime.kubernetes.site import Site
 from tritune.triton.inputs.plan import InputPlan
-from tritune.tuning.runtime import INPUT_FILE, Ending, Interrupted, LoadCall, LoadOutput
+from tritune.triton.perf_flags import INPUT_FILE
+from tritune.tuning.runtime import Ending, Interrupted, LoadCall, LoadOutput
 
 # Past its deadline by this much, a pod that has said nothing is on a lost node.
 SILENCE_SECONDS = 60

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tritune.runtime.kubernetes import children
+from tritune.runtime.kubernetes import children, config_files
 from tritune.runtime.kubernetes.client import Client
 from tritune.runtime.kubernetes.gpus import held_gpus
 from tritune.runtime.kubernetes.launcher import Launcher
@@ -27,6 +27,8 @@ class KubernetesRuntime:
     def __init__(self, client: Client, site: Site, prometheus: Prometheus | None) -> None:
         self._client, self._site, self._prometheus = client, site, prometheus
         self._patience = Patience()
+        # Read once for a run. Those in object storage are out of reach.
+        self._config_files: dict[str, str] | None = {} if site.spec.repository.uri else None
         has_gpu = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
         self.parallel_servers = GPU_SERVERS_AT_ONCE if has_gpu else 1
 
@@ -38,12 +40,16 @@ class KubernetesRuntime:
         selector = f"{children.SERVER}={name}"
         launcher = Launcher(client, owner, SERVER_ROLE, request.waiting)
         try:
-            pod = await launcher.create("pods", server_pod(name, site, request))
+            manifest = server_pod(name, site, request, print_configs=self._config_files is None)
+            pod = await launcher.create("pods", manifest)
             # After the pod, which owns it. The kubelet needs it only once the sandbox is up.
             await launcher.create("secrets", key_secret(owner, pod, key))
             pod = await launcher.started(selector, exists=True, when_slow=None)
+            if self._config_files is None:
+                printed = await launcher.log(pod, config_files.CONTAINER, limitBytes=config_files.MAX_LOG_BYTES)
+                self._config_files = config_files.read_printed(printed)
             scrapes = Scrapes(self._prometheus, self._patience, owner.namespace, name)
-            server = PodServer(client, site, request, pod, key, scrapes)
+            server = PodServer(client, site, request, pod, key, scrapes, self._config_files)
             await server.wait_until_listening()
             yield server
         finally:

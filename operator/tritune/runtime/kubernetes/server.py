@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -19,13 +19,23 @@ from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed, Serve
 
 # A pod's status tells of a dead process this much later at most.
 STATUS_LAG_SECONDS = 10
+MAX_LOG_LINES = 2000
+MAX_LOG_CHARACTERS = 256 * 1024
 
 
 class PodServer:
     def __init__(
-        self, client: Client, site: Site, request: ServerRequest, pod: Json, key: str, scrapes: Scrapes
+        self,
+        client: Client,
+        site: Site,
+        request: ServerRequest,
+        pod: Json,
+        key: str,
+        scrapes: Scrapes,
+        config_files: Mapping[str, str],
     ) -> None:
         self._client, self._site, self._pod, self._scrapes = client, site, pod, scrapes
+        self._config_files = config_files
         self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting)
         self._loads = Loads(client, site, self._launcher, pod, self.ending)
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
@@ -73,8 +83,6 @@ class PodServer:
     async def observe(
         self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
     ) -> tuple[Sequence[LoadOutput], Observed]:
-        if not calls and not self._gpus and not need_host_memory:
-            return (), Observed()  # an idle server on the CPU has nothing to tell that is worth waiting for
         outputs: Sequence[LoadOutput] = ()
         try:
             # Without a scrape since the last load, the first sample would leave some of that load in this one's count.
@@ -97,8 +105,11 @@ class PodServer:
         memory = await self._scrapes.host_memory(started, wait=need_host_memory)
         return outputs, Observed([*observed.samples, *memory], observed.gap)
 
+    async def config_file(self, model: str) -> str | None:
+        return self._config_files.get(model)
+
     async def log(self) -> str:
-        text = await self._launcher.log(self._pod, CONTAINER)
+        text = (await self._launcher.log(self._pod, CONTAINER, tailLines=MAX_LOG_LINES))[-MAX_LOG_CHARACTERS:]
         # A container that could not be started has no log, only the runtime's words.
         return text.replace(self.key, "<key>") or (pod_state.termination(self._pod) or {}).get("message", "")
 

@@ -2,7 +2,7 @@
 
 from tritune.api.pods import Variable, Volume
 from tritune.api.spec import Spec
-from tritune.runtime.kubernetes import pod
+from tritune.runtime.kubernetes import config_files, pod
 from tritune.runtime.kubernetes.children import SERVER, Owner
 from tritune.runtime.kubernetes.client import Json
 from tritune.runtime.kubernetes.gpus import PRODUCT, held_gpus, without_gpus
@@ -26,7 +26,7 @@ def server_args(spec: Spec, request: ServerRequest) -> tuple[str, ...]:
     return (f"--model-repository={repository}", *ports, *request.args)
 
 
-def server_pod(name: str, site: Site, request: ServerRequest) -> Json:
+def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: bool) -> Json:
     spec, server = site.spec, site.spec.server
     gpus = held_gpus(server.resources, site.defaults.gpu_resource)
     resources = without_gpus(server.resources, site.defaults.gpu_resource)
@@ -47,6 +47,17 @@ def server_pod(name: str, site: Site, request: ServerRequest) -> Json:
         ports=[{"name": port_name, "containerPort": port} for port_name, port in PORTS.items()],
         volumeMounts=_mounts(spec, volumes, resources),
     )
+    if print_configs:
+        printer = pod.container(
+            config_files.CONTAINER,
+            site.server_image,
+            resources,
+            imagePullPolicy=server.image_pull_policy,
+            command=pod.command(config_files.printing_command(spec.repository.path or REPOSITORY)),
+            env=[pod.NO_GPU],
+            volumeMounts=main["volumeMounts"],
+        )
+        volumes.init_containers.append(printer)
     body = pod.pod_spec(main, volumes, server, server, seconds=_lifetime(spec))
     product = {PRODUCT: request.gpu_product} if gpus and request.gpu_product else {}
     # Only some clusters add these by themselves.
