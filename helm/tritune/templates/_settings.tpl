@@ -6,6 +6,7 @@
 {{- $bundled := printf "http://%s-prometheus.%s.svc:9090" (include "tritune.name" .) .Release.Namespace }}
 {{- dict
   "namespaces" .Values.watchNamespaces
+  "leaseName" (include "tritune.name" .)
   "operatorImage" (include "tritune.image" .)
   "operatorImagePullPolicy" .Values.image.pullPolicy
   "defaults" .Values.defaults

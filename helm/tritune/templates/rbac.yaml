@@ -1,17 +1,15 @@
 {{- define "tritune.jobRules" -}}
 - {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [get, list, watch]}
-- {apiGroups: [tritune.dev], resources: [profilejobs/status], verbs: [get, update, patch]}
-# Needed to set blockOwnerDeletion on children. The operator adds no finalizer.
-- {apiGroups: [tritune.dev], resources: [profilejobs/finalizers], verbs: [update]}
-- {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [get, list, create, update, delete]}
-- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete, deletecollection]}
+- {apiGroups: [tritune.dev], resources: [profilejobs/status], verbs: [patch]}
+# Some clusters ask for `delete` before they let an object's owner change, as when a job is created again.
+- {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [list, create, patch, delete]}
+- {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
+- {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}
-- {apiGroups: [batch], resources: [jobs], verbs: [get, list, create, delete, deletecollection]}
-- {apiGroups: [""], resources: [configmaps], verbs: [get, create, update, delete]}
-# For the key that locks each server's load API. The operator never reads a Secret.
-- {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch, create, delete]}
+# For the key that locks each server's load API. It goes with its pod, and the operator never reads a Secret.
+- {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, list]}
-- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
 {{- if not .Values.watchNamespaces }}
 - {apiGroups: [""], resources: [nodes], verbs: [get]}
 {{- end }}

@@ -19,7 +19,7 @@ CLEAN_UP_SECONDS = 10
 async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: Reconciler) -> None:
     """Returns on SIGTERM or SIGINT, once the jobs' tasks have stopped."""
     registry = kopf.OperatorRegistry()
-    kopf.on.login(registry=registry)(kopf.login_via_async_client)
+    kopf.on.login(registry=registry)(kopf.login_with_service_account)
 
     @kopf.on.event(GROUP, VERSION, "profilejobs", registry=registry)
     async def job_changed(event: Any, **_: Any) -> None:
