@@ -6,7 +6,15 @@ from collections.abc import Iterable
 
 from tritune.api.reasons import Failure, Reason
 from tritune.triton import log_lines
-from tritune.triton.symptoms import DRIVER_MISMATCH, HOST_OUT_OF_MEMORY, NO_GPU, SHARED_MEMORY_FULL, SYMPTOMS, Symptom
+from tritune.triton.symptoms import (
+    DRIVER_MISMATCH,
+    HOST_OUT_OF_MEMORY,
+    NO_GPU,
+    PYTHON_PROCESS_DIED,
+    SHARED_MEMORY_FULL,
+    SYMPTOMS,
+    Symptom,
+)
 
 _QUOTED_LINES = 6
 _QUOTE_LENGTH = 500
@@ -45,19 +53,27 @@ def diagnose(
     if out_of_memory:
         return _failure(HOST_OUT_OF_MEMORY, "the server was killed at its memory limit")
     said, logged = log_lines.of_client(error), log_lines.of_server(log)
-    # The error is about this step for certain, while the log may hold something that the server got over.
-    for lines in (said, logged):
+    explained = fallback is not Reason.TIMED_OUT and exit_code is None and not all(map(log_lines.is_summary, said))
+    # The error is about this step for certain, while a warning may be about something that the server got over.
+    for lines in (said, log_lines.of_server(log, errors_only=True) if explained else logged):
         for symptom in SYMPTOMS:
             if (proof := _proof(symptom.pattern, lines)) is not None:
                 return _explained(symptom, proof, log)
     if _signal(exit_code) == signal.SIGBUS:
         return _failure(SHARED_MEMORY_FULL, "the server was ended by SIGBUS, as when a write to /dev/shm finds no room")
+    if (proof := _proof(PYTHON_PROCESS_DIED.pattern, said + logged)) is not None:
+        return _failure(PYTHON_PROCESS_DIED, proof)
     return _unknown(fallback, said, logged, exit_code)
+
+
+def is_hopeless(log: str) -> bool:
+    """Whether a load will never answer: Triton waits for ever on a Python model whose process failed this early."""
+    return "Failed to preinitialize Python stub" in log
 
 
 def _explained(symptom: Symptom, proof: str, log: str) -> Failure:
     if symptom in (NO_GPU, DRIVER_MISMATCH):
-        if (cause := _proof(_WRONG_DRIVER, log_lines.of_server(log, start_up=True))) is not None:
+        if (cause := _proof(_WRONG_DRIVER, log_lines.with_start_up(log))) is not None:
             return _failure(DRIVER_MISMATCH, cause)
         if _NO_DRIVER.search(log) and "driver version is insufficient" in proof:
             return _failure(NO_GPU, proof)
@@ -78,14 +94,19 @@ def _proof(pattern: re.Pattern[str], lines: Iterable[str]) -> str | None:
 
 
 def _unknown(fallback: Reason, said: list[str], logged: list[str], exit_code: int | None) -> Failure:
-    said = [line for line in said if not log_lines.is_summary(line)] or said
     logged = [line for line in logged if not any(log_lines.core(line) in other for other in said[-_QUOTED_LINES:])]
-    logged = [line for line in logged if not log_lines.is_summary(line)] or ([] if said else logged)
+    if not all(map(log_lines.is_summary, said + logged)):
+        said, logged = ([line for line in lines if not log_lines.is_summary(line)] for lines in (said, logged))
     if fallback in _QUOTE_ONLY:
         return Failure(fallback, _quote(said or logged))
-    cause, advice = _UNKNOWN.get(fallback, ("The step failed", ""))
-    quote = _quote([*said[-_QUOTED_LINES // 2 :], *logged[-_QUOTED_LINES // 2 :]] if said and logged else said + logged)
-    return Failure(fallback, f"{cause}{_ending(exit_code)}: {quote}\n{advice}".strip())
+    half = _QUOTED_LINES // 2
+    if fallback not in _UNKNOWN:
+        # The error is the caller's own sentence, such as which step timed out.
+        ending = f"\nThe server's log ends: {_quote(logged[-half:])}" if said and logged else ""
+        return Failure(fallback, _quote(said or logged) + ending)
+    cause, advice = _UNKNOWN[fallback]
+    quote = _quote(said[-half:] + logged[-half:] if said and logged else said + logged)
+    return Failure(fallback, f"{cause}{_ending(exit_code)}: {quote}\n{advice}")
 
 
 def _quote(lines: list[str]) -> str:

@@ -12,22 +12,28 @@ _ENTRY = re.compile(r"(?:([IWEF])\d{4} [\d:.]+|\d{4}-\d\d-\d\dT[\d:]+Z ([IWEF]))
 _PROTOBUF_PREFIX = re.compile(r"^\[libprotobuf \w+ [^\]]*\] ")
 _THREAD_PREFIX = re.compile(r"^(?:error: )?(?:Thread \[\d+\] had error: )?(?:\[request id: [^\]]*\] )?")
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
-_FRAME = re.compile(r"\s+At:\n\s*([^\n]*)(?:\n  [^\n]*)*")
-_LOAD_PREFIX = re.compile(r"^(?:failed to load '[^']*' version \d+: |ERROR: Failed to create instance: )")
-_OPTIONS_TABLE = re.compile(r"^\s*(?:\+-|\|(?!.*UNAVAILABLE))")
+_FRAME = re.compile(r"\n\nAt:\n +([^\n]*)(?:\n  [^\n]*)*")
+_INSTANCE = re.compile(r"(for model (?:instance )?'[^']{1,200}?)(?:_\d+){1,2}'")
+_BANNER = re.compile(r"\A\s*=+\n== Triton Inference Server ==\n.*?(?=^[IWEF]\d{4} |\Z)", re.M | re.S)
+_DRIVER_NOTICE = re.compile(r"(or later, but)\n +")
+# The Python backend logs these as mere information.
+_STUB_FAILURE = re.compile("Failed to (?:pre)?initialize Python stub")
+_LOAD_PREFIX = re.compile(
+    r"^(?:failed to load '[^']*' version \d+: |"
+    r"ERROR: Failed to create instance: |Failed to initialize Python stub[^:]*: )"
+)
+_TABLE = re.compile(r"^\s*(?:\+-|\|(?!.*UNAVAILABLE))")
 
-# Printed by every healthy start without a GPU, and by a stop.
-_START_UP = re.compile(
-    "Unable to allocate pinned system memory|CudaDriverHelper has not been initialized|"
-    "Cannot get CUDA device count|Failed to initialize CUDA memory manager|unable to get number of CUDA devices|"
-    r"NVIDIA Driver was not detected|built for NVIDIA Driver Release|compatibility mode is UNAVAILABLE|\[\[.*\]\]$|"
-    r"(?:UserWarning: CUDA initialization)|Signal \(15\) received"
+# Printed by a healthy server without a GPU, and by one that is told to stop.
+_HARMLESS = re.compile(
+    "(?:Unable|failed) to allocate pinned system memory|CudaDriverHelper has not been initialized|"
+    r"Cannot get CUDA device count|UserWarning: CUDA initialization|Signal \(15\) received"
 )
 _SUMMARY = re.compile(
     r"Failed to maintain requested inference load|Failed to retrieve results from inference request|"
-    r"failed to poll from model repository|failed to load all models"
+    r"failed to poll from model repository|failed to load all models|Stub process.{0,300} is not healthy"
 )
-_USAGE = re.compile(r"^Usage: .*?(?=^[Ee]rror: |\Z)", re.M | re.S)
+_USAGE = re.compile(r"^Usage: .*?(?=^[Ee]rror: |^Bad option|\Z)", re.M | re.S)
 _PROGRESS = re.compile(
     r"\*\*\* Measurement Settings|Request concurrency: |Request Rate: |Inferences/Second vs|Concurrency: \d|"
     r" +(?:Successfully read data|Batch size:|Service Kind:|Using |Stabilizing|Measurement window|Minimum number|"
@@ -37,13 +43,13 @@ _PROGRESS = re.compile(
 _HIDDEN = "[hidden]"
 _CREDENTIALS = (
     (re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)", re.S), _HIDDEN),
-    (re.compile(r"(restricted-(?:api|protocol)(?:[= ]|' ?))\S*=\S+"), rf"\1{_HIDDEN}"),
+    (re.compile(r"(restricted-(?:api|protocol)(?:[= ]|' ?))\S{0,300}=\S+"), rf"\1{_HIDDEN}"),
     (re.compile(r"(://)[^/\s:@]{0,256}:[^\s@]{1,256}@"), rf"\1{_HIDDEN}@"),
     (re.compile(r"\b(Bearer|Basic|SharedKey) [\w.~+/=:-]{8,}"), rf"\1 {_HIDDEN}"),
     (
         re.compile(
             r"((?:secret|passw(?:or)?d|token|signature|credential|\bsig|(?:[a-z][_-]|access|account|api)key(?:_?id)?)"
-            r"""(?:\\?["'])? ?[=:] ?(?:\\?["'])?)[^\s"'&;,\\]+""",
+            r"""(?:\\?["'])? ?[=:] ?(?:\\?["'])?)(?:(?<=["'])[^\n"'\\]+|[^\s"'&;,\\]+)""",
             re.I,
         ),
         rf"\1{_HIDDEN}",
@@ -54,14 +60,20 @@ _CREDENTIALS = (
 
 def of_client(text: str) -> list[str]:
     """From the load API's message or perf_analyzer's log."""
-    text = _FRAME.sub(r" (at \1)", _USAGE.sub("", _readable(text)))
-    return _distinct(_THREAD_PREFIX.sub("", line) for line in text.split("\n") if not _PROGRESS.match(line))
+    lines = _folded(_readable(text)).split("\n")
+    return _distinct(_THREAD_PREFIX.sub("", line) for line in lines if not _PROGRESS.match(line))
 
 
-def of_server(text: str, *, start_up: bool = False) -> list[str]:
+def of_server(text: str, *, errors_only: bool = False) -> list[str]:
     """Errors, warnings, and whatever a model or a library printed by itself."""
-    lines = _distinct(_complaints(_readable(text)))
-    return [line for line in lines if start_up or not _START_UP.search(line)]
+    complaints = _complaints(_BANNER.sub("", _readable(text)))
+    lines = _distinct(line for line, is_error in complaints if is_error or not errors_only)
+    return [line for line in lines if not _HARMLESS.search(line)]
+
+
+def with_start_up(text: str) -> list[str]:
+    """Those and the notices of the image and of Triton's start, which are no fault until the model needs a GPU."""
+    return _distinct(line for line, _ in _complaints(_DRIVER_NOTICE.sub(r"\1 ", _readable(text))))
 
 
 def is_summary(line: str) -> bool:
@@ -74,13 +86,20 @@ def core(line: str) -> str:
     return _LOAD_PREFIX.sub("", line)
 
 
-def _complaints(text: str) -> Iterator[str]:
-    for line in _FRAME.sub(r" (at \1)", text).split("\n"):
-        entry = _ENTRY.match(line)
-        if entry is None and not _OPTIONS_TABLE.match(line):
-            yield _PROTOBUF_PREFIX.sub("", line)
-        elif entry is not None and "I" not in (entry[1], entry[2]):
-            yield _FRAME.sub(r" (at \1)", _unescaped(entry[3]))
+def _complaints(text: str) -> Iterator[tuple[str, bool]]:
+    """Each line, and whether it is known to be an error."""
+    for line in _folded(text).split("\n"):
+        if entry := _ENTRY.match(line):
+            level = "E" if _STUB_FAILURE.search(line) else entry[1] or entry[2]
+            if level != "I":
+                yield _folded(_unescaped(entry[3])), level != "W"
+        elif not _TABLE.match(line):
+            yield _PROTOBUF_PREFIX.sub("", line), bool(_PROTOBUF_PREFIX.match(line))
+
+
+def _folded(text: str) -> str:
+    """Without usage text, a traceback down to its innermost frame, and every instance under its model's name."""
+    return _INSTANCE.sub(r"\1'", _FRAME.sub(r" (at \1)", _USAGE.sub("", text)))
 
 
 def _unescaped(message: str) -> str:
@@ -92,7 +111,10 @@ def _unescaped(message: str) -> str:
 
 
 def _readable(text: str) -> str:
-    text = _CONTROL.sub("", text[-_READ_LENGTH:])
+    if len(text) > _READ_LENGTH:
+        # From a line's start, so that no credential loses the name that marks it.
+        text = text[-_READ_LENGTH:].partition("\n")[2] or text[:_READ_LENGTH]
+    text = _CONTROL.sub("", text)
     for pattern, replacement in _CREDENTIALS:
         text = pattern.sub(replacement, text)
     return text

@@ -19,7 +19,6 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 
 _SMALLER = "lower space.maxBatchSize or space.instanceCount"
-_FIX_CONFIG = "Correct config.pbtxt, or give a sound one in spec.models[].baseConfig."
 
 SHARED_MEMORY_FULL = Symptom(
     Reason.SHARED_MEMORY_FULL,
@@ -58,14 +57,22 @@ DRIVER_MISMATCH = Symptom(
 NO_GPU = Symptom(
     Reason.NO_GPU,
     "The model needs a GPU that the server does not have",
-    "Ask for nvidia.com/gpu in spec.server.resources, and set spec.server.runtimeClassName if NVIDIA's runtime is "
-    "not the default. To tune on the CPU, use KIND_CPU in spec.models[].baseConfig and space.instanceKind.",
+    "Ask for nvidia.com/gpu in spec.server.resources. If it has one, check spec.server.runtimeClassName and the "
+    "node's driver. To tune on the CPU, use KIND_CPU in spec.models[].baseConfig and space.instanceKind.",
     _any(
         "has kind KIND_GPU but no GPUs are available",
         "specifies invalid or unsupported gpu id",
         "(?i:no CUDA-capable device is detected)",
         "Found no NVIDIA driver on your system",
     ),
+)
+# Looked for last, as the log may say what killed it.
+PYTHON_PROCESS_DIED = Symptom(
+    Reason.SERVER_CRASHED,
+    "The model's Python process died",
+    "Most often it was killed for lack of memory: raise the memory limit in spec.server.resources or "
+    f"spec.server.shmSize, or {_SMALLER}. Otherwise native code in the model crashed.",
+    _any("Stub process.{0,300} is not healthy"),
 )
 
 # A cause comes before what it leads to: a failed download also fails the poll, and a bad driver fails an import.
@@ -141,7 +148,8 @@ SYMPTOMS = (
         "The model's Python code cannot import a package",
         "Set spec.server.image to an image that has it (for `tritune run`, install it in the server's Python), "
         "or give the model an environment with EXECUTION_ENV_PATH.",
-        _any(r"\b(?:ModuleNotFound|Import)Error: "),
+        # As Triton reports it, and not as a library prints one that it has caught.
+        _any("(?:Internal|message|instance|stub|auto-complete): (?:ModuleNotFound|Import)Error: "),
     ),
     Symptom(
         Reason.BACKEND_MISSING,
@@ -155,6 +163,18 @@ SYMPTOMS = (
         "Set spec.server.image to an image that has it (for `tritune run`, name such a server with --tritonserver), "
         "or correct `backend` in the config.",
         _any("unable to find backend library", "unable to find 'libtriton_", "unable to load shared library"),
+    ),
+    Symptom(
+        Reason.MODEL_LOAD_FAILED,
+        "The model's version folder lacks its Python file",
+        "Add model.py to it, or set default_model_filename in spec.models[].baseConfig.",
+        _any("Python model file not found in"),
+    ),
+    Symptom(
+        Reason.MODEL_NOT_FOUND,
+        "The repository has no such model",
+        "Check the name, and that spec.repository is the folder that holds the models' folders.",
+        _any("model not found in any model repository"),
     ),
     Symptom(
         Reason.VERSION_MISSING,
@@ -177,14 +197,14 @@ SYMPTOMS = (
     Symptom(
         Reason.INVALID_CONFIG,
         "The model's config is not valid",
-        _FIX_CONFIG,
+        "Correct config.pbtxt, or give a sound one in spec.models[].baseConfig.",
         _any(
             "Error parsing text-format inference.ModelConfig",
             "Poll failed for model directory",
-            "(?:the model|but the model|model) configuration specifie[sd]",
+            "model configuration specifie[sd]",
             "autofill failed for model|unable to autofill for",
-            "unexpected inference (?:input|output) ",
-            "in ensemble .{0,300}(?:inconsistent|is not used|is not written|no source|maps non-existing)",
+            "allowed (?:in|out)puts are: ",
+            "ensemble .{0,300}(?:inconsistent (?:data type|shape)|is not used|is not written)",
             "ensemble .{0,200} allows maximum batch size",
         ),
     ),

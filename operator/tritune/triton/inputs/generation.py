@@ -73,4 +73,5 @@ def _numbers(random: np.random.Generator, count: int, datatype: str, low: float,
         return values.packed(np.array([float(low)]), datatype) * count
     # Not uniform(), in which high - low can overflow.
     share = random.random(count)
-    return values.packed(float(low) * (1 - share) + float(high) * share, datatype)
+    low, high = float(low), float(high)
+    return values.packed(np.clip(low * (1 - share) + high * share, low, high), datatype)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from tritune.api.inputs import Input
 from tritune.triton.inputs import checks, generation, tensor_files
 from tritune.triton.inputs.plan import InputPlan, Tensor
-from tritune.triton.inputs.problems import Problems, place_of, quoted, require_room
+from tritune.triton.inputs.problems import MAX_BYTES, Problems, place_of, quoted, require_room
 from tritune.triton.inputs.request_files import RequestReader
 from tritune.triton.inputs.values import Request, Value
 
@@ -109,7 +109,7 @@ def _blank_requests(plan: InputPlan, read: dict[str, list[Value]], generated: Na
     affordable = max(generation.FEWEST_REQUESTS, min(_MOST_REQUESTS, _GENERATED_BYTES // max(size, 1)))
     if plan.sequence and round_length == 1:
         round_length = min(_SEQUENCE_LENGTH, affordable)
-    varies = any(generation.is_random(entry) for _, entry in generated)
+    varies = any(generation.is_random(entry) for _, entry in generated) and size * affordable <= MAX_BYTES
     return [[{}] * round_length] * (max(1, affordable // round_length) if varies else 1)
 
 
@@ -128,8 +128,11 @@ def _write(
             file.write(b"," * bool(index) + b"\n{")
             whole = request | {name: next(source) for name, source in sources.items()}
             for position, (name, value) in enumerate(sorted(whole.items())):
-                start = f'{json.dumps(name)}: {{"shape": {list(value.shape)}, "b64": "'
-                file.writelines((b", " * bool(position), start.encode(), base64.b64encode(value.data), b'"}'))
+                file.write(b", " * bool(position) + f'{json.dumps(name)}: {{"shape": {list(value.shape)}, '.encode())
+                # perf_analyzer crashes on an empty base64 string.
+                file.writelines(
+                    (b'"b64": "', base64.b64encode(value.data), b'"}') if value.data else (b'"content": []}',)
+                )
             file.write(b"}")
         file.write(b"]" * nested)
     file.write(b"\n]}\n")
