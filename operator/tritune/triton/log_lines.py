@@ -54,7 +54,10 @@ _CREDENTIALS = (
         ),
         rf"\1{_HIDDEN}",
     ),
-    (re.compile(r"\b(?:(?:AKIA|ASIA)[A-Z0-9]{16}|hf_\w{30,}|nvapi-[\w-]{20,}|eyJ[\w-]{10,}\.[\w.-]{10,})"), _HIDDEN),
+    (
+        re.compile(r"(?<![\w-])(?:(?:AKIA|ASIA)[A-Z0-9]{16}|hf_\w{30,}|nvapi-[\w-]{20,}|eyJ[\w-]{10,}\.[\w.-]{10,})"),
+        _HIDDEN,
+    ),
 )
 
 
