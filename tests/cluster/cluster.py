@@ -72,7 +72,7 @@ class Namespace:
         return {"configMap": {"name": name, "items": items}}
 
     def start(self, name, **spec):
-        self.apply(profile_job(name, {"server": ON_CPU} | spec))
+        self.apply(profile_job(name, {"server": ON_CPU, "search": {"strategy": "Brute"}} | spec))
         return Job(self, name, self.get(f"profilejob/{name}")["metadata"]["uid"])
 
 

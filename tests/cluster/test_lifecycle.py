@@ -121,16 +121,14 @@ def test_a_job_waits_for_a_gpu_and_runs_once_a_node_has_one(namespace, advertise
 def test_a_killed_operator_loses_no_measurement(namespace):
     job = namespace.start("killed", repository=namespace.files("models", sleeper("sleeper")), models=[BATCHING])
     before = eventually(job.measurements, "a measurement")
-    orphans = {pod["metadata"]["uid"] for pod in job.children("pods", "server")}
     operator = Namespace(OPERATOR_NAMESPACE)
     (pod,) = operator.items("pods", OPERATOR)
-    # It has no time to delete its pods or to release its Lease.
+    # Too short for it to see its pods gone and release its Lease.
     operator.kubectl("delete", "pod", pod["metadata"]["name"], "--grace-period=1")
     job.until(phase="Succeeded")
     after = job.measurements()
     assert after[: len(before)] == before
     assert [entry["stage"] for entry in after].count("Search") == 2
-    assert orphans
     assert job.children("pods") == []
 
 

@@ -64,7 +64,9 @@ def test_a_repository_comes_from_an_image_and_variables_arrive_unchanged(namespa
         server=ON_CPU | {"env": variables},
         models=[one_point("echo")],
     )
-    assert job.until(phase="Succeeded")["best"]["models"][0]["metrics"]["throughput"] > 0
+    (best,) = job.until(phase="Succeeded")["best"]["models"]
+    # It equals what Triton fills in, so only the file itself can tell that it is the user's.
+    assert "version_policy" in best["config"]
 
 
 def test_host_memory_is_the_containers_and_can_be_a_constraint(namespace):

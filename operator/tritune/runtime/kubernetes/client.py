@@ -130,6 +130,9 @@ class Client:
                         yield list(objects.values())
             except Unavailable:
                 await asyncio.sleep(1)
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.GONE:
+                    raise
             seconds = min(seconds + 1, 30)
 
     async def _read(

@@ -75,21 +75,11 @@ class KubernetesStore:
         if not configs:
             return None
         name = config_map_name(self._owner.name)
-        path = self._owner.path("configmaps", name)
-        data = {config_key(model): text for model, text in configs.items()}
-        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": self._owner.metadata(name, RESULT), "data": data}
-        while not await self._client.create(self._owner.path("configmaps"), body):
-            if not (existing := await self._client.get(path)):
-                continue
-            self._require_ours(existing)
-            labels = existing["metadata"].get("labels", {})
-            metadata = existing["metadata"] | self._owner.metadata(name, RESULT, labels)
-            try:
-                await self._client.send("PUT", path, body | {"metadata": metadata})
-                break
-            except Refused as refusal:
-                if refusal.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                    raise
+        try:
+            await self._write_config_map(name, {config_key(model): text for model, text in configs.items()})
+        except Refused as refusal:
+            message = f"The ConfigMap {name} was refused: {refusal}. The configs are in status.best."
+            raise Failure(Reason.CONFIG_MAP_CONFLICT, message) from refusal
         return name
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
@@ -112,6 +102,22 @@ class KubernetesStore:
             await self._client.send("POST", self._owner.path("events"), event, retry=False)
         except (Refused, Unavailable) as error:
             logger.warning("An event was not recorded: %s", error)
+
+    async def _write_config_map(self, name: str, data: Json) -> None:
+        path = self._owner.path("configmaps", name)
+        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": self._owner.metadata(name, RESULT), "data": data}
+        while not await self._client.create(self._owner.path("configmaps"), body):
+            if not (existing := await self._client.get(path)):
+                continue
+            self._require_ours(existing)
+            labels = existing["metadata"].get("labels", {})
+            metadata = existing["metadata"] | self._owner.metadata(name, RESULT, labels)
+            try:
+                await self._client.send("PUT", path, body | {"metadata": metadata})
+                break
+            except Refused as refusal:
+                if refusal.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                    raise
 
     def _require_ours(self, config_map: Json) -> None:
         """One that a deleted job of the same name left behind is ours too."""
