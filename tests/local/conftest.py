@@ -12,7 +12,7 @@ import yaml
 
 from tritune.triton import config as configs
 
-TRITUNE = str(Path(sys.executable).with_name("tritune"))
+TRITUNE = Path(sys.executable).with_name("tritune")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -50,6 +50,7 @@ class Project:
     """A folder with a job and its repository."""
 
     folder: Path
+    program: Path = TRITUNE
 
     def add(self, *models):
         for path, text in (file for model in models for file in model.items()):
@@ -62,16 +63,16 @@ class Project:
         job = {"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfileJob", "metadata": {"name": "job"}}
         job["spec"] = {"repository": {"path": "models"}, "models": list(models), **spec}
         (self.folder / "job.yaml").write_text(yaml.safe_dump(job))
-        command = [TRITUNE, "run", "job.yaml", "-o", "json", *flags]
+        command = [self.program, "run", "job.yaml", "-o", "json", *flags]
         return subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def run(self, *models, **options):
         with self.start(*models, **options) as process:
             try:
-                stdout, stderr = process.communicate(timeout=600)
+                stdout, stderr = process.communicate(timeout=480)
             finally:
                 process.terminate()
-        assert 'Traceback (most recent call last):\n  File "' + TRITUNE not in stderr, stderr
+        assert f'File "{self.program}"' not in stderr, stderr
         return Ended(process.returncode, json.loads(stdout)["status"] if stdout else {}, stderr)
 
     def trials(self):
@@ -85,3 +86,15 @@ class Project:
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def conda_environment(tmp_path_factory):
+    """Installs packages from conda-forge, and gives their prefix."""
+
+    def create(*packages):
+        prefix = tmp_path_factory.mktemp("conda") / "env"
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *packages], check=True)
+        return prefix
+
+    return create

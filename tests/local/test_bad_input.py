@@ -18,8 +18,9 @@ NAMED = {"name": "resnet"}
         (SOUND, NAMED | {"baseConfig": "max_batch: 1"}, {}, "InvalidConfig", ["baseConfig", "max_batch"]),
         (SOUND, NAMED, {"server": {"args": ["--turbo"]}}, "UnsupportedVersion", ["--turbo", "spec.server.args"]),
         (SOUND, NAMED, {"load": {"args": ["--turbo"]}}, "UnsupportedVersion", ["--turbo", "load.args"]),
-        (DYNAMIC, NAMED, {}, "InvalidInput", ["'x'", "shape"]),
-        (DYNAMIC, NAMED | {"inputs": [{"name": "x", "shape": [1, 3, 5]}]}, {}, "InvalidInput", ["'x'", "batch"]),
+        (DYNAMIC, NAMED, {}, "InvalidInput", ['input "x"', "shape"]),
+        (DYNAMIC, NAMED | {"inputs": [{"name": "x", "shape": [1, 3, 5]}]}, {}, "InvalidInput", ['input "x"', "batch"]),
+        (sleeper("my net"), {"name": "my net"}, {}, "ModelLoadFailed", ["without spaces"]),
         (sleeper("resnet", on_load="import absent"), NAMED, {}, "PythonImportError", ["absent"]),
         (sleeper("resnet", on_call="[][7]"), NAMED, {}, "InputRejected", ["IndexError", "spec.models[0].inputs"]),
         (

@@ -23,6 +23,7 @@ def test_a_run_that_is_ended_leaves_no_process_and_resumes(project, number, code
         (server,) = (child for child in children if child.name() == "tritonserver")
         listening = {socket.laddr.ip for socket in server.net_connections() if socket.status == psutil.CONN_LISTEN}
         process.send_signal(number)
+        process.communicate()
     assert process.returncode == code
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
@@ -42,5 +43,6 @@ def test_a_second_run_of_the_same_job_is_refused(project):
         assert any("Preflight" in line for line in first.stderr)
         second = project.run(MODEL)
         first.terminate()
+        first.communicate()
     assert (first.returncode, second.code) == (130, 2)
     assert "Another `tritune run`" in second.stderr

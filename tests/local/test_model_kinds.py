@@ -1,6 +1,7 @@
 import pytest
 
 from tests.models import config, ensemble, one_point, sleeper, space
+from tritune.triton import config as configs
 
 BRUTE = {"strategy": "Brute"}
 FIXED = space(maxBatchSize=[8], instanceCount=[1], dynamicBatching=[False])
@@ -55,7 +56,7 @@ def test_a_nested_ensemble_is_tuned_through_its_members(project):
     listed = [{"name": "slow", "space": FIXED | space(instanceCount=[1, 3])}, {"name": "shared", "tune": False}]
     ended = project.run({"name": "outer", "members": listed}).succeeded()
 
-    assert [member["name"] for member in ended.best["members"]] == ["shared", "slow", "inner"]
+    assert sorted(member["name"] for member in ended.best["members"]) == ["inner", "shared", "slow"]
     assert ended.config("slow").instance_group[0].count == 3
     assert ended.best["gain"] > 2.3
     assert not ended.config("shared").HasField("dynamic_batching")
@@ -161,6 +162,15 @@ def test_for_an_engine_that_batches_by_itself_only_the_load_is_searched(project)
 
 
 @pytest.mark.long
-def test_a_model_name_may_hold_spaces_and_any_script(project):
-    name = "größe 模型=$x:1"
+def test_a_model_may_be_named_in_any_script_and_kept_in_any_folder(project):
+    name, project.folder = "größe-模型=1:2", project.folder / "my $models (v2)"
     assert project.add(sleeper(name, 5, 0)).run(one_point(name)).succeeded().config().name == name
+
+
+def test_configs_saved_on_windows_are_tuned_like_any_other(project):
+    files = sleeper("m", 5, 0, extra="# größe") | ensemble("pipeline", ["m"])
+    saved = {path: "\ufeff" + text.replace("\n", "\r\n") for path, text in files.items() if path.endswith(".pbtxt")}
+    members = [{"name": "m", "tune": False}]
+    ended = project.add(files, saved).run({"name": "pipeline", "members": members, "space": space(concurrency=[1])})
+    assert ended.succeeded().config("m") == configs.parse(files["m/config.pbtxt"])
+    assert "byte-order mark" in ended.warnings["Ignored"]

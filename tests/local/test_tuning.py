@@ -101,10 +101,10 @@ def test_a_job_that_runs_out_of_budget_still_confirms_and_says_so(project):
 
 
 def test_every_instance_is_warmed_before_it_is_measured(project):
-    project.add(sleeper("m", 20, 0, max_batch_size=0, instances=3, on_call="time.sleep(4 * (self.calls == 1))"))
+    project.add(sleeper("m", 60, 0, max_batch_size=0, instances=3, on_call="time.sleep(5 * (self.calls == 1))"))
     project.run({"name": "m", "space": space(instanceCount=[3], concurrency=[3])}).succeeded()
     for entry in project.measurements():
-        assert entry["models"][0]["metrics"]["throughput"] > 115, "two instances give at most 100"
+        assert entry["models"][0]["metrics"]["throughput"] > 36, "two instances give at most 33.3"
         assert entry["models"][0]["metrics"]["latencyP99Ms"] < 1000
 
 
@@ -113,14 +113,17 @@ def test_a_candidate_that_kills_the_server_is_recorded_and_the_search_goes_on(pr
     knobs = space(maxBatchSize=[2, 8], instanceCount=[1], concurrency=[8])
     ended = project.run({"name": "m", "space": knobs}, search=BRUTE).succeeded()
     assert ended.config().max_batch_size == 2
-    assert [entry["failure"]["reason"] for entry in project.measurements() if "failure" in entry] == ["ServerCrashed"]
+    (failure,) = (entry["failure"] for entry in project.measurements() if "failure" in entry)
+    assert failure["reason"] == "ServerCrashed"
+    assert "SIGKILL" in failure["message"]
+    assert "NVML" not in failure["message"], "a healthy server without a GPU says that too"
 
 
 @pytest.mark.long
-def test_a_model_that_takes_seconds_is_measured(project):
-    project.add(sleeper("m", 3000, 0))
+def test_a_model_slower_than_the_first_windows_is_measured(project):
+    project.add(sleeper("m", 1500, 0))
     ended = project.run(one_point("m")).succeeded()
-    assert ended.best["metrics"]["throughput"] == pytest.approx(1 / 3, rel=0.12)
+    assert ended.best["metrics"]["throughput"] == pytest.approx(1 / 1.5, rel=0.12)
     assert "FewRequests" in ended.warnings
 
 

@@ -45,8 +45,9 @@ def test_a_pin_to_some_of_the_gpus_is_no_fill_in():
 
 
 def test_a_served_field_that_would_be_lost_is_refused():
-    with pytest.raises(Failure, match="novelty"):
-        configs.from_served({"name": "m", "novelty": 1})
+    assert configs.require_known_fields(BASE) is BASE
+    with pytest.raises(Failure, match="a later Triton"):
+        configs.require_known_fields(configs.ModelConfig.FromString(BASE.SerializeToString() + b"\xf8\x7f\x01"))
 
 
 @given(

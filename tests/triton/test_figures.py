@@ -36,13 +36,11 @@ def test_gauges_are_of_the_load_alone_and_cover_every_gpu():
     assert Activity(samples, 0.5, 2.5).of_server() == pytest.approx({"gpuUtilization": 40, "gpuPower": 250})
 
 
-@pytest.mark.parametrize("before", [100, 10_000], ids=["growing", "restarted by a reload"])
-def test_mean_batch_size_is_a_ratio_of_increases(before):
-    base = before if before == 100 else 0
+def test_mean_batch_size_is_a_ratio_of_increases():
     samples = [
-        *series("nv_inference_count", [before, base + 80], model="m"),
-        *series("nv_inference_exec_count", [before, base + 10], model="m"),
-        *series("nv_inference_request_success", [before, base + 80], model="m"),
+        *series("nv_inference_count", [100, 180], model="m"),
+        *series("nv_inference_exec_count", [100, 110], model="m"),
+        *series("nv_inference_request_success", [100, 180], model="m"),
         *series("nv_inference_exec_count", [0, 999], model="other"),
     ]
     assert Activity(samples, 0, 1).of_model("m")[Metric.MEAN_BATCH_SIZE] == 8

@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is quick."""
 
+import os
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
@@ -45,6 +46,8 @@ def run(
 
     Exits 0 on Succeeded, 1 on Failed, 2 if the job cannot be started, 3 on ConstraintsNotMet, 130 if interrupted.
     """
+    # Children are forked only to run another program. gRPC reads this when it is imported.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     from tritune.cli.run import run_file
 
     raise typer.Exit(run_file(file, output, checkpoint_dir, tritonserver, perf_analyzer))

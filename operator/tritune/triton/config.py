@@ -19,9 +19,12 @@ _LAYOUTS = {1: "NHWC", 2: "NCHW"}
 _DEFAULT_FILES = ("model.py", "model.onnx", "model.plan", "model.pt", "model.savedmodel", "model.graphdef", "model.xml")
 
 
+BYTE_ORDER_MARK = "\ufeff"
+
+
 def parse(text: str) -> ModelConfig:
     """Raises text_format.ParseError."""
-    return text_format.Parse(text.removeprefix("\ufeff"), ModelConfig())
+    return text_format.Parse(text.removeprefix(BYTE_ORDER_MARK), ModelConfig())
 
 
 def to_text(config: ModelConfig) -> str:
@@ -33,16 +36,17 @@ def to_json(config: ModelConfig) -> str:
     return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
 
 
-def from_served(served: Mapping[str, Any]) -> ModelConfig:
-    try:
-        return json_format.ParseDict(dict(served), ModelConfig())
-    except json_format.ParseError as error:
-        cause = str(error).splitlines()[0]
+def require_known_fields(served: ModelConfig) -> ModelConfig:
+    """A field from a later Triton would be missing from the published text."""
+    known = _copy(served)
+    known.DiscardUnknownFields()
+    if known.ByteSize() != served.ByteSize():
         raise Failure(
             Reason.UNSUPPORTED_VERSION,
-            f"This Triton's config for {served.get('name')!r} has a field that tritune does not know, and would "
-            f"lose: {cause} Upgrade tritune, or set spec.server.image to an older release.",
-        ) from error
+            f"The config of {served.name!r} uses a field from a later Triton than tritune knows, which would be lost. "
+            "Upgrade tritune, or set spec.server.image to an older release.",
+        )
+    return served
 
 
 def without_fill_ins(served: ModelConfig, *, written: ModelConfig | None, gpus: int) -> ModelConfig:

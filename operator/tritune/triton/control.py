@@ -1,11 +1,10 @@
-"""Triton's HTTP API, as far as tuning needs it."""
+"""Triton's API, as far as tuning needs it. It is called over gRPC, since Triton does not decode a name in a URL."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-import aiohttp
-from tritonclient.http.aio import InferenceServerClient
+from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from tritune.triton import config as configs
@@ -14,6 +13,12 @@ from tritune.triton.server_flags import KEY_HEADER
 
 # Listing a repository in object storage can take this long.
 _QUERY_SECONDS = 120
+# No proxy, and no connection that remembers an earlier server at this address.
+_CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.max_receive_message_length", -1),
+]
 
 
 class ControlError(Exception):
@@ -25,15 +30,15 @@ class Control:
 
     def __init__(self, address: str, key: str) -> None:
         self._address = address
-        self._headers = {KEY_HEADER: key}
+        self._headers = {f"triton-grpc-protocol-{KEY_HEADER}": key}
 
     async def version(self) -> str:
         async with self._client() as client:
-            return str((await client.get_server_metadata())["version"])
+            return str((await client.get_server_metadata()).version)
 
     async def models(self) -> list[str]:
         async with self._client() as client:
-            return sorted({entry["name"] for entry in await client.get_model_repository_index(self._headers)})
+            return sorted({entry.name for entry in (await client.get_model_repository_index(self._headers)).models})
 
     async def load(self, name: str, config: ModelConfig | None, *, timeout: float) -> None:
         """With a config, it replaces the repository's for as long as the model is loaded."""
@@ -44,9 +49,9 @@ class Control:
         """Returns once the models are gone, which is later than Triton's answer."""
         async with self._client(timeout) as client:
             while held := {
-                entry["name"]: entry["state"]
-                for entry in await client.get_model_repository_index(self._headers)
-                if entry.get("state") in ("READY", "UNLOADING")
+                entry.name: entry.state
+                for entry in (await client.get_model_repository_index(self._headers)).models
+                if entry.state in ("READY", "UNLOADING")
             }:
                 for name in (name for name, state in held.items() if state == "READY"):
                     await client.unload_model(name, self._headers)
@@ -54,19 +59,17 @@ class Control:
 
     async def served_config(self, name: str) -> ModelConfig:
         async with self._client() as client:
-            return configs.from_served(await client.get_model_config(name))
+            return configs.require_known_fields((await client.get_model_config(name)).config)
 
     async def served_versions(self, name: str) -> list[int]:
         async with self._client() as client:
-            return sorted(map(int, (await client.get_model_metadata(name))["versions"]))
+            return sorted(map(int, (await client.get_model_metadata(name)).versions))
 
     @asynccontextmanager
     async def _client(self, timeout: float = _QUERY_SECONDS) -> AsyncIterator[InferenceServerClient]:
-        # A connection for each call: an idle one holds up the server's exit for half a minute.
+        # A connection for each call: an idle one holds up the server's exit.
         try:
-            async with asyncio.timeout(timeout), InferenceServerClient(self._address, conn_timeout=None) as client:
+            async with asyncio.timeout(timeout), InferenceServerClient(self._address, channel_args=_CHANNEL) as client:
                 yield client
         except InferenceServerException as error:
             raise ControlError(error.message()) from error
-        except aiohttp.ClientError as error:
-            raise ControlError(f"Triton did not answer: {error}") from error

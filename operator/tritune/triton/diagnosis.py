@@ -8,6 +8,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.triton import log_lines
 from tritune.triton.symptoms import (
     DRIVER_MISMATCH,
+    GARBLED_STUB_ARGUMENTS,
     HOST_OUT_OF_MEMORY,
     NO_GPU,
     PYTHON_PROCESS_DIED,
@@ -68,7 +69,7 @@ def diagnose(
 
 def is_hopeless(log: str) -> bool:
     """Whether a load will never answer: Triton waits for ever on a Python model whose process failed this early."""
-    return "Failed to preinitialize Python stub" in log
+    return "Failed to preinitialize Python stub" in log or bool(GARBLED_STUB_ARGUMENTS.pattern.search(log))
 
 
 def _explained(symptom: Symptom, proof: str, log: str) -> Failure:

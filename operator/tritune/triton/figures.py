@@ -58,7 +58,7 @@ class Activity:
     def _increase(self, model: str, *names: str) -> float:
         """Summed over versions, GPUs and failure reasons."""
         return sum(
-            _growth(series)
+            series[-1].value - series[0].value
             for name in names
             for series in self._series[name].values()
             if series[0].labels.get("model") == model
@@ -70,9 +70,3 @@ class Activity:
             summary([s.value for s in series if self._started < s.time <= self._ended] or [series[-1].value])
             for series in self._series[name].values()
         ]
-
-
-def _growth(series: list[Sample]) -> float:
-    """A counter starts again when its model is unloaded, so a first sample above a later one is the old model's."""
-    first, last = series[0].value, series[-1].value
-    return last if any(sample.value < first for sample in series) else last - first

@@ -27,6 +27,7 @@ _TABLE = re.compile(r"^\s*(?:\+-|\|(?!.*UNAVAILABLE))")
 # Printed by a healthy server without a GPU, and by one that is told to stop.
 _HARMLESS = re.compile(
     "(?:Unable|failed) to allocate pinned system memory|CudaDriverHelper has not been initialized|"
+    "Failed to initialize NVML|DCGM unable to start|"
     r"Cannot get CUDA device count|UserWarning: CUDA initialization|Signal \(15\) received"
 )
 _SUMMARY = re.compile(

@@ -42,6 +42,12 @@ HOST_OUT_OF_MEMORY = Symptom(
         "OOM when allocating tensor.{0,200}device:CPU",
     ),
 )
+GARBLED_STUB_ARGUMENTS = Symptom(
+    Reason.MODEL_LOAD_FAILED,
+    "The Python backend could not start the model's process, as happens with a space in the model's path",
+    "Rename the model's folder, or spec.repository.path, without spaces.",
+    _any(r"what\(\): +stol\b"),
+)
 DRIVER_MISMATCH = Symptom(
     Reason.DRIVER_MISMATCH,
     "The node's NVIDIA driver does not suit the server's CUDA",
@@ -77,6 +83,7 @@ PYTHON_PROCESS_DIED = Symptom(
 
 # A cause comes before what it leads to: a failed download also fails the poll, and a bad driver fails an import.
 SYMPTOMS = (
+    GARBLED_STUB_ARGUMENTS,
     Symptom(
         Reason.STORAGE_ACCESS,
         "This build of Triton cannot read that kind of storage",

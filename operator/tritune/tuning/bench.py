@@ -11,14 +11,17 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.triton import config as configs
 from tritune.triton import server_flags
+from tritune.triton.config import ModelConfig
 from tritune.triton.control import Control, ControlError
-from tritune.triton.diagnosis import diagnose
+from tritune.triton.diagnosis import diagnose, is_hopeless
 from tritune.tuning.budget import Meter
 from tritune.tuning.runtime import Ending, Runtime, Server, ServerEnded, ServerRequest
 
 Scope = Literal["Config", "Load"]
 # A crash shows in the pod's state a moment after the connection breaks.
 _CRASH_SECONDS = 3
+# How often the log is read during a load, for a failure that Triton never reports.
+_LOOK_SECONDS = 5
 
 
 class CandidateFailure(Failure):
@@ -72,7 +75,7 @@ class Bench:
         if self._held is None:
             server = await self._start()
             self._meter.start(server.facts.gpus)
-            self._held = Held(server, Control(server.http, server.key), server.facts)
+            self._held = Held(server, Control(server.grpc, server.key), server.facts)
             async with self.blaming(Reason.SERVER_CRASHED, "Starting Triton"):
                 version = await self._held.control.version()
             server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
@@ -98,11 +101,23 @@ class Bench:
         held.loads += 1
         for name, text in texts.items():
             config = configs.parse(text)
-            async with self.blaming(Reason.MODEL_LOAD_FAILED, f"Loading {name!r}"):
-                await held.control.load(name, config, timeout=self.timeout)
-                _check_applied(config, await held.control.served_config(name))
+            _check_applied(config, await self.load_model(name, config))
         held.loaded = texts
         return True
+
+    async def load_model(self, name: str, config: ModelConfig | None) -> ModelConfig:
+        """Loads it with this config or the repository's, and returns the config that Triton then serves."""
+        held = await self.hold()
+        async with self.blaming(Reason.MODEL_LOAD_FAILED, f"Loading {name!r}"):
+            loading = asyncio.create_task(held.control.load(name, config, timeout=self.timeout))
+            try:
+                while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:
+                    if is_hopeless(await held.server.log()):
+                        raise ControlError("")
+                await loading
+            finally:
+                loading.cancel()
+            return await held.control.served_config(name)
 
     @asynccontextmanager
     async def blaming(self, fallback: Reason, doing: str) -> AsyncIterator[None]:
@@ -171,7 +186,7 @@ class Bench:
         self._gpu_product = facts.gpu_product
 
 
-def _check_applied(asked: configs.ModelConfig, served: configs.ModelConfig) -> None:
+def _check_applied(asked: ModelConfig, served: ModelConfig) -> None:
     """Auto-completion may undo a setting, and would then do so in production too."""
     wanted, got = configs.settings_of(asked), configs.settings_of(served)
     for name in ("max_batch_size", "dynamic_batching", "instance_count"):
@@ -193,7 +208,7 @@ def _diagnose(error: str, log: str, fallback: Reason, ending: Ending | None) -> 
 
 
 def _lost_connection(error: str) -> bool:
-    return any(words in error.lower() for words in ("did not answer", "connect", "socket closed"))
+    return any(words in error.lower() for words in ("connect", "socket closed"))
 
 
 async def _ending(server: Server, *, patience: float) -> Ending | None:

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from google.protobuf.text_format import ParseError
 
 from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note
 from tritune.api.spec import Member, Model
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.tuning.bench import Bench
+from tritune.tuning.runtime import Server
 
 _LISTED_NAMES = 20
 
@@ -34,35 +36,61 @@ def base_config(entry: Model | Member, field: str) -> ModelConfig | None:
     return config
 
 
-async def load_as_given(bench: Bench, models: Mapping[str, Model]) -> dict[str, ModelConfig]:
-    """Loads the models, by their place in the job, and returns every config in an order that can be loaded."""
+async def load_as_given(bench: Bench, models: Mapping[str, Model]) -> tuple[dict[str, ModelConfig], list[Note]]:
+    """Loads the models, by their place in the job. Returns every config in an order that can be loaded."""
     held = await bench.hold()
     listed = [pair for field, model in models.items() for pair in entries(model, field)]
-    given = {entry.name: config for entry, field in listed if (config := base_config(entry, field))}
     async with bench.blaming(Reason.STORAGE_ACCESS, "Listing the repository"):
         present = await held.control.models()
     for entry, field in listed:
         _require_present(entry.name, present, f"{field}.name")
-
+    names = [entry.name for entry, _ in listed]
+    given = {entry.name: config for entry, field in listed if (config := base_config(entry, field))}
+    written, marked = await _written(held.server, names, given)
     bases: dict[str, ModelConfig] = {}
 
-    async def read(name: str) -> None:
-        if name not in bases:
-            served = await held.control.served_config(name)
-            for step in configs.steps_of(served):
-                await read(step)
-            written = given.get(name) or _parsed(await held.server.config_file(name))
-            bases[name] = configs.without_fill_ins(served, written=written, gpus=held.facts.gpus)
+    async def add(served: ModelConfig) -> None:
+        for step in configs.steps_of(served):
+            if step not in bases:
+                await add(await held.control.served_config(step))
+        bases[served.name] = configs.without_fill_ins(served, written=written.get(served.name), gpus=held.facts.gpus)
 
     held.loads += 1
-    # An ensemble brings its members with it, so those with a config of their own go first.
-    for entry, _ in sorted(listed, key=lambda pair: isinstance(pair[0], Model) or pair[0].name not in given):
-        if entry.name not in bases:
-            async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Loading {entry.name!r}"):
-                await held.control.load(entry.name, given.get(entry.name), timeout=bench.timeout)
-                await read(entry.name)
+    # An ensemble loads its members from their files, so those whose file will not do go first.
+    overrides = {name: config for name, config in written.items() if name in given or name in marked}
+    for name in (*overrides, *names):
+        if name not in bases:
+            served = await bench.load_model(name, overrides.get(name))
+            async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Reading the members of {name!r}"):
+                await add(served)
     held.loaded = {name: configs.to_text(base) for name, base in bases.items()}
-    return bases
+    message = "{}/config.pbtxt starts with a byte-order mark, which Triton refuses. The published config has none."
+    return bases, [Note(reason=Reason.IGNORED, message=message.format(name)) for name in marked]
+
+
+async def _written(
+    server: Server, names: Sequence[str], given: Mapping[str, ModelConfig]
+) -> tuple[dict[str, ModelConfig], list[str]]:
+    """The user's own configs as far as they can be read, members first, and which have a byte-order mark."""
+    written: dict[str, ModelConfig] = {}
+    marked, seen = [], set()
+
+    async def read(name: str) -> None:
+        seen.add(name)
+        text = None if name in given else await server.config_file(name)
+        if config := given.get(name) or _parsed(text):
+            for step in configs.steps_of(config):
+                if step not in seen:
+                    await read(step)
+            config.name = config.name or name
+            written[name] = config
+            if text and text.startswith(configs.BYTE_ORDER_MARK):
+                marked.append(name)
+
+    for name in names:
+        if name not in seen:
+            await read(name)
+    return written, marked
 
 
 def members_of(model: Model, bases: Mapping[str, ModelConfig]) -> tuple[str, ...]:
@@ -76,7 +104,7 @@ def members_of(model: Model, bases: Mapping[str, ModelConfig]) -> tuple[str, ...
 
 
 def _parsed(text: str | None) -> ModelConfig | None:
-    """The file only settles what is a fill-in, and Triton has accepted it, so one that cannot be read is no error."""
+    """Triton will say what is wrong with a file that does not parse."""
     try:
         return configs.parse(text) if text else None
     except ParseError:

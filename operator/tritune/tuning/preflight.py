@@ -36,12 +36,12 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
 
 async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[Subject, list[Note]]:
     """Loads the models, by their place in the job, and checks the job against them."""
-    bases = await discovery.load_as_given(bench, models)
+    bases, on_files = await discovery.load_as_given(bench, models)
     held = await bench.hold()
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
         server_flags.require_release(held.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
-    tuned, notes = _config_axes(models, bases)
+    tuned, on_spaces = _config_axes(models, bases)
     targets, callers = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
@@ -54,7 +54,7 @@ async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[
     )
     _check_size(problem)
     subject = Subject(problem, bases, callers, _basis(spec, bases, callers, held.facts))
-    return subject, [*notes, *_remarks(subject, held.facts)]
+    return subject, [*on_files, *on_spaces, *_remarks(subject, held.facts)]
 
 
 def _config_axes(

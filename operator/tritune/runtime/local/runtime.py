@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import shlex
 import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -40,13 +41,18 @@ class LocalRuntime:
             gpu_product=", ".join(sorted(set(products))) or None,
         )
         self._rendered: dict[InputPlan, Path] = {}
+        self._repository = spec.repository.uri or str(folders.repository)
+        # The Python backend hands a model's path to a shell, unquoted.
+        if folders.repository and shlex.quote(self._repository) != self._repository:
+            (link := scratch / "repository").symlink_to(folders.repository)
+            self._repository = str(link)
 
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[LocalServer]:
         key, region = secrets.token_hex(16), f"tritune_{secrets.token_hex(6)}_"
         http, grpc, metrics = _free_ports(3)
         args = (
-            f"--model-repository={self._spec.repository.uri or self._folders.repository}",
+            f"--model-repository={self._repository}",
             # The metrics port follows the HTTP address. Its own flag came only with 23.05.
             *(f"--http-address={LOOPBACK}", f"--grpc-address={LOOPBACK}"),
             *(f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"),
@@ -56,8 +62,7 @@ class LocalRuntime:
         with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as clean_up:
             clean_up.callback(_remove_regions, region)
             log = Path(folder) / "log"
-            # Python would otherwise write its bytecode into the repository.
-            env = {"TMPDIR": folder, "PYTHONDONTWRITEBYTECODE": "1", **self._env}
+            env = {"TMPDIR": folder, **self._env}
             locked = (*args, *(lock + key for lock in request.locks))
             async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
                 server = LocalServer(

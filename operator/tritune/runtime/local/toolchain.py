@@ -153,6 +153,9 @@ def _model_python(wheels: Path, say: Say) -> Path:
             with _staged(folder) as stage:
                 _set_up(str(base), "-m", "venv", "--without-pip", str(stage))
                 _pip_install(stage / "bin/python", "pip", _NUMPY)
+                # Bytecode would go into the user's repository, and the stub ignores the variable that stops it.
+                hook = stage / f"lib/python{version}/site-packages/no-bytecode.pth"
+                hook.write_text("import sys; sys.dont_write_bytecode = True\n")
                 _link(stage / "libpython", library)
                 stub = wheels / _SERVER / "python_backend_stubs" / version / "triton_python_backend_stub"
                 _link(stage / "backends/python", stub, *(wheels / _SERVER / "backends/python").iterdir())
