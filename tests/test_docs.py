@@ -1,0 +1,66 @@
+"""The docs, the examples and the layout, held to the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tritune.api import knobs, pods, sources, spec, status, trial
+from tritune.api.job import ProfileJob
+from tritune.api.metrics import METRICS, status_key
+from tritune.api.reasons import Reason
+from tritune.cli.job_file import read_job
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_the_table_of_reasons_is_the_codes():
+    first_cells = re.findall(r"(?m)^\| (`.*?) \|", page("reasons.md"))
+    assert sorted(re.findall(r"`(\w+)`", " ".join(first_cells))) == sorted(Reason)
+
+
+def test_the_table_of_metrics_is_the_codes():
+    rows = re.findall(r"(?m)^\| `(\w+)` \| `(\w+)` \| (\w+) \|", page("metrics.md"))
+    better = {True: "higher", False: "lower"}
+    assert rows == [(metric, status_key(metric), better[info.higher_is_better]) for metric, info in METRICS.items()]
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("profilejob.md", [spec.Spec, spec.Model, spec.Member, spec.Search, spec.Budget, spec.Load, knobs.Space]),
+        ("profilejob.md", [sources.Repository, pods.Server, status.Status, status.ModelResult]),
+        ("profiletrial.md", [trial.TrialSpec, trial.TrialStatus, trial.Measurement]),
+    ],
+)
+def test_a_kinds_page_names_every_field(name, parts):
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page(name)))))
+    assert {field.alias for part in parts for field in part.model_fields.values()} - quoted == set()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_jobs_are_valid(path):
+    text = path.read_text()
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    for block in re.findall(r"(?s)```yaml\n(.*?)```", text):
+        if "kind: ProfileJob" in block:
+            ProfileJob.model_validate(yaml.safe_load(block))
+
+
+def test_every_example_is_a_valid_job():
+    assert len([read_job(path) for path in ROOT.glob("examples/*/job.yaml")]) >= 4
+
+
+def test_the_source_root_does_not_shadow_pythons_operator_module():
+    assert not (ROOT / "operator/__init__.py").exists()
