@@ -1,0 +1,1 @@
+"""Benchmarks on real Triton. Run them on a quiet machine."""
