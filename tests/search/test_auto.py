@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import replay
 from benchmarks.family import KINDS, best_score, config, doubling, member, p99_limit, quality, score, target
-from benchmarks.simulation import Model, Server, tune
+from benchmarks.simulation import Model, Server, run, tune
 from benchmarks.surface import Config, Surface
 from tritune.api.goals import Constraint, Objective
 from tritune.api.metrics import Metric
@@ -103,6 +103,18 @@ def test_a_slow_saturated_server_is_never_buried_in_requests(strategy):
 def test_any_goal_and_any_knob_is_served(axes, traffic):
     problem = Problem((config(**axes),), (target(**traffic),))
     assert quality(problem, GPU, tune(problem, GPU)[0].best.point, best_score(problem, GPU)) >= 0.9
+
+
+def test_batch_sizes_are_not_searched_when_no_batches_form():
+    problem, server = Problem((config(),), (target(),)), Server({"model": Model(10, 0.5, cores=3)})
+
+    def measure(point, confirming):
+        unbatched = (point.candidate[0].model_copy(update={"dynamic_batching": False}),)
+        return replace(server.truth(problem, replace(point, candidate=unbatched)), point=point, confirming=confirming)
+
+    verdict, history = run(problem, measure)
+    assert verdict.best.point.candidate[0].instance_count >= 3
+    assert len({each.point.candidate for each in history if each.point.candidate[0].max_batch_size > 1}) <= 3
 
 
 def test_instances_are_for_each_gpu():

@@ -13,7 +13,7 @@ from tritune.search.steps import Observation
 from tritune.search.sweep import GROWS_WITH_LOAD
 
 BACK_OFF = 0.03
-"""The share of load given up beyond what a broken limit calls for. It doubles with each contender that falls."""
+"""The share of load given up beyond what a broken limit calls for. As much again for each that fell before."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def successors(
     for bound in broken:
         target, traffic = problem.targets[bound.target], fallen.point.load[bound.target]
         # Latency grows at most in proportion to load.
-        wanted = math.floor(traffic.concurrency * math.exp(bound.room(readings) - BACK_OFF * 2**falls))
+        wanted = math.floor(traffic.concurrency * math.exp(bound.room(readings) - BACK_OFF * (1 + falls)))
         lower = [c for c in target.concurrency.values if c <= wanted] if target.concurrency.listed else [wanted]
         concurrency = min(space.nearest_concurrency(target, max(lower, default=1)), load[bound.target].concurrency)
         load[bound.target] = traffic.model_copy(update={"concurrency": concurrency})
@@ -70,9 +70,19 @@ def successors(
     left = [contender for contender in left if not _is_above(contender.point, fallen.point)]
     if point == fallen.point or any(contender.point == point for contender in left):
         return left
-    # Throughput falls in proportion to load on an idle server and not at all on a saturated one: expect half.
-    loss = min(math.log(new.concurrency / old.concurrency) for new, old in zip(load, fallen.point.load, strict=True))
-    return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=fallen.rank.score + loss / 2))]
+    return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]
+
+
+def _expected(point: Point, above: Contender, others: Sequence[Contender]) -> float:
+    """A score between those of the loads either side. With none below, it falls in proportion to the load."""
+
+    def drop(lower: Point) -> float:
+        pairs = zip(above.point.load, lower.load, strict=True)
+        return max(math.log(high.concurrency / low.concurrency) for high, low in pairs)
+
+    below = [other for other in others if _is_above(point, other.point)]
+    slope = min(((above.rank.score - other.rank.score) / drop(other.point) for other in below), default=1)
+    return above.rank.score - slope * drop(point)
 
 
 def _is_above(point: Point, other: Point) -> bool:

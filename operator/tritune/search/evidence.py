@@ -44,7 +44,7 @@ class Evidence:
     def eligible(self) -> list[Observation]:
         """The means of the points that may win: inside today's space, and not failed since."""
         candidates = {point.candidate for point in self.means}
-        inside = {candidate for candidate in candidates if space.has_candidate(self.problem, candidate)}
+        inside = space.inside(self.problem, candidates)
         return [
             mean
             for point, mean in self.means.items()

@@ -14,7 +14,7 @@ from tritune.search.serving import ServingModel, batch_ms
 from tritune.search.steps import Observation
 
 ROUNDS = 5
-BATCH_TIME_ERROR = 0.2
+BATCH_TIME_ERROR = 0.17
 """How far, in logs, a model's compute time may be from the formula's."""
 
 
@@ -47,7 +47,7 @@ class Fitting:
 
     def draws(self, rng: np.random.Generator, count: int) -> Array:
         """[unknown, draw]: from a normal belief, then weighed by the model itself and drawn again."""
-        mean, root = self._belief(paired_normals(rng, self.model.unknowns, max(count, 6 * self.model.unknowns)))
+        mean, root = self._belief(paired_normals(rng, self.model.unknowns, max(count, 4 * self.model.unknowns)))
         normals = paired_normals(rng, self.model.unknowns, 4 * count)
         draws = (mean + root @ normals).astype(np.float32)
         misfit = np.square(draws).sum(axis=0) - np.square(normals).sum(axis=0)

@@ -18,6 +18,7 @@ OF_FILLING = (0, 1 / 12, 1 / 6, 1 / 4, 1 / 3.2, 1 / 2.5, 1 / 2, 1 / 1.6, 1 / 1.3
 """Loads to weigh, as shares of the load that fills every batch."""
 OF_BEST = (0.7, 0.84, 0.92, 1.08, 1.18, 1.4, 1)
 """And as multiples of the best load so far, to close in on a latency limit."""
+MOVING_ALONE = 2
 GROWTH = 8
 """A load may be this many times the highest that was of use so far."""
 SHORT_QUEUE_SECONDS = 0.25
@@ -75,7 +76,9 @@ def queued_share(traffic: Traffic, readings: Readings) -> float:
     return min(readings.get(Metric.QUEUE_TIME, 0) / 1000 * readings.get(Metric.THROUGHPUT, 0) / _items(traffic), 1)
 
 
-def to_weigh(problem: Problem, candidate: Candidate, best: Load, reaches: Sequence[Reach]) -> list[tuple[Pair, ...]]:
+def to_weigh(
+    problem: Problem, candidate: Candidate, best: Load, reaches: Sequence[Reach], turn: int
+) -> list[tuple[Pair, ...]]:
     """Every candidate of a problem gets as many, some perhaps the same."""
     rows = [
         _for_target(problem, target, candidate, traffic, reach)
@@ -84,12 +87,10 @@ def to_weigh(problem: Problem, candidate: Candidate, best: Load, reaches: Sequen
     together = list(zip(*rows, strict=False))
     if len(rows) == 1:
         return together
-    # Colocated targets also move one at a time, while the others stay at their best load.
+    # Colocated targets also take turns to move alone, while the others stay at their best load.
     still = together[len(OF_FILLING) + len(OF_BEST) - 1]
-    thinning = 1 + len(rows) // 3
-    return together + [
-        (*still[:index], pair, *still[index + 1 :]) for index, row in enumerate(rows) for pair in row[::thinning]
-    ]
+    moving = [(MOVING_ALONE * turn + number) % len(rows) for number in range(MOVING_ALONE)]
+    return together + [(*still[:index], pair, *still[index + 1 :]) for index in moving for pair in rows[index]]
 
 
 def _for_target(problem: Problem, target: Target, candidate: Candidate, best: Traffic, reach: Reach) -> list[Pair]:

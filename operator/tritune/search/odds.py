@@ -3,19 +3,21 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import fmean
 
 from tritune.api.reasons import Reason
+from tritune.api.results import Settings
 from tritune.search import space
 from tritune.search.evidence import Evidence
-from tritune.search.problem import Candidate
+from tritune.search.problem import Candidate, ConfigAxes
 from tritune.search.steps import Observation
 
-Suspicion = Callable[[Candidate], float]
-"""The chance that a candidate fails, if this trait of a failed one was the cause."""
+Suspicion = tuple[int, Callable[[Settings], float]]
+"""A model's index, and the chance that it fails with some settings if this trait of a failed config was the cause."""
 
-RECENT_FAILURES = 30
-LEAST_ODDS = 0.01
-"""Only what `Evidence` rules out is never tried."""
+RECENT_FAILURES = 12
+CERTAINTY = 0.85
+"""Blame is a guess. Only what `Evidence` rules out is never tried."""
 
 
 class Odds:
@@ -29,6 +31,7 @@ class Odds:
         self.problem, self.evidence = evidence.problem, evidence
         failures = list(evidence.failed_configs.values())[-RECENT_FAILURES:]
         self.working = {point.candidate for point in evidence.repeats} - evidence.failed_configs.keys()
+        self._worked = [set(settings) for settings in zip(*self.working, strict=True)] if failures else []
         self.blame = [suspects for failure in failures if self.working and (suspects := list(self._suspects(failure)))]
 
     def of(self, candidate: Candidate) -> float:
@@ -38,30 +41,29 @@ class Odds:
             return 1
         if self.evidence.smaller_failure(candidate):
             return 0
-        chances = [1 - sum(suspect(candidate) for suspect in suspects) / len(suspects) for suspects in self.blame]
-        return max(math.prod(chances), LEAST_ODDS)
+        risks = [fmean(risk(candidate[index]) for index, risk in suspects) for suspects in self.blame]
+        return math.prod(1 - CERTAINTY * risk for risk in risks)
 
     def _suspects(self, failure: Observation) -> Iterator[Suspicion]:
         failed, batch_only = failure.point.candidate, failure.reason == Reason.ENGINE_BATCH_LIMIT
-        for index, config in enumerate(self.problem.configs):
+        for index, (config, worked) in enumerate(zip(self.problem.configs, self._worked, strict=True)):
             for powers in ((1, 0),) if batch_only else ((1, 0), (0, 1), (1, 1)):
-                size = partial(_log_size, index, *powers)
-                if size(failed) > (safe := max(map(size, self.working))):
-                    yield partial(_share_of_the_way, size, safe, size(failed))
+                size = partial(_log_size, *powers)
+                if size(failed[index]) > (safe := max(map(size, worked))):
+                    yield index, partial(_share_of_the_way, size, safe, size(failed[index]))
             if not batch_only:
-                worked = [space.values_of(config, candidate[index]) for candidate in self.working]
                 for place, value in enumerate(space.values_of(config, failed[index])[: -len(space.LADDERS)]):
-                    if all(values[place] != value for values in worked):
-                        yield partial(self._has_value, index, place, value)
-
-    def _has_value(self, index: int, place: int, value: object, candidate: Candidate) -> float:
-        return float(space.values_of(self.problem.configs[index], candidate[index])[place] == value)
+                    if not any(map(has_value := partial(_has_value, config, place, value), worked)):
+                        yield index, has_value
 
 
-def _log_size(index: int, batch_power: int, instance_power: int, candidate: Candidate) -> float:
-    settings = candidate[index]
+def _has_value(config: ConfigAxes, place: int, value: object, settings: Settings) -> float:
+    return float(space.values_of(config, settings)[place] == value)
+
+
+def _log_size(batch_power: int, instance_power: int, settings: Settings) -> float:
     return math.log(max(settings.max_batch_size**batch_power * settings.instance_count**instance_power, 1))
 
 
-def _share_of_the_way(size: Callable[[Candidate], float], safe: float, failed: float, candidate: Candidate) -> float:
-    return min(max((size(candidate) - safe) / (failed - safe), 0), 1)
+def _share_of_the_way(size: Callable[[Settings], float], safe: float, failed: float, settings: Settings) -> float:
+    return min(max((size(settings) - safe) / (failed - safe), 0), 1)

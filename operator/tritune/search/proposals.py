@@ -1,13 +1,42 @@
-"""Candidates for Auto to weigh, where the space is too large to weigh them all."""
+"""The candidates that Auto weighs in one step."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
+from tritune.api.metrics import Metric
 from tritune.api.results import Settings
 from tritune.search import space
-from tritune.search.problem import Candidate, ConfigAxes, Problem
+from tritune.search.loads import queued_share
+from tritune.search.problem import Axis, Candidate, ConfigAxes, Problem
+from tritune.search.steps import Observation
+
+
+def without_idle_knobs(problem: Problem, observations: Sequence[Observation]) -> Problem:
+    """Keep the smallest max batch size for a model that forms no batches, as when its requests differ in shape."""
+    configs = {config.baseline.name: config for config in problem.configs}
+    for index, target in enumerate(problem.targets):
+        config = configs.get(target.name)
+        if config and target.path == (target.name,) and _forms_no_batches(problem, index, observations):
+            sizes = [size for size in config.max_batch_size.values if size >= target.client_batch_size.values[-1]]
+            if sizes and not config.preferred_batch_sizes.listed:
+                configs[target.name] = replace(config, max_batch_size=Axis((sizes[0],)))
+    return replace(problem, configs=tuple(configs.values()))
+
+
+def _forms_no_batches(problem: Problem, target: int, observations: Sequence[Observation]) -> bool:
+    """Whether requests always ran one at a time, even when two or more were waiting for each instance."""
+    formed = []
+    for each in observations:
+        (settings,) = space.on_path(problem.targets[target], each.point.candidate)
+        traffic, readings = each.point.load[target], each.readings[target]
+        waiting = queued_share(traffic, readings) * traffic.concurrency / space.instances(problem, settings)
+        if settings.dynamic_batching and min(settings.max_batch_size / traffic.client_batch_size, waiting) >= 2:
+            formed.append(readings.get(Metric.MEAN_BATCH_SIZE, math.inf) / traffic.client_batch_size)
+    return max(formed, default=math.inf) < 1.05
 
 
 def spread(problem: Problem) -> Iterator[Candidate]:

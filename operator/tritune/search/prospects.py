@@ -24,11 +24,11 @@ QUICK_LATENCY_MS = 50
 """Up to this latency a measurement takes its minimum time."""
 SLOWNESS = 0.3
 """Worth falls with this power of a measurement's length. Not in full, since a slow winner is still the winner."""
-SECOND_LOAD = 0.5
+SECOND_LOAD = 0.6
 """A new config may need a second load to show what it can do. This share of that further gain is counted."""
-NEGLIGIBLE_GAIN = 0.01
+NEGLIGIBLE_GAIN = 0.012
 """The first part of any gain counts for nothing, so that ties are not measured again and again."""
-LIMIT_MARGIN = 0.01
+LIMIT_MARGIN = 0.003
 """Aim this far inside a bound, since a winner on the very edge fails half of its confirmations."""
 NEARER_MISS = 0.12
 """While nothing keeps the constraints, keeping them is worth 1 and missing by a factor of e less is worth this."""
@@ -43,8 +43,10 @@ class Prospect(NamedTuple):
 
 
 class Prospects:
-    def __init__(self, evidence: Evidence, surrogate: Surrogate, estimates: Sequence[Observation]) -> None:
-        """`estimates` are the points to beat, best first."""
+    def __init__(
+        self, evidence: Evidence, surrogate: Surrogate, estimates: Sequence[Observation], head_start: float = 0
+    ) -> None:
+        """`estimates` are the points to beat, best first, and by `head_start` more than is negligible."""
         self.problem, self.evidence, self.surrogate = evidence.problem, evidence, surrogate
         self.odds = Odds(evidence)
         self.loaded = evidence.history[-1].point.candidate
@@ -53,7 +55,7 @@ class Prospects:
         ranks = [rank_key(self.problem, each.readings) for each in estimates]
         thrift = _thrift(Layout.of_points(self.problem, [each.point for each in estimates])).ravel().tolist()
         place = max(range(len(ranks)), key=lambda at: ranks[at]._replace(score=ranks[at].score - thrift[at]))
-        self.best, self.best_thrift = estimates[place], thrift[place]
+        self.best, self.allowance = estimates[place], thrift[place] - NEGLIGIBLE_GAIN - head_start
 
     def point(self, prospect: Prospect) -> Point:
         load = []
@@ -69,10 +71,11 @@ class Prospects:
             return []
         # A new config is judged by the loads that its first measurement may bring in reach, which saves a reload.
         ahead = [reach.ahead() for reach in self.reaches]
+        turn = len(self.evidence.history)
         grids = [
-            loads.to_weigh(self.problem, candidate, self.best_loads[candidate], self.reaches)
+            loads.to_weigh(self.problem, candidate, self.best_loads[candidate], self.reaches, turn)
             if candidate in self.best_loads
-            else loads.to_weigh(self.problem, candidate, self.best.point.load, ahead)
+            else loads.to_weigh(self.problem, candidate, self.best.point.load, ahead, turn)
             for candidate in odds
         ]
         layout = Layout.of(self.problem, list(odds), *np.array(grids).transpose(3, 2, 0, 1))
@@ -108,7 +111,7 @@ class Prospects:
     def _gains(self, layout: Layout, samples: dict[Figure, Array]) -> Array:
         """By how much each point beats the best, [candidate, load, draw]."""
         breach, best_breach = np.zeros_like(samples[0, Metric.THROUGHPUT]), 0.0
-        gain = breach + (self.best_thrift - NEGLIGIBLE_GAIN - _thrift(layout))
+        gain = breach + (self.allowance - _thrift(layout))
         for target, metric, share in objective_shares(self.problem):
             if metric in self.best.readings[target]:
                 gain += share * (samples[target, metric] - log(self.best.readings[target][metric]))

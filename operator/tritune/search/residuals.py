@@ -14,10 +14,12 @@ DELAY_DOUBLINGS = 10
 """How far each must change before a residual says little about the next."""
 PAST_SATURATION = 0.25
 """What a doubling of the load still counts for once every batch is full."""
+SIZE_BY_DOUBLINGS = (0, 9), (0.6, 1.3)
+"""The factor on residuals with 1 inference running, and with 512 or more."""
 FIELD_EFFECT = 0.1
 KIND_EFFECT = 1.0
 """The expected size, in logs, of the effect of a field's value, and of moving between the GPU and the CPU."""
-ROUGHNESS = np.array([0.35, 0.6, 1, 1.7, 3, 6])
+ROUGHNESS = np.array([0.2, 0.35, 0.6, 1, 1.7, 3, 6])
 ROUGHNESS_PRIOR = -0.5 * (np.log(ROUGHNESS) / 0.6) ** 2
 """Servers differ in how far they stray from the model. The readings choose among these factors."""
 
@@ -64,7 +66,7 @@ class Places:
             *(np.log2(layout.client_batch_size) / LOAD_DOUBLINGS),
         )
         # The more that a server does at once, the more ways it has to surprise.
-        size_factor = np.minimum(0.6 + 0.08 * np.log2(np.minimum(filled, items).max(axis=0)), 1.3)
+        size_factor = np.interp(np.log2(np.minimum(filled, items).max(axis=0)), *SIZE_BY_DOUBLINGS)
         return cls(np.array(position), layout.knobs, _effects(problem), size_factor)
 
     @classmethod
@@ -80,51 +82,56 @@ def _effects(problem: Problem) -> Array:
     return np.where(kinds, KIND_EFFECT, FIELD_EFFECT)
 
 
-class Residuals:
-    def __init__(self, seen: Places, noise: Array, size: float, offset: float) -> None:
-        """`size` is the expected residual and `offset` the expected part that all points share, both in logs."""
-        self.seen, self.noise, self.size, self.offset = seen, noise, size, offset
-        self.roughness = 1.0
-        self._local, self._knobs = self._with_seen(seen)
-        self._local, self._knobs = self._local[:, 0], self._knobs[:, 0]
+class Likeness:
+    """How alike some points are to the readings, and to each other. All metrics with the same places share one."""
 
-    def covariance(self, roughness: float | None = None) -> Array:
+    def __init__(self, places: Places, seen: Places) -> None:
+        here, there = np.moveaxis(places.position, 0, -1), seen.position[..., 0].T
+        alike = np.exp(-np.abs(places.knobs[:, :, None] - seen.knobs[:, None, :]))
+        # A knob also changes the shape of the rest: a field a little, the instance kind wholly.
+        kept = np.prod(1 - places.effects[:, None, None] * (1 - alike), axis=0)
+        factor = places.size_factor.astype(float)[..., None]
+        self.by_nearness = _matern(here, there) * kept[:, None] * factor * seen.size_factor[:, 0]
+        """[candidate, load, reading]"""
+        self.by_knobs = np.tensordot(places.effects**2, alike, 1)[:, None]
+        """Each knob's effect by itself, which carries over to every other config."""
+        self.within = _matern(here, here) * factor * factor.swapaxes(1, 2)
+        """[candidate, load, load]"""
+        self.knob_variance = np.square(places.effects).sum()
+
+
+def _matern(here: Array, there: Array) -> Array:
+    """Between orders 1/2 and 3/2: servers are smooth, but have knees. Takes [..., point, dimension]."""
+    here, there = here.astype(float), there.astype(float).swapaxes(-1, -2)
+    squares = np.square(here).sum(axis=-1, keepdims=True) + np.square(there).sum(axis=-2, keepdims=True)
+    distance = np.sqrt(2 * np.maximum(squares - 2 * here @ there, 0))
+    return np.asarray((1 + 0.8 * distance) * np.exp(-distance))
+
+
+class Residuals:
+    def __init__(self, seen: Likeness, noise: Array, size: float, offset: float) -> None:
+        """`size` is the expected residual and `offset` the expected part that all points share, both in logs."""
+        self.size, self.offset, self.roughness = size, offset, 1.0
+        self._by_nearness = size**2 * seen.by_nearness[:, 0]
+        self._rest = seen.by_knobs[:, 0] + offset**2 + np.diag(noise**2)
+
+    def covariance(self) -> Array:
         """Of the readings."""
-        scale = self.size * (roughness or self.roughness)
-        return np.asarray(scale**2 * self._local + self._knobs + self.offset**2 + np.diag(self.noise**2))
+        return np.asarray(self.roughness**2 * self._by_nearness + self._rest)
 
     def learn_roughness(self, errors: Array, explained: Array | float = 0) -> None:
         """`explained` is the covariance of the errors that the serving model's unknowns account for."""
-        covariances = np.array([self.covariance(roughness) + explained for roughness in ROUGHNESS])
+        covariances = ROUGHNESS[:, None, None] ** 2 * self._by_nearness + self._rest + explained
         misfit = np.linalg.solve(covariances, errors[None, :, None])[..., 0] @ errors
         evidence = ROUGHNESS_PRIOR - (misfit + np.linalg.slogdet(covariances)[1]) / 2
         self.roughness = float(np.average(ROUGHNESS, weights=np.exp(evidence - evidence.max())))
 
-    def draw(self, places: Places, errors: Array, normals: Array) -> Array:
+    def draw(self, likeness: Likeness, errors: Array, normals: Array) -> Array:
         """Residuals [candidate, load, draw], given those of the readings [reading, draw]. Joint within a candidate."""
-        scale = (self.size * self.roughness) ** 2
-        local, knobs = self._with_seen(places)
-        across = scale * local + knobs + self.offset**2
+        variance = (self.size * self.roughness) ** 2
+        across = variance * likeness.by_nearness + likeness.by_knobs + self.offset**2
         weights = across @ np.linalg.inv(self.covariance())
-        gaps = places.position[..., :, None] - places.position[..., None, :]
-        within = scale * _likeness(gaps) * places.size_factor[:, :, None] * places.size_factor[:, None, :]
-        within = within + np.square(places.effects).sum() + self.offset**2 - weights @ across.transpose(0, 2, 1)
-        spread = np.linalg.cholesky(within + 1e-6 * np.eye(within.shape[-1]))
+        within = variance * likeness.within + likeness.knob_variance + self.offset**2 - weights @ across.swapaxes(1, 2)
+        # Loads may repeat, and rounding then leaves the covariance a little short of positive.
+        spread = np.linalg.cholesky(within + 1e-5 * np.eye(within.shape[-1]))
         return np.asarray(weights.astype(np.float32) @ errors + spread.astype(np.float32) @ normals)
-
-    def _with_seen(self, places: Places) -> tuple[Array, Array]:
-        """The two parts of the kernel, [candidate, load, reading]: nearness, and each knob's effect by itself."""
-        gaps = places.position[..., None] - self.seen.position[:, None, None, :, 0]
-        alike = np.exp(-np.abs(places.knobs[:, :, None] - self.seen.knobs[:, None, :]))
-        # A knob also changes the shape of the rest: a field a little, the instance kind wholly.
-        kept = np.prod(1 - np.minimum(places.effects, 1)[:, None, None] * (1 - alike), axis=0)
-        local = (
-            _likeness(gaps) * kept[:, None] * places.size_factor[..., None] * self.seen.size_factor[:, 0].astype(float)
-        )
-        return local, np.tensordot(places.effects**2, alike, 1)[:, None]
-
-
-def _likeness(gaps: Array) -> Array:
-    """Matern 3/2: servers are smooth, but have knees."""
-    distance = np.sqrt(3 * np.square(gaps, dtype=float).sum(axis=0))
-    return np.asarray((1 + distance) * np.exp(-distance))

@@ -35,7 +35,18 @@ class Stage(NamedTuple):
     """Requests that one instance runs at once; above 1 only for an engine that does its own batching."""
 
 
-PRIOR = np.array([(0, 0.7), (-2.5, 1.8), (-1.5, 1.5), (-0.3, 1.3), (0.06, 0.14), (0.1, 0.4), (2, 2)], dtype=np.float32)
+PRIOR = np.array(
+    [
+        (0, 0.7),  # about the quickest request seen, shared among the models on its path
+        (-2.9, 1.8),  # 5 %, and anything from nothing to most
+        (-1.5, 1.5),  # 18 %: launches and Python overlap well
+        (0, 1.3),  # half
+        (0.09, 0.12),
+        (-0.05, 0.4),  # one
+        (2, 2),  # from 1 to hundreds
+    ],
+    dtype=np.float32,
+)
 """Mean and deviation for each field of a Stage: of the logit of a share, of `crowding` itself, else of the log."""
 OVERHEAD_PRIOR = -2.5, 1.0
 """The log of the time that a request spends outside the models, over the time inside."""

@@ -1,7 +1,8 @@
 """The candidates and loads of a problem: which there are, and which are legal."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -94,11 +95,9 @@ def _settings_count(config: ConfigAxes) -> int:
 def config_fault(problem: Problem, candidate: Candidate) -> str | None:
     """Why Triton would refuse the candidate, if it would."""
     for config, settings in zip(problem.configs, candidate, strict=True):
-        if settings == config.baseline:
-            continue
-        if settings.dynamic_batching and settings.max_batch_size == 0:
+        if settings.dynamic_batching and settings.max_batch_size == 0 and settings != config.baseline:
             return f"{settings.name} cannot batch dynamically with a max batch size of 0"
-        if max(settings.preferred_batch_sizes, default=0) > settings.max_batch_size:
+        if max(settings.preferred_batch_sizes, default=0) > settings.max_batch_size and settings != config.baseline:
             return f"a preferred batch size of {settings.name} is above its max batch size, {settings.max_batch_size}"
     return None
 
@@ -119,9 +118,18 @@ def is_legal(problem: Problem, candidate: Candidate) -> bool:
 
 
 def has_candidate(problem: Problem, candidate: Candidate) -> bool:
-    return candidate == problem.baseline or (
-        not config_fault(problem, candidate) and all(map(_has_settings, problem.configs, candidate))
-    )
+    return bool(inside(problem, [candidate]))
+
+
+def inside(problem: Problem, some: Iterable[Candidate]) -> set[Candidate]:
+    """Those that are the baseline, or legal and on the axes."""
+    checks = [cache(partial(_has_settings, config)) for config in problem.configs]
+    return {
+        candidate
+        for candidate in some
+        if candidate == problem.baseline
+        or (not config_fault(problem, candidate) and all(has(s) for has, s in zip(checks, candidate, strict=True)))
+    }
 
 
 def _has_settings(config: ConfigAxes, settings: Settings) -> bool:
@@ -170,7 +178,7 @@ def instances(problem: Problem, settings: Settings) -> int:
 def filling_concurrency(problem: Problem, target: Target, candidate: Candidate, client_batch_size: int) -> float:
     """Requests in flight that give every instance a full batch, with one more waiting for each.
 
-    A model that is not tuned may hold any number, so a target with no tuned model has no such load.
+    Infinite if no config says how much the target does at once: no model is tuned, or each batches by itself.
     """
     return (
         sum(

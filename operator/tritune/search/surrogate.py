@@ -11,7 +11,7 @@ from tritune.search.fitting import Fitting, paired_normals
 from tritune.search.layout import Array, Layout
 from tritune.search.noise import TAILS, Noise
 from tritune.search.ranking import SMALLEST_FIGURE, bounds, objective_shares
-from tritune.search.residuals import Places, Residuals
+from tritune.search.residuals import Likeness, Places, Residuals
 from tritune.search.serving import Flow, ServingModel
 from tritune.search.steps import Observation
 from tritune.search.sweep import LATENCIES
@@ -23,6 +23,9 @@ DRAWS = 128
 SURPRISE = np.tile(np.exp(0.3 * np.linspace(-1.7, 1.7, DRAWS // 2, dtype=np.float32)), 2)
 """A factor on each draw's residual. Servers have sweet spots more often than a normal law allows."""
 COMPUTE_TIMES = (Metric.COMPUTE_TIME, Metric.COMPUTE_INPUT_TIME, Metric.COMPUTE_INFER_TIME, Metric.COMPUTE_OUTPUT_TIME)
+EVEN_TAIL = 0.18
+UNEVEN_TAIL = 0.4
+"""The log of tail over mean latency when batches are all alike, and what uneven batches add to it at most."""
 ABSENT = 100
 """A figure that could not be had enters as a reading with this vast error."""
 
@@ -32,7 +35,7 @@ def _expected(metric: Metric, layout: Layout, flow: Flow, log_latency: Array) ->
     if metric is Metric.THROUGHPUT:
         return np.asarray(np.log(flow.throughput))
     if metric in TAILS:
-        return log_latency + 0.18 + 0.5 * flow.unevenness
+        return log_latency + EVEN_TAIL + UNEVEN_TAIL * flow.unevenness
     if metric in LATENCIES:
         return log_latency
     if metric is Metric.QUEUE_TIME:
@@ -51,7 +54,7 @@ def _expected(metric: Metric, layout: Layout, flow: Flow, log_latency: Array) ->
 def _straying(metric: Metric) -> tuple[float, float]:
     """How far, in logs, a metric strays from what is expected: from point to point, and as a whole."""
     if metric is Metric.THROUGHPUT:
-        return 0.14, 0.05
+        return 0.15, 0.05
     if metric in TAILS:
         return 0.14, 0.3
     if metric in LATENCIES:
@@ -71,7 +74,7 @@ class Surrogate:
         goal += [(bound.target, bound.metric) for bound in bounds(self.problem)]
         self.logs: dict[Figure, Array] = {}
         self.residuals: dict[Figure, Residuals] = {}
-        places: dict[bool, Places] = {}
+        likenesses: dict[bool, Likeness] = {}
         for target, metric in dict.fromkeys(speeds + goal):
             values = np.array([each.readings[target].get(metric, np.nan) for each in observations])
             if (known := np.isfinite(values)).any():
@@ -79,7 +82,7 @@ class Surrogate:
                 filled = np.where(known, values, np.median(values[known]))
                 self.logs[target, metric] = np.log(np.maximum(filled, SMALLEST_FIGURE))
                 self.residuals[target, metric] = Residuals(
-                    self._places(self.seen, metric, places), np.where(known, errors, ABSENT), *_straying(metric)
+                    self._likeness(self.seen, metric, likenesses), np.where(known, errors, ABSENT), *_straying(metric)
                 )
         fitting = Fitting(self.model, observations, self.seen, [(self.logs[f], self.residuals[f]) for f in speeds])
         self.draws = fitting.draws(rng, DRAWS)
@@ -89,12 +92,12 @@ class Surrogate:
         """Logs of the goal's figures, [candidate, load, draw]. A figure that was never measured is left out."""
         flows = self.model.flows(layout, self.draws)
         samples: dict[Figure, Array] = {}
-        places: dict[bool, Places] = {}
+        likenesses: dict[bool, Likeness] = {}
         # Throughputs come first, so each latency follows from the throughput of the same draw.
         for (target, metric), residuals in self.residuals.items():
             log_latency = _log_latency(layout, target, samples.get((target, Metric.THROUGHPUT), 0))
             normals = paired_normals(self.rng, layout.concurrency.shape[-1], DRAWS) * SURPRISE
-            residual = residuals.draw(self._places(layout, metric, places), self.errors[target, metric], normals)
+            residual = residuals.draw(self._likeness(layout, metric, likenesses), self.errors[target, metric], normals)
             samples[target, metric] = _expected(metric, layout, flows[target], log_latency) + residual
         return samples
 
@@ -107,9 +110,10 @@ class Surrogate:
                     own[target][metric] = float(mean)
         return [replace(each, readings=tuple(own)) for each, own in zip(self.observations, readings, strict=True)]
 
-    def _places(self, layout: Layout, metric: Metric, known: dict[bool, Places]) -> Places:
+    def _likeness(self, layout: Layout, metric: Metric, known: dict[bool, Likeness]) -> Likeness:
         if (is_memory := METRICS[metric].unit is Unit.MEMORY) not in known:
-            known[is_memory] = (Places.by_size if is_memory else Places.by_traffic)(self.problem, layout)
+            places = Places.by_size if is_memory else Places.by_traffic
+            known[is_memory] = Likeness(places(self.problem, layout), places(self.problem, self.seen))
         return known[is_memory]
 
     def _find_errors(self) -> dict[Figure, Array]:
