@@ -23,9 +23,16 @@ class Work:
     async def pause(self, seconds):
         self.pauses.append(seconds)
 
+    async def fail(self):
+        raise self.faults.pop(0)
+
     async def reconcile(self, owner):
         if self.faults:
-            raise self.faults.pop(0)
+            try:
+                async with asyncio.TaskGroup() as tasks:  # as a run does
+                    tasks.create_task(self.fail())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
         self.story.append(f"start {current_job.get()}")
         try:
             await asyncio.Future()
@@ -40,7 +47,7 @@ class Work:
 
 
 async def settle():
-    for _ in range(20):
+    for _ in range(200):
         await asyncio.sleep(0)
 
 

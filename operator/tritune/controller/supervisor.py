@@ -81,7 +81,8 @@ class Supervisor:
         while True:
             began = time.monotonic()
             try:
-                return await self._work.reconcile(owner)
+                # In a task of its own: before Python 3.13, a TaskGroup that fails leaves its task marked as cancelling.
+                return await asyncio.create_task(self._work.reconcile(owner))
             except JobGone:
                 return None
             except Exception as error:

@@ -81,12 +81,12 @@ def require_present(pod: Json | None, role: Role) -> Json:
         raise Interrupted(f"{role.title} was deleted.")
     status = pod["status"]
     if (disruption := _condition(pod, "DisruptionTarget")).get("status") == "True":
-        raise Interrupted(f"{role.title} was taken away ({disruption.get('reason')}): {disruption.get('message')}")
+        raise Interrupted(_stopped(role, disruption))
     if "deletionTimestamp" in pod["metadata"]:
         raise Interrupted(f"{role.title} was deleted.")
     # The kubelet gives a pod a reason only when it evicts it, refuses it, or ends it at its deadline.
     if status.get("phase") == "Failed" and status.get("reason"):
-        raise Interrupted(f"{role.title} was stopped ({status['reason']}): {status.get('message')}")
+        raise Interrupted(_stopped(role, status))
     if (termination(pod) or {}).get("reason") == "ContainerStatusUnknown":
         raise Interrupted(f"{role.title} was lost by its node.")
     return pod
@@ -152,6 +152,10 @@ def obstacle_in_refusal(words: str, role: Role) -> Note:
         role.field,
     )
     raise Failure(Reason.POD_REJECTED, f"{role.title} was refused: {words.rstrip('.')}. Change {field}.")
+
+
+def _stopped(role: Role, cause: Json) -> str:
+    return f"{role.title} was stopped ({cause.get('reason')}): {cause.get('message', '').rstrip('. ')}."
 
 
 def _condition(pod: Json, kind: str) -> Json:
