@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tritune.api.job import child_name, describe
-from tritune.api.metrics import Metric, parse_bound, show
+from tritune.api.metrics import Metric, parse_bound, show, to_figures
 from tritune.api.spec import Spec
 
 MINIMAL = {"repository": {"path": "models"}, "models": [{"name": "m"}]}
@@ -32,6 +32,11 @@ def model(**fields):
 )
 def test_a_bound_is_read_in_the_unit_of_its_figure(metric, bound, value):
     assert parse_bound(Metric(metric), bound) == pytest.approx(value, rel=1e-6)
+
+
+def test_figures_are_rounded_without_losing_a_small_one():
+    readings = {Metric.THROUGHPUT: 0.0412345, Metric.LATENCY_P99: 24251.23456}
+    assert to_figures(readings) == {"throughput": 0.04123, "latencyP99Ms": 24251.235}
 
 
 @given(st.sampled_from(Metric), st.floats(0.001, 1e9))

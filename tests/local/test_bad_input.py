@@ -45,6 +45,7 @@ def test_a_mistake_ends_the_job_before_any_search_with_its_cause(project, files,
     assert (ended.code, ended.status["phase"], ended.status["reason"]) == (1, "Failed", reason), ended.stderr
     assert [words for words in said if words not in ended.status["message"]] == [], ended.status["message"]
     assert project.measurements() == []
+    assert {trial["status"]["phase"] for trial in project.trials()} <= {"Failed"}
 
 
 def test_a_base_config_replaces_one_that_will_not_load(project):

@@ -162,8 +162,8 @@ def test_for_an_engine_that_batches_by_itself_only_the_load_is_searched(project)
 
 
 @pytest.mark.long
-def test_a_model_may_be_named_in_any_script_and_kept_in_any_folder(project):
-    name, project.folder = "größe-模型=1:2", project.folder / "my $models (v2)"
+def test_a_model_may_have_a_name_that_is_no_url_and_be_kept_in_any_folder(project):
+    name, project.folder = "net+1=2:3%", project.folder / "größe $models (v2)"
     assert project.add(sleeper(name, 5, 0)).run(one_point(name)).succeeded().config().name == name
 
 

@@ -91,9 +91,14 @@ def status_key(metric: Metric) -> str:
     return metric.value + METRICS[metric].unit.key_ending
 
 
+def rounded(value: float) -> float:
+    """To three decimals, but never to under four digits: a slow model serves 0.0412 a second."""
+    return round(value, 3) if abs(value) >= 1 else float(f"{value:.4g}")
+
+
 def to_figures(readings: Readings) -> dict[str, float]:
     """Readings as a resource holds them: by status key, and rounded."""
-    return {status_key(metric): round(readings[metric], 3) for metric in Metric if metric in readings}
+    return {status_key(metric): rounded(readings[metric]) for metric in Metric if metric in readings}
 
 
 def to_readings(figures: Mapping[str, float]) -> dict[Metric, float]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from tritune.api.job import child_name, digest
 from tritune.api.metrics import Metric, to_readings
 from tritune.api.part import Metadata
-from tritune.api.reasons import Reason
+from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts, Traffic
 from tritune.api.trial import Config, Measurement, ProfileTrial, PrunedLoads, TrialSpec, TrialStatus
 from tritune.search.problem import Candidate, Point
@@ -53,6 +53,12 @@ class Ledger:
         await self._save(
             candidate, measurements=measurements, server=server or status.server, **self._summary(measurements)
         )
+
+    async def abandon(self, candidate: Candidate, failure: Failure) -> None:
+        """The run failed during this candidate's step, which says nothing of the candidate."""
+        measurements = self._status(candidate).measurements
+        failed = {"phase": "Failed", "attempts": 0, "reason": failure.reason, "message": failure.message}
+        await self._save(candidate, **(self._summary(measurements) if measurements else failed))
 
     async def close(self, pruned: Iterable[Pruned]) -> None:
         """Records what was planned and not measured, and ranks reused trials under this run's goal."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tritune.api import status
-from tritune.api.metrics import Metric, to_figures
+from tritune.api.metrics import Metric, rounded, to_figures
 from tritune.api.reasons import Failure
 from tritune.api.status import ConfigResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
 from tritune.search.ranking import meets_constraints
@@ -35,7 +35,7 @@ def of_verdict(verdict: Verdict, best: Estimate, subject: Subject, ledger: Ledge
     for result in _results(best, subject, ledger, with_configs=published):
         intervals = (result.intervals or Intervals()).model_copy(update={"gain": _interval(verdict.gain_interval)})
         said = {"outcome": verdict.outcome, "reason": verdict.outcome.value, "message": verdict.message}
-        gain = None if verdict.gain is None else round(verdict.gain, 3)
+        gain = None if verdict.gain is None else rounded(verdict.gain)
         winners.append(result.model_copy(update={**said, "gain": gain, "intervals": intervals}))
     baseline = _results(verdict.baseline, subject, ledger, with_configs=True) if verdict.baseline else ()
     return Findings(tuple(winners), tuple(baseline))
@@ -88,4 +88,4 @@ def _results(estimate: Estimate, subject: Subject, ledger: Ledger, *, with_confi
 
 
 def _interval(ends: tuple[float, float] | None) -> Interval | None:
-    return Interval(low=round(ends[0], 3), high=round(ends[1], 3)) if ends else None
+    return Interval(low=rounded(ends[0]), high=rounded(ends[1])) if ends else None

@@ -164,8 +164,11 @@ class Tuner:
             await ledger.record(
                 candidate, entry(time=now(), models=load, failure=note, failure_scope=failure.scope), None
             )
-        except (Interrupted, Failure):
+        except Interrupted:
             await ledger.set_attempts(candidate, attempts)
+            raise
+        except Failure as failure:
+            await ledger.abandon(candidate, failure)
             raise
         else:
             facts = (await self._bench.hold()).facts

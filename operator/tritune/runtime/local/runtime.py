@@ -42,7 +42,7 @@ class LocalRuntime:
         )
         self._rendered: dict[InputPlan, Path] = {}
         self._repository = spec.repository.uri or str(folders.repository)
-        # The Python backend hands a model's path to a shell, unquoted.
+        # The Python backend hands a model's path to a shell, unquoted, and reads it as ASCII.
         if folders.repository and shlex.quote(self._repository) != self._repository:
             (link := scratch / "repository").symlink_to(folders.repository)
             self._repository = str(link)
