@@ -18,7 +18,7 @@ RUN --mount=type=bind,from=build,source=/tools,target=/tools \
     useradd --uid 65532 --no-log-init --no-create-home --shell /usr/sbin/nologin tritune \
     && python -m venv --without-pip /opt/tritune \
     && /tools/bin/uv pip install --python /opt/tritune --no-cache --no-deps --require-hashes -r /usr/src/requirements.txt \
-    && find /opt/tritune/lib/*/site-packages/numpy /opt/tritune/lib/*/site-packages/scipy -name tests -prune -exec rm -r {} + \
+    && find /opt/tritune/lib/*/site-packages/numpy -name tests -prune -exec rm -r {} + \
     && python -m compileall -q -j 0 /opt/tritune/lib
 
 # The README is left out of the context, so that editing it rebuilds nothing.

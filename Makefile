@@ -1,7 +1,7 @@
 EXAMPLE ?= demo
 VENV := .venv/bin
 
-.PHONY: help demo test test-all lint crds image cluster-up cluster-down venv
+.PHONY: help demo test test-all chaos lint crds image cluster-up cluster-down venv
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -14,6 +14,9 @@ test: ## Run every test tier, leaving out the long tests
 
 test-all: ## Run every test
 	@hack/test.sh
+
+chaos: cluster-up ## Inject random faults into running jobs; SEED=N for another order
+	$(VENV)/python -m benchmarks.cluster.chaos $(SEED)
 
 lint: venv ## Check style, types, layers and the chart
 	@hack/programs.sh client

@@ -3,7 +3,6 @@
 import asyncio
 import csv
 import json
-import secrets
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from benchmarks.cluster_overhead import kubectl
+from benchmarks.cluster.access import kubectl, scratch_namespace
 from benchmarks.live.case import ROOT, Answer, Case
 from benchmarks.live.triton import serving
 from tritune.api.status import Status
@@ -37,19 +36,16 @@ def tritune_locally(case: Case) -> Answer:
 
 def tritune_on_the_cluster(case: Case) -> Answer:
     """Timed from creating the job. Its model is on a volume by then."""
-    namespace, job = f"live-{secrets.token_hex(3)}", f"profilejob/{case.job.metadata.name}"
+    job = f"profilejob/{case.job.metadata.name}"
     source = {"persistentVolumeClaim": {"claimName": "models"}}
     manifest = _manifest(case, repository=source, server={"resources": {"limits": {"nvidia.com/gpu": 0}}})
-    kubectl(namespace, "create", "namespace", namespace)
-    try:
+    with scratch_namespace("live") as namespace:
         subprocess.run([ROOT / "hack/volume.sh", namespace, "models", case.repository], check=True)
         began = time.monotonic()
         kubectl(namespace, "create", "--filename=-", given=manifest)
         kubectl(namespace, "wait", "--for=condition=Finished", job, "--timeout=20m")
         seconds = time.monotonic() - began
         return _answer("tritune on the cluster", kubectl(namespace, "get", job, "--output=json"), seconds)
-    finally:
-        kubectl(namespace, "delete", "namespace", namespace)
 
 
 async def model_analyzer(case: Case) -> Answer:

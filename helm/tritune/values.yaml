@@ -14,6 +14,24 @@ crds:
   # They are upgraded with the release and kept when it is uninstalled. Turn this off for a second release.
   install: true
 
+# Asks of whoever creates or edits a ProfileJob the right to create pods in its namespace. Needs Kubernetes 1.30.
+admissionPolicy:
+  enabled: true
+
+# ClusterRoles for users: RELEASE-NAMESPACE-view and -edit.
+userRoles:
+  enabled: true
+  # Adds them to the cluster's own view, edit and admin roles.
+  aggregate: true
+
+# Lets only tritune's own pods reach the servers and the bundled Prometheus.
+networkPolicy:
+  enabled: false
+  # Those that have ProfileJobs, besides watchNamespaces.
+  namespaces: []
+  # Peers, as in a policy's `from`, that may scrape the servers and the operator.
+  scrapers: []
+
 # What a ProfileJob gets when it does not say.
 defaults:
   serverImage: nvcr.io/nvidia/tritonserver:25.08-py3
@@ -41,7 +59,7 @@ prometheus:
   # Secrets in the release's namespace, with a bearer token and a CA certificate for `url`.
   tokenSecret: {name: "", key: token}
   caSecret: {name: "", key: ca.crt}
-  # Has Prometheus Operator scrape the Triton pods.
+  # Has Prometheus Operator scrape the Triton pods and the operator.
   podMonitor:
     enabled: false
     # Whatever your Prometheus selects monitors by, such as `release: kube-prometheus-stack`.

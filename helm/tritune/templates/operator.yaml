@@ -46,8 +46,10 @@ spec:
             failureThreshold: 120
           livenessProbe:
             httpGet: {path: /healthz, port: http}
+            periodSeconds: 5
             timeoutSeconds: 5
-            failureThreshold: 6
+            failureThreshold: 9
+            terminationGracePeriodSeconds: 2
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2

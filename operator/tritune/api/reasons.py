@@ -33,6 +33,7 @@ class Reason(StrEnum):
     CONFIG_MAP_CONFLICT = "ConfigMapConflict"
     METRIC_UNAVAILABLE = "MetricUnavailable"
     UNSUPPORTED_VERSION = "UnsupportedVersion"
+    TOO_LARGE = "TooLarge"
     INTERNAL_ERROR = "InternalError"
     # The server and the model
     MODEL_NOT_FOUND = "ModelNotFound"

@@ -130,6 +130,9 @@ class Spec(Part):
     """Any string. Change it when the model's files have changed, so that no earlier measurement is reused."""
     suspend: bool = False
     """Frees the GPU and pauses the run. Nothing that was measured is lost."""
+    trial_ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
+    """On a cluster, deletes the trials this long after the run ends. The job, its status and its ConfigMap stay.
+    Default: they are kept."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

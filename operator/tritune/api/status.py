@@ -192,6 +192,8 @@ class Run(Part):
     """When it began."""
     completion_time: datetime | None = None
     """When it ended."""
+    trials_dropped: bool | None = None
+    """Whether its trials have been deleted, as trialTtlSecondsAfterFinished asks."""
 
 
 class Status(Part):

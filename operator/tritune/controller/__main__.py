@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from kubernetes.aio import config
@@ -12,45 +14,54 @@ from kubernetes.aio.client import ApiClient, Configuration
 from pydantic import ValidationError
 
 from tritune.api.job import describe
-from tritune.controller import logs, probes
-from tritune.controller.lease import Lease, LeaseLost
+from tritune.controller import logs, metrics, probes
+from tritune.controller.janitor import Janitor
+from tritune.controller.lease import GIVE_UP_SECONDS, Lease
 from tritune.controller.reconciler import Reconciler
 from tritune.controller.settings import Settings
 from tritune.controller.supervisor import Supervisor
 from tritune.controller.watches import watch
 from tritune.runtime.kubernetes.client import Client
 
+# Each running search may be in a query or a step. Python's default would let six slow ones hold up all others.
+THREADS = 256
+
 logger = logging.getLogger("tritune.controller")
 
 
 async def operate(settings: Settings, pod_name: str, pod_namespace: str) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+    async with ApiClient(_in_cluster()) as api:
+        lease = Lease(Client(api), pod_namespace, settings.lease_name, pod_name, _die)
+        await lease.check_access()
+        client = Client(api, before_write=lease.require_held)
+        reconciler = Reconciler(client, settings, lease)
+        supervisor = Supervisor(reconciler)
+        janitor = Janitor(client, settings.namespaces, supervisor.ensure)
+        metrics.count_jobs_with(janitor.count)
+        async with probes.serving(janitor.is_moving):
+            rounds = asyncio.create_task(janitor.run())
+            try:
+                await watch(settings.namespaces, supervisor, reconciler, janitor)
+            finally:
+                rounds.cancel()
+                await lease.close()
+
+
+def _in_cluster() -> Configuration:
     # Every waiting pod holds a watch, so a limit on connections would starve the lease.
     configuration = Configuration(connection_pool_maxsize=0)
-    config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
-    async with ApiClient(configuration) as api:
-        client = Client(api)
-        lease = Lease(client, pod_namespace, settings.lease_name, pod_name)
-        # Ready without the lease, or a rolling update would wait for ever.
-        async with probes.serving(lambda: lease.reached):
-            # Process 1 ignores a signal that it has no handler for. kopf replaces this one.
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-            await lease.acquire()
-            keeping = asyncio.create_task(_keep_or_die(lease))
-            reconciler = Reconciler(client, settings)
-            try:
-                await watch(settings.namespaces, Supervisor(reconciler), reconciler)
-            finally:
-                keeping.cancel()
-                await lease.release()
+    # Before each request. The client's own refresh keeps a revoked token for a minute, which outlasts the lease.
+    log_in = partial(config.load_incluster_config, try_refresh_token=False)
+    log_in(configuration)
+    configuration.refresh_api_key_hook = log_in  # type: ignore[assignment]
+    return configuration
 
 
-async def _keep_or_die(lease: Lease) -> None:
-    try:
-        await lease.keep()
-    except Exception as error:
-        logger.critical("Stopping: %s", error, exc_info=not isinstance(error, LeaseLost))
-        # No clean-up: the pods may be another operator's by now.
-        os._exit(1)
+def _die() -> None:
+    logger.critical("Stopping: the lease could not be renewed for %s s", GIVE_UP_SECONDS)
+    # No clean-up: the pods may be another operator's by now.
+    os._exit(1)
 
 
 def main() -> None:
@@ -61,6 +72,8 @@ def main() -> None:
     except ValidationError as error:
         sys.exit(f"{sys.argv[1]}: {describe(error)}")
     logs.configure()
+    # Process 1 ignores a signal that it has no handler for. kopf replaces this one.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     asyncio.run(operate(settings, os.environ["POD_NAME"], os.environ["POD_NAMESPACE"]))
 
 

@@ -1,79 +1,110 @@
-"""The Lease that makes one operator the only writer, also while an upgrade runs two."""
+"""The Lease that makes one operator the only writer, also while an upgrade runs two.
+
+It is held only while there is work, so that an idle operator writes nothing.
+"""
 
 import asyncio
 import logging
+import math
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
 
 DURATION_SECONDS = 30
-RENEW_SECONDS = 5
+RENEW_SECONDS = 3
+REQUEST_SECONDS = 5
 # The holder stops well before another may start.
-GIVE_UP_SECONDS = 20
+GIVE_UP_SECONDS = 22
 
 logger = logging.getLogger(__name__)
 
 
-class LeaseLost(Exception):
-    pass
-
-
 class Lease:
-    def __init__(self, client: Client, namespace: str, name: str, holder: str) -> None:
-        self._client, self._name, self._holder = client, name, holder
+    def __init__(self, client: Client, namespace: str, name: str, holder: str, lost: Callable[[], None]) -> None:
+        """`lost` must end the process."""
+        self._client, self._name, self._holder, self._lost = client, name, holder, lost
         self._collection = path_of("leases", namespace)
         self._path = f"{self._collection}/{name}"
         self._seen: tuple[str, float] = ("", 0)
-        self.reached = False
-        """Whether the API server has answered yet."""
+        self._valid_until = -math.inf
+        self._users = 0
+        self._keeper: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()
 
-    async def acquire(self) -> None:
-        while not await self._claim():
-            await asyncio.sleep(1)
-        logger.info("%s holds the lease", self._holder)
+    async def check_access(self) -> None:
+        """Raises Refused or Unavailable."""
+        await self._client.get(self._path)
 
-    async def keep(self) -> None:
-        """Renew it for ever. Raises LeaseLost."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(GIVE_UP_SECONDS) as limit:
-                while True:
-                    await asyncio.sleep(RENEW_SECONDS)
-                    asked = asyncio.get_running_loop().time()
-                    if await self._claim():
-                        limit.reschedule(asked + GIVE_UP_SECONDS)
-        raise LeaseLost(f"the lease could not be renewed for {GIVE_UP_SECONDS} s")
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Waits for as long as another operator has work."""
+        async with self._turn:
+            if self._keeper is None:
+                while not await self._claim():
+                    await asyncio.sleep(1)
+                logger.info("%s holds the lease", self._holder)
+                self._keeper = asyncio.create_task(self._keep())
+            self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
 
-    async def release(self) -> None:
+    def require_held(self) -> None:
+        """Asked before each write too, since a process that was frozen wakes in any of its tasks."""
+        if time.monotonic() > self._valid_until:
+            self._lost()
+
+    async def close(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+            await self._release()
+
+    async def _keep(self) -> None:
+        while True:
+            await asyncio.sleep(RENEW_SECONDS)
+            async with self._turn:
+                if not self._users:
+                    await self._release()
+                    self._keeper = None
+                    return
+            self.require_held()
+            await self._claim()
+
+    async def _release(self) -> None:
         """So that the next operator need not wait for it to run out."""
+        self._valid_until = -math.inf
         with suppress(Refused, Unavailable, TimeoutError):
-            async with asyncio.timeout(RENEW_SECONDS):
+            async with asyncio.timeout(REQUEST_SECONDS):
                 lease = await self._client.send("GET", self._path)
                 if lease["spec"].get("holderIdentity") == self._holder:
                     await self._client.send("PUT", self._path, lease | {"spec": {}})
 
     async def _claim(self) -> bool:
+        asked = time.monotonic()
         spec = {
             "holderIdentity": self._holder,
             "leaseDurationSeconds": DURATION_SECONDS,
             "renewTime": datetime.now(UTC).isoformat(timespec="microseconds"),
         }
         try:
-            async with asyncio.timeout(RENEW_SECONDS):
+            async with asyncio.timeout(REQUEST_SECONDS):
                 lease = await self._client.get(self._path)
-                self.reached = True
                 if lease is None:
-                    body = {"metadata": {"name": self._name}, "spec": spec}
-                    return bool(await self._client.create(self._collection, body))
-                if not self._is_open(lease):
+                    await self._client.send("POST", self._collection, {"metadata": {"name": self._name}, "spec": spec})
+                elif self._is_open(lease):
+                    # It carries the version that was read, so of two rivals one is refused.
+                    await self._client.send("PUT", self._path, lease | {"spec": spec})
+                else:
                     return False
-                # It carries the version that was read, so of two rivals one is refused.
-                await self._client.send("PUT", self._path, lease | {"spec": spec})
-                return True
-        except (Refused, Unavailable, TimeoutError) as error:
+        except Exception as error:  # whatever it was, the keeper must live to see the lease run out
             logger.warning("The lease could not be claimed: %r", error)
             return False
+        self._valid_until = asked + GIVE_UP_SECONDS
+        return True
 
     def _is_open(self, lease: Json) -> bool:
         """It runs out by our own clock, since the holder's may differ."""

@@ -1,9 +1,11 @@
-"""Log lines that name the job whose task wrote them."""
+"""Logs as JSON lines, each with the job whose task wrote it."""
 
 import logging
 from contextvars import ContextVar
 
-current_job: ContextVar[str] = ContextVar("current_job", default="-")
+from pythonjsonlogger.json import JsonFormatter
+
+current_job: ContextVar[str | None] = ContextVar("current_job", default=None)
 
 
 def _name_the_job(record: logging.LogRecord) -> bool:
@@ -14,6 +16,10 @@ def _name_the_job(record: logging.LogRecord) -> bool:
 def configure() -> None:
     handler = logging.StreamHandler()
     handler.addFilter(_name_the_job)
-    logging.basicConfig(format="%(asctime)s %(levelname)s job=%(job)s %(message)s", handlers=[handler])
+    handler.setFormatter(
+        JsonFormatter(["levelname", "job", "message"], rename_fields={"levelname": "level"}, timestamp="time")
+    )
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
     # Not kopf's, which has a line for every event.
     logging.getLogger("tritune").setLevel(logging.INFO)

@@ -1,48 +1,85 @@
 """Bringing one job from whatever state it is in to the one that its spec asks for."""
 
+import logging
+import time
+
 from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob, describe
 from tritune.api.reasons import Reason, shorten
 from tritune.api.status import Phase, Status
+from tritune.controller.lease import Lease
+from tritune.controller.metrics import MeteredStore
 from tritune.controller.settings import Settings
+from tritune.controller.standing import has_published, is_settled, trials_expire_at
 from tritune.runtime.kubernetes import children
 from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, Json
+from tritune.runtime.kubernetes.client import Client, Json, Refused
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.site import Site
 from tritune.runtime.kubernetes.store import KubernetesStore
 from tritune.tuning.run import run_job
 from tritune.tuning.status import is_finished, published_configs, run_for, with_state
 
-_AT_REST = [phase for phase in Phase if phase.finished or phase is Phase.SUSPENDED]
-
-
-def is_settled(job: Json) -> bool:
-    """Whether there is nothing to do. Such a status is only written once the job has no pods."""
-    status = job.get("status", {})
-    return status.get("observedGeneration") == job["metadata"]["generation"] and status.get("phase") in _AT_REST
+logger = logging.getLogger(__name__)
 
 
 class Reconciler:
-    def __init__(self, client: Client, settings: Settings) -> None:
-        self._client, self._settings = client, settings
+    """Each public method raises JobGone."""
+
+    def __init__(self, client: Client, settings: Settings, lease: Lease) -> None:
+        self._client, self._settings, self._lease = client, settings, lease
 
     async def reconcile(self, owner: Owner) -> None:
-        """Returns when the job is settled. Raises JobGone."""
+        """Returns when the job is settled."""
+        await self.republish(owner)
         store = KubernetesStore(self._client, owner)
-        body = await store.job()
-        if is_settled(body):
+        if is_settled(body := await store.job()) and trials_expire_at(body) > time.time():
             return
+        async with self._lease.held():
+            # Read again, since the last holder may have moved it on.
+            if not is_settled(body := await store.job()):
+                await self._settle(owner, body)
+            elif trials_expire_at(body) <= time.time():
+                await store.drop_trials()
+                await store.save_status(_with_run(_status(body), trials_dropped=True))
+
+    async def report_fault(self, owner: Owner, error: Exception, *, final: bool) -> None:
+        """Show in the status what keeps breaking the job's task. A result that stands is left alone."""
+        async with self._lease.held():
+            body = await KubernetesStore(self._client, owner).job()
+            if is_settled(body):
+                return
+            words = f"{type(error).__name__}: {error}"
+            if final:
+                await children.remove(self._client, owner, owner.selector)
+                message = f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
+            else:
+                message = f"The operator is trying again. {words}"
+            phase = Phase.FAILED if final else Phase.PENDING
+            await self._declare(owner, body, _status(body), phase, Reason.INTERNAL_ERROR, message)
+
+    async def republish(self, owner: Owner) -> None:
+        """Rebuild the job's ConfigMap from its status, if it is gone."""
+        store = KubernetesStore(self._client, owner)
+        if has_published(await store.job()) and not await store.has_config_map():
+            async with self._lease.held():
+                try:
+                    await store.restore(published_configs(_status(await store.job())))
+                except Refused as refusal:
+                    logger.warning("The ConfigMap could not be rebuilt: %s", refusal)
+
+    async def _settle(self, owner: Owner, body: Json) -> None:
         # Never adopted: a stray load would halve the throughput that is measured, and still succeed.
         await children.remove(self._client, owner, owner.selector)
         status = _status(body)
+        store = MeteredStore(self._client, owner, status)
         try:
             job = ProfileJob.model_validate(body | {"status": status})
         except ValidationError as error:
             # This spec is no run's, so going back to the last valid one must start a new run too.
-            status = status.model_copy(update={"run": status.run and status.run.model_copy(update={"spec_hash": ""})})
-            await _declare(store, body, status, Phase.FAILED, Reason.INVALID_SPEC, describe(error))
+            status = _with_run(status, spec_hash="")
+            await self._declare(owner, body, status, Phase.FAILED, Reason.INVALID_SPEC, describe(error))
             return
         run = run_for(job, self._settings.defaults)
         if status.phase and status.phase.finished and is_finished(job, run):
@@ -53,7 +90,7 @@ class Reconciler:
             )
         elif job.spec.suspend:
             message = "The run is paused and holds no pod. Set spec.suspend to false to go on."
-            await _declare(store, body, status, Phase.SUSPENDED, Reason.SUSPENDED, message)
+            await self._declare(owner, body, status, Phase.SUSPENDED, Reason.SUSPENDED, message)
         else:
             settings = self._settings
             defaults = run.defaults or settings.defaults
@@ -61,23 +98,13 @@ class Reconciler:
             runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection())
             await run_job(job, runtime, store, run=run)
 
-    async def report_fault(self, owner: Owner, error: Exception, *, final: bool) -> None:
-        """Show in the status what keeps breaking the job's task."""
-        store = KubernetesStore(self._client, owner)
-        body = await store.job()
-        words = f"{type(error).__name__}: {error}"
-        if final:
-            await children.remove(self._client, owner, owner.selector)
-            message = f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
-        else:
-            message = f"The operator is trying again. {words}"
-        phase = Phase.FAILED if final else Phase.PENDING
-        await _declare(store, body, _status(body), phase, Reason.INTERNAL_ERROR, message)
-
-    async def republish(self, owner: Owner) -> None:
-        """Rebuild the job's ConfigMap from its status."""
-        store = KubernetesStore(self._client, owner)
-        await store.publish(published_configs(_status(await store.job())))
+    async def _declare(
+        self, owner: Owner, job: Json, status: Status, phase: Phase, reason: Reason, message: str
+    ) -> None:
+        store = MeteredStore(self._client, owner, _status(job))
+        generation, message = job["metadata"]["generation"], shorten(message)
+        await store.save_status(with_state(status, generation=generation, phase=phase, reason=reason, message=message))
+        await store.announce(reason, message, warning=phase is not Phase.SUSPENDED)
 
 
 def _status(job: Json) -> Status:
@@ -88,9 +115,5 @@ def _status(job: Json) -> Status:
         return Status()
 
 
-async def _declare(
-    store: KubernetesStore, job: Json, status: Status, phase: Phase, reason: Reason, message: str
-) -> None:
-    generation, message = job["metadata"]["generation"], shorten(message)
-    await store.save_status(with_state(status, generation=generation, phase=phase, reason=reason, message=message))
-    await store.announce(reason, message, warning=phase is not Phase.SUSPENDED)
+def _with_run(status: Status, **changes: object) -> Status:
+    return status.model_copy(update={"run": status.run and status.run.model_copy(update=changes)})

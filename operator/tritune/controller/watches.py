@@ -7,16 +7,18 @@ from typing import Any
 import kopf
 
 from tritune.api import GROUP, VERSION
-from tritune.api.reasons import Failure
-from tritune.controller.reconciler import Reconciler, is_settled
+from tritune.controller.janitor import Janitor
+from tritune.controller.reconciler import Reconciler
+from tritune.controller.standing import is_settled
 from tritune.controller.supervisor import Supervisor
-from tritune.runtime.kubernetes.children import COMPONENT, MANAGED_BY, Owner
-from tritune.runtime.kubernetes.store import RESULT, JobGone
+from tritune.runtime.kubernetes.children import RESULTS, Owner
+from tritune.runtime.kubernetes.store import JobGone
+from tritune.runtime.kubernetes.client import PAGE_SIZE
 
 CLEAN_UP_SECONDS = 10
 
 
-async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: Reconciler) -> None:
+async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: Reconciler, janitor: Janitor) -> None:
     """Returns on SIGTERM or SIGINT, once the jobs' tasks have stopped."""
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_with_service_account)
@@ -25,15 +27,18 @@ async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: R
     async def job_changed(event: Any, **_: Any) -> None:
         job = event["object"]
         if event["type"] == "DELETED" or "deletionTimestamp" in job["metadata"]:
+            janitor.forget(Owner.of(job))
             supervisor.cancel(Owner.of(job))
-        elif not is_settled(job):
+            return
+        janitor.note(job, listed=event["type"] is None)
+        if not is_settled(job):
             supervisor.ensure(Owner.of(job), job["metadata"]["generation"])
 
     @kopf.on.event("v1", "configmaps", registry=registry)
     async def result_changed(event: Any, **_: Any) -> None:
         metadata = event["object"]["metadata"]
         for reference in metadata.get("ownerReferences", ()) if event["type"] == "DELETED" else ():
-            with suppress(JobGone, Failure):
+            with suppress(JobGone):
                 await reconciler.republish(Owner(metadata["namespace"], reference["name"], reference["uid"]))
 
     @kopf.on.cleanup(registry=registry)
@@ -46,7 +51,8 @@ async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: R
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 310
     settings.watching.connect_timeout = 30
-    settings.watching.label_selectors["v1", "configmaps"] = f"{MANAGED_BY}=tritune,{COMPONENT}={RESULT}"
+    settings.watching.label_selectors["v1", "configmaps"] = RESULTS
+    settings.watching.chunk_size = PAGE_SIZE
     await kopf.operator(
         registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
     )

@@ -41,23 +41,23 @@ _PROGRESS = re.compile(
     r"Latency limit|Concurrency limit|Sending |Pass \[)"
 )
 
-_HIDDEN = "[hidden]"
+HIDDEN = "[hidden]"
 _CREDENTIALS = (
-    (re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)", re.S), _HIDDEN),
-    (re.compile(r"(restricted-(?:api|protocol)(?:[= ]|' ?))\S{0,300}=\S+"), rf"\1{_HIDDEN}"),
-    (re.compile(r"(://)[^/\s:@]{0,256}:[^\s@]{1,256}@"), rf"\1{_HIDDEN}@"),
-    (re.compile(r"\b(Bearer|Basic|SharedKey) [\w.~+/=:-]{8,}"), rf"\1 {_HIDDEN}"),
+    (re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)", re.S), HIDDEN),
+    (re.compile(r"(restricted-(?:api|protocol)(?:[= ]|' ?))\S{0,300}=\S+"), rf"\1{HIDDEN}"),
+    (re.compile(r"(://)[^/\s:@]{0,256}:[^\s@]{1,256}@"), rf"\1{HIDDEN}@"),
+    (re.compile(r"\b(Bearer|Basic|SharedKey) [\w.~+/=:-]{8,}"), rf"\1 {HIDDEN}"),
     (
         re.compile(
             r"((?:secret|passw(?:or)?d|token|signature|credential|\bsig|(?:[a-z][_-]|access|account|api)key(?:_?id)?)"
             r"""(?:\\?["'])? ?[=:] ?(?:\\?["'])?)(?:(?<=["'])[^\n"'\\]+|[^\s"'&;,\\]+)""",
             re.I,
         ),
-        rf"\1{_HIDDEN}",
+        rf"\1{HIDDEN}",
     ),
     (
         re.compile(r"(?<![\w-])(?:(?:AKIA|ASIA)[A-Z0-9]{16}|hf_\w{30,}|nvapi-[\w-]{20,}|eyJ[\w-]{10,}\.[\w.-]{10,})"),
-        _HIDDEN,
+        HIDDEN,
     ),
 )
 
@@ -90,6 +90,12 @@ def core(line: str) -> str:
     return _LOAD_PREFIX.sub("", line)
 
 
+def without_credentials(text: str) -> str:
+    for pattern, replacement in _CREDENTIALS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
 def _complaints(text: str) -> Iterator[tuple[str, bool]]:
     """Each line, and whether it is known to be an error."""
     for line in _folded(text).split("\n"):
@@ -118,10 +124,7 @@ def _readable(text: str) -> str:
     if len(text) > _READ_LENGTH:
         # From a line's start, so that no credential loses the name that marks it.
         text = text[-_READ_LENGTH:].partition("\n")[2] or text[:_READ_LENGTH]
-    text = _CONTROL.sub("", text)
-    for pattern, replacement in _CREDENTIALS:
-        text = pattern.sub(replacement, text)
-    return text
+    return without_credentials(_CONTROL.sub("", text))
 
 
 def _distinct(lines: Iterable[str]) -> list[str]:

@@ -6,15 +6,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from tritune.api.pods import Server as ServerSpec
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
+from tritune.api.spec import Spec
 from tritune.triton import config as configs
 from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import Control, ControlError
 from tritune.triton.diagnosis import diagnose, is_hopeless
 from tritune.tuning.budget import Meter
+from tritune.tuning.discretion import Discretion, printable
 from tritune.tuning.runtime import Ending, Runtime, Server, ServerEnded, ServerRequest
 
 Scope = Literal["Config", "Load"]
@@ -52,14 +53,15 @@ class Bench:
     def __init__(
         self,
         runtime: Runtime,
-        spec: ServerSpec,
+        spec: Spec,
         meter: Meter,
         *,
         wait: Callable[[Note | None], Awaitable[None]],
         warn: Callable[[Iterable[Note]], Awaitable[None]],
     ) -> None:
-        self.timeout = spec.load_timeout_seconds
-        self._runtime, self._spec, self._meter = runtime, spec, meter
+        self.timeout = spec.server.load_timeout_seconds
+        self._runtime, self._spec, self._meter = runtime, spec.server, meter
+        self._discreet = Discretion(spec)
         self._wait, self._warn = wait, warn
         self._lacking: set[str] = set()
         self._gpu_product: str | None = None
@@ -79,7 +81,7 @@ class Bench:
             async with self.blaming(Reason.SERVER_CRASHED, "Starting Triton"):
                 version = await self._held.control.version()
             server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
-            self._held.facts = server.facts.model_copy(update={"triton_version": version})
+            self._held.facts = server.facts.model_copy(update={"triton_version": version, "args": printable(server.facts.args or ())})
             self._keep_to_one_gpu_product(server.facts)
             await self._warn(server.warnings)
         return self._held
@@ -133,7 +135,7 @@ class Bench:
         held = await self.hold()
         ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
         log = _since(held.log_before, await held.server.log())
-        return CandidateFailure(_diagnose(error, log, fallback, ending), scope)
+        return CandidateFailure(_diagnose(self._discreet.hide(error), self._discreet.hide(log), fallback, ending), scope)
 
     async def timed_out(self, doing: str, seconds: float, scope: Scope) -> CandidateFailure:
         advice = " If it needs longer, raise spec.server.loadTimeoutSeconds." if scope == "Config" else ""
@@ -158,7 +160,7 @@ class Bench:
             except ServerEnded as ended:
                 flag = server_flags.unknown_flag(ended.log)
                 if flag is None:
-                    raise _diagnose("", ended.log, Reason.SERVER_CRASHED, ended.ending) from ended
+                    raise _diagnose("", self._discreet.hide(ended.log), Reason.SERVER_CRASHED, ended.ending) from ended
                 if flag not in server_flags.OPTIONAL or flag in self._lacking:
                     fix = "Remove it from spec.server.args, or use a release that has it in spec.server.image."
                     raise Failure(Reason.UNSUPPORTED_VERSION, f"This Triton has no flag {flag}. {fix}") from ended

@@ -27,6 +27,11 @@ class Ledger:
         settings = [entry.model_dump(mode="json", exclude_defaults=True) for entry in candidate]
         return child_name(self._job, digest([self._subject.basis, settings])[:10])
 
+    async def forget_deleted(self) -> None:
+        """Deleting a trial asks for it to be measured again."""
+        names = await self._store.trial_names()
+        self._trials = {key: trial for key, trial in self._trials.items() if trial.metadata.name in names}
+
     def history(self) -> list[Observation]:
         usable = [(candidate, entry) for candidate, entry in self._entries() if self._serves_the_goal(entry)]
         return [self._observation(*pair) for pair in sorted(usable, key=lambda pair: pair[1].index)]

@@ -17,6 +17,7 @@ from tritune.triton.perf_report import Report
 from tritune.triton.server_flags import unknown_flag
 from tritune.tuning import doubts
 from tritune.tuning.bench import Bench, CandidateFailure, Scope
+from tritune.tuning.discretion import printable
 from tritune.tuning.pace import FEW_REQUESTS, Pace, expected_pace, warming_concurrency
 from tritune.tuning.runtime import LoadCall, LoadOutput, Observed, Server
 from tritune.tuning.subject import Caller, Subject
@@ -171,7 +172,7 @@ class Measurer:
                     requests=report.requests,
                     seconds=round(seconds, 2),
                     noise=doubts.noise(report, pace, seconds),
-                    argv=("perf_analyzer", *call.args),
+                    argv=printable(("perf_analyzer", *call.args)),
                 )
             )
             limit = _stability_percent(caller, pace, own)

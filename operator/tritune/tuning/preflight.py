@@ -17,11 +17,14 @@ from tritune.triton.inputs.checks import check
 from tritune.triton.inputs.plan import InputPlan
 from tritune.tuning import axes, discovery
 from tritune.tuning.bench import Bench
+from tritune.tuning.status import OUTSIDE_THE_RUN
 from tritune.tuning.subject import Caller, Subject
 
 MAX_BRUTE_CANDIDATES = 512
 # So that a trial with all its measurements stays well inside the API server's size limit.
 MAX_BRUTE_LOADS = 256
+# The status holds each config twice, and a resource holds 1.5 MiB.
+MAX_CONFIG_BYTES = 450_000
 _LOAD_KNOBS = {"concurrency", "client_batch_size"}
 
 
@@ -37,6 +40,7 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
 async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[Subject, list[Note]]:
     """Loads the models, by their place in the job, and checks the job against them."""
     bases, on_files = await discovery.load_as_given(bench, models)
+    _check_config_size(bases, shares=1 if spec.colocate else len(spec.models))
     held = await bench.hold()
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
@@ -148,6 +152,13 @@ def _version(model: Model, field: str, served: list[int]) -> int:
     return model.version or served[-1]
 
 
+def _check_config_size(bases: Mapping[str, ModelConfig], *, shares: int) -> None:
+    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), MAX_CONFIG_BYTES // shares
+    if size > limit:
+        fix = "Tune fewer models in one job" if shares > 1 else "Move long parameters into files of the model"
+        raise Failure(Reason.TOO_LARGE, f"The configs of {', '.join(bases)} take {size} bytes, over {limit}. {fix}.")
+
+
 def _check_size(problem: Problem) -> None:
     if problem.strategy != "Brute":
         return
@@ -167,7 +178,7 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, C
 
     return digest(
         {
-            "spec": given(spec, without=("models", "objectives", "constraints", "search", "suspend", "colocate")),
+            "spec": given(spec, without=("models", "objectives", "constraints", "search", "colocate", *OUTSIDE_THE_RUN)),
             "configs": {name: configs.to_text(base) for name, base in bases.items()},
             "callers": {
                 name: [

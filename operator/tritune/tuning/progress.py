@@ -32,7 +32,7 @@ class Progress:
         self._searches = {label: _Search(earlier.get(label) or SearchStatus(model=label)) for label in labels}
         self._store = store
         self._generation = job.metadata.generation
-        self._run = run.model_copy(update={"completion_time": None})
+        self._run = run.model_copy(update={"completion_time": None, "trials_dropped": None})
         self._saved = job.status
         self._lock = asyncio.Lock()
 

@@ -10,8 +10,6 @@ from tritune.api.results import Note, ServerFacts
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.triton.inputs.plan import InputPlan
-from tritune.triton.perf_flags import INPUT_FILE as INPUT_FILE
-from tritune.triton.perf_flags import REPORT_FILE as REPORT_FILE
 from tritune.triton.samples import Sample
 
 
@@ -131,6 +129,8 @@ class Store(Protocol):
     """One job's records."""
 
     async def trials(self) -> Sequence[ProfileTrial]: ...
+
+    async def trial_names(self) -> set[str]: ...
 
     async def save_trial(self, trial: ProfileTrial) -> None:
         """Create or replace the trial of this name, in one write."""

@@ -7,6 +7,9 @@ from tritune.api.job import ProfileJob, digest
 from tritune.api.reasons import shorten
 from tritune.api.status import Condition, Defaults, Phase, Run, Status
 
+OUTSIDE_THE_RUN = {"suspend", "trial_ttl_seconds_after_finished"}
+"""The fields of a spec that can be edited without starting a run."""
+
 Truth = Literal["True", "False", "Unknown"]
 
 
@@ -17,7 +20,7 @@ def now() -> datetime:
 def run_for(job: ProfileJob, defaults: Defaults | None) -> Run:
     """The run in the job's status if the spec is still its own, and else the next."""
     # Without defaults, a field that a later release adds does not change the hash.
-    spec_hash = digest(job.spec.model_dump(mode="json", exclude={"suspend"}, exclude_defaults=True))
+    spec_hash = digest(job.spec.model_dump(mode="json", exclude=OUTSIDE_THE_RUN, exclude_defaults=True))
     last = job.status.run
     if last and last.spec_hash == spec_hash:
         return last

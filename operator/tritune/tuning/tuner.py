@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from tritune.api.job import ProfileJob
@@ -28,8 +29,9 @@ from tritune.tuning.subject import Subject
 
 TOP_CONFIGS = 5
 CURVE_POINTS = 12
-# A restart of the operator counts as an attempt too, so this leaves room for a few.
+# A crash of the operator counts as an attempt too, so this leaves room for a few.
 MAX_ATTEMPTS = 5
+UNDO_SECONDS = 2
 LONGEST_BACKOFF = 300
 
 
@@ -55,7 +57,7 @@ class Tuner:
         self._meter = Meter(job.spec.search, shares, progress.search(self._label).spent)
         self._warn = partial(progress.warn, self._label)
         self._wait = partial(progress.wait, self._label)
-        self._bench = Bench(runtime, job.spec.server, self._meter, wait=self._wait, warn=self._warn)
+        self._bench = Bench(runtime, job.spec, self._meter, wait=self._wait, warn=self._warn)
         self._interruptions = 0
 
     async def tune(self) -> Findings:
@@ -95,6 +97,7 @@ class Tuner:
         ledger = Ledger(self._store, await self._store.trials(), subject, job=self._job.metadata.name, run=self._run)
         confirming = False
         while True:
+            await ledger.forget_deleted()
             history = ledger.history()
             searched = sum(entry.stage == "Search" for _, entry in ledger.of_this_run())
             remaining = self._meter.remaining(searched)
@@ -166,6 +169,11 @@ class Tuner:
             )
         except Interrupted:
             await ledger.set_attempts(candidate, attempts)
+            raise
+        except asyncio.CancelledError:
+            # A suspend, an edit or an orderly stop. If this cannot be written in time, the attempt counts.
+            with suppress(Exception):
+                await asyncio.wait_for(ledger.set_attempts(candidate, attempts), UNDO_SECONDS)
             raise
         except Failure as failure:
             await ledger.abandon(candidate, failure)

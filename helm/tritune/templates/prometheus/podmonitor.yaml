@@ -1,10 +1,11 @@
 {{- if .Values.prometheus.podMonitor.enabled }}
+{{- $labels := mergeOverwrite (include "tritune.labels" (list . "prometheus") | fromYaml) .Values.prometheus.podMonitor.labels }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ include "tritune.name" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- mergeOverwrite (include "tritune.labels" (list . "prometheus") | fromYaml) .Values.prometheus.podMonitor.labels | toYaml | nindent 4 }}
+  labels: {{- toYaml $labels | nindent 4 }}
 spec:
   {{- with .Values.watchNamespaces }}
   namespaceSelector: {matchNames: {{ toJson . }}}
@@ -18,4 +19,17 @@ spec:
   # A measurement lasts a few seconds, and needs a sample on either side.
   podMetricsEndpoints:
     - {port: metrics, interval: 1s, scrapeTimeout: 1s}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "tritune.name" . }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "tritune.selector" (list . "operator") | nindent 6 }}
+  # Its counters have a `namespace` label of their own: the job's.
+  podMetricsEndpoints:
+    - {port: http, honorLabels: true}
 {{- end }}

@@ -15,6 +15,8 @@ JOB_NAME = f"{GROUP}/job"
 JOB_UID = f"{GROUP}/job-uid"
 SERVER = f"{GROUP}/server"
 LOAD = f"{GROUP}/load"
+RESULT = "result"
+RESULTS = f"{MANAGED_BY}=tritune,{COMPONENT}={RESULT}"
 MAX_LABEL_LENGTH = 63
 
 

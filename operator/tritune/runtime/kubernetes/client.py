@@ -5,7 +5,7 @@ Bodies are plain dicts: the typed APIs validate in the client, and refuse an int
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
@@ -20,6 +20,8 @@ Json = dict[str, Any]
 REQUEST_SECONDS = 30
 RETRY_PAUSES = (0.2, 1, 2, 4, 8, 15)
 PAGE_SIZE = 200
+JSON = "application/json"
+_METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _GROUPS = {
     "jobs": "apis/batch/v1",
     "leases": "apis/coordination.k8s.io/v1",
@@ -46,8 +48,8 @@ def path_of(plural: str, namespace: str | None, *rest: str) -> str:
 
 
 class Client:
-    def __init__(self, api: ApiClient) -> None:
-        self._api = api
+    def __init__(self, api: ApiClient, before_write: Callable[[], None] = lambda: None) -> None:
+        self._api, self._before_write = api, before_write
 
     async def send(
         self,
@@ -56,10 +58,12 @@ class Client:
         body: Any = None,
         *,
         query: Mapping[str, Any] | None = None,
-        content_type: str = "application/json",
+        content_type: str = JSON,
+        accept: str = JSON,
         retry: bool = True,
     ) -> Json:
-        answer: Json = json.loads(await self._read(method, path, body, query or {}, content_type, retry))
+        headers = {"Content-Type": content_type, "Accept": accept}
+        answer: Json = json.loads(await self._read(method, path, body, query or {}, headers, retry))
         return answer
 
     async def get(self, path: str) -> Json | None:
@@ -71,14 +75,14 @@ class Client:
             return None
 
     async def items(self, path: str, query: Mapping[str, Any]) -> list[Json]:
-        found: list[Json] = []
-        paging: Json = {"limit": PAGE_SIZE}
-        while True:
-            page = await self.send("GET", path, query={**query, **paging})
-            found += page["items"]
-            if not (token := page["metadata"].get("continue")):
-                return found
-            paging["continue"] = token
+        return [item async for item in self._listing(path, query, JSON)]
+
+    async def identities(self, path: str, selector: str) -> list[Json]:
+        """The name, uid and labels of each matching object, without fetching its body."""
+        return [
+            {key: item["metadata"].get(key) for key in ("name", "uid", "labels")}
+            async for item in self._listing(path, {"labelSelector": selector}, _METADATA_ONLY)
+        ]
 
     async def create(self, path: str, body: Json) -> Json | None:
         """None if it exists, as after a retry whose first answer was lost."""
@@ -99,11 +103,11 @@ class Client:
                 raise
 
     async def text(self, path: str, query: Mapping[str, Any]) -> str:
-        return (await self._read("GET", path, None, query)).decode(errors="replace")
+        return (await self._read("GET", path, None, query, {}, True)).decode(errors="replace")
 
     async def lines(self, path: str, query: Mapping[str, Any], *, seconds: float) -> AsyncGenerator[str]:
         """A streamed answer, for at most `seconds`. It is not retried."""
-        async with self._open("GET", path, None, query, "application/json", seconds) as response:
+        async with self._open("GET", path, None, query, {}, seconds) as response:
             async for line in response.content:
                 if line.endswith(b"\n"):  # else the stream was cut
                     yield line[:-1].decode(errors="replace")
@@ -118,7 +122,7 @@ class Client:
             watch = {"watch": "true", "resourceVersion": listing["metadata"]["resourceVersion"]}
             try:
                 async with self._open(
-                    "GET", path, None, {**query, **watch, "timeoutSeconds": seconds}, "application/json", seconds + 10
+                    "GET", path, None, {**query, **watch, "timeoutSeconds": seconds}, {}, seconds + 10
                 ) as response:
                     async for line in response.content:
                         if not line.endswith(b"\n") or (event := json.loads(line))["type"] == "ERROR":
@@ -135,17 +139,21 @@ class Client:
                     raise
             seconds = min(seconds + 1, 30)
 
+    async def _listing(self, path: str, query: Mapping[str, Any], accept: str) -> AsyncIterator[Json]:
+        paging: Json = {"limit": PAGE_SIZE}
+        while True:
+            page = await self.send("GET", path, query={**query, **paging}, accept=accept)
+            for item in page["items"] or ():
+                yield item
+            if not (token := page["metadata"].get("continue")):
+                return
+            paging["continue"] = token
+
     async def _read(
-        self,
-        method: str,
-        path: str,
-        body: Any,
-        query: Mapping[str, Any],
-        content_type: str = "application/json",
-        retry: bool = True,
+        self, method: str, path: str, body: Any, query: Mapping[str, Any], headers: dict[str, str], retry: bool
     ) -> bytes:
         async def once() -> bytes:
-            async with self._open(method, path, body, query, content_type, REQUEST_SECONDS) as response:
+            async with self._open(method, path, body, query, headers, REQUEST_SECONDS) as response:
                 return await response.read()
 
         for pause in RETRY_PAUSES if retry else ():
@@ -156,13 +164,15 @@ class Client:
 
     @asynccontextmanager
     async def _open(
-        self, method: str, path: str, body: Any, query: Mapping[str, Any], content_type: str, seconds: float
+        self, method: str, path: str, body: Any, query: Mapping[str, Any], headers: dict[str, str], seconds: float
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if method != "GET":
+            self._before_write()
         request = await self._api.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Content-Type": content_type},
+            header_params=dict(headers),
             body=body,
             auth_settings=["BearerToken"],
         )

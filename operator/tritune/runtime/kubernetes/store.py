@@ -1,21 +1,25 @@
 """A job's records as resources: trials, status, the ConfigMap and events."""
 
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from tritune.api.job import child_name, digest
+from pydantic import ValidationError
+
+from tritune.api.job import child_name, describe, digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
-from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.children import RESULT, Owner
 from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
 
 MAX_NAME_LENGTH = 253
 MAX_EVENT_LENGTH = 1024
-RESULT = "result"
+# etcd takes 1.5 MiB, and the API server adds its record of the fields.
+MAX_OBJECT_BYTES = 1_200_000
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +37,10 @@ def config_key(model: str) -> str:
     return f"{model}.pbtxt" if legal == model else f"{legal}-{digest(model)[:6]}.pbtxt"
 
 
+def _fits(body: Json) -> bool:
+    return len(json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()) <= MAX_OBJECT_BYTES
+
+
 class KubernetesStore:
     def __init__(self, client: Client, owner: Owner) -> None:
         self._client, self._owner = client, owner
@@ -45,24 +53,46 @@ class KubernetesStore:
 
     async def trials(self) -> Sequence[ProfileTrial]:
         found = await self._client.items(self._owner.path("profiletrials"), {"labelSelector": self._owner.selector})
-        return [ProfileTrial.model_validate(trial) for trial in found]
+        trials = []
+        for trial in found:
+            try:
+                trials.append(ProfileTrial.model_validate(trial))
+            except ValidationError as error:
+                message = f"The trial {trial['metadata']['name']} is damaged, and counts as not measured. {describe(error)}"
+                await self.announce(Reason.IGNORED, message, warning=True)
+        return trials
+
+    async def trial_names(self) -> set[str]:
+        found = await self._client.identities(self._owner.path("profiletrials"), self._owner.selector)
+        return {entry["name"] for entry in found}
+
+    async def drop_trials(self) -> None:
+        query = {"labelSelector": self._owner.selector}
+        await self._client.send("DELETE", self._owner.path("profiletrials"), query=query)
 
     async def save_trial(self, trial: ProfileTrial) -> None:
-        name = trial.metadata.name
+        name, body = trial.metadata.name, trial.to_json()
+        if not _fits(body):
+            message = f"The trial {name} has more measurements than a resource can hold."
+            raise Failure(Reason.TOO_LARGE, f"{message} Delete it, and search fewer loads or colocated models.")
         # Server-side apply creates or replaces, and drops the fields that are no longer sent.
         await self._client.send(
             "PATCH",
             self._owner.path("profiletrials", name),
-            trial.to_json() | {"metadata": self._owner.metadata(name, "trial", trial.metadata.labels)},
+            body | {"metadata": self._owner.metadata(name, "trial", trial.metadata.labels)},
             query={"fieldManager": "tritune", "force": "true"},
             content_type="application/apply-patch+yaml",
         )
 
     async def save_status(self, status: Status) -> None:
+        body = status.to_json()
+        for search in () if _fits(body) else body.get("searches", ()):  # the trials have the same
+            search.pop("top", None)
+            search.pop("curve", None)
         # Not a merge patch, under which old keys would survive.
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": self._owner.uid},
-            {"op": "add", "path": "/status", "value": status.to_json()},
+            {"op": "add", "path": "/status", "value": body},
         ]
         path = self._owner.path("profilejobs", self._owner.name, "status")
         try:
@@ -76,14 +106,23 @@ class KubernetesStore:
             return None
         name = config_map_name(self._owner.name)
         try:
-            await self._write_config_map(name, {config_key(model): text for model, text in configs.items()})
+            await self._write_config_map(name, self._config_map(configs))
         except Refused as refusal:
             message = f"The ConfigMap {name} was refused: {refusal}. The configs are in status.best."
             raise Failure(Reason.CONFIG_MAP_CONFLICT, message) from refusal
         return name
 
+    async def has_config_map(self) -> bool:
+        """Whether any holds the name, ours or not."""
+        return bool(await self._client.get(self._owner.path("configmaps", config_map_name(self._owner.name))))
+
+    async def restore(self, configs: Mapping[str, str]) -> None:
+        """It only creates, so it cannot undo what a run has just published."""
+        if configs:
+            await self._client.create(self._owner.path("configmaps"), self._config_map(configs))
+
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
-        logger.log(logging.WARNING if warning else logging.INFO, "%s: %s", reason, message)
+        logger.log(logging.WARNING if warning else logging.INFO, "%s", message, extra={"reason": reason})
         now = datetime.now(UTC)
         event = {
             "apiVersion": "v1",
@@ -103,9 +142,13 @@ class KubernetesStore:
         except (Refused, Unavailable) as error:
             logger.warning("An event was not recorded: %s", error)
 
-    async def _write_config_map(self, name: str, data: Json) -> None:
+    def _config_map(self, configs: Mapping[str, str]) -> Json:
+        metadata = self._owner.metadata(config_map_name(self._owner.name), RESULT)
+        data = {config_key(model): text for model, text in configs.items()}
+        return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+    async def _write_config_map(self, name: str, body: Json) -> None:
         path = self._owner.path("configmaps", name)
-        body = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": self._owner.metadata(name, RESULT), "data": data}
         while not await self._client.create(self._owner.path("configmaps"), body):
             if not (existing := await self._client.get(path)):
                 continue

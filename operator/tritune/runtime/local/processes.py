@@ -2,7 +2,9 @@
 
 import asyncio
 import ctypes
+import errno
 import os
+import shutil
 import signal
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -54,6 +56,9 @@ def tree_memory(pid: int) -> float | None:
 
 
 def tail(log: Path) -> str:
+    """Raises OSError on a full disk, where a log is cut short and a failure would be blamed on the candidate."""
+    if shutil.disk_usage(log).free < LOG_TAIL_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(log.parent))
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
         return file.read().decode(errors="replace")

@@ -40,8 +40,11 @@ class LocalServer:
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
         inputs = [await self.rendered(call.inputs) for call in calls]
-        async with asyncio.TaskGroup() as tasks:
-            runs = [tasks.create_task(self._run(*pair, deadline)) for pair in zip(calls, inputs, strict=True)]
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                runs = [tasks.create_task(self._run(*pair, deadline)) for pair in zip(calls, inputs, strict=True)]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         return [run.result() for run in runs]
 
     async def observe(

@@ -36,6 +36,9 @@ class FileStore:
         self._counts = {trial.metadata.name: len(trial.status.measurements) for trial in trials}
         return trials
 
+    async def trial_names(self) -> set[str]:
+        return {path.stem for path in self._folder.glob("trials/*.json")}
+
     async def save_trial(self, trial: ProfileTrial) -> None:
         name, count = trial.metadata.name, len(trial.status.measurements)
         _write(self._folder / "trials" / f"{name}.json", _json(trial))

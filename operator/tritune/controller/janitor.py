@@ -1,0 +1,90 @@
+"""What no event tells of: trials that have expired, and what was deleted while no watch was open."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from tritune.api.status import Phase
+from tritune.controller import standing
+from tritune.runtime.kubernetes.children import JOB_UID, RESULTS, Owner
+from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
+
+WAKES_A_SECOND = 10
+SWEEP_SECONDS = 600
+AFTER_LISTING_SECONDS = 5
+# Longer than the retries of one request.
+STUCK_SECONDS = 300
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Known:
+    generation: int
+    phase: str
+    published: bool
+    expiry: float
+    """When its trials are to go, in seconds since the epoch."""
+    lacks_result: bool = False
+
+
+class Janitor:
+    """It only wakes a job's task, which stays the one writer."""
+
+    def __init__(self, client: Client, namespaces: Sequence[str], wake: Callable[[Owner, int], None]) -> None:
+        self._client, self._namespaces, self._wake = client, namespaces, wake
+        self._jobs: dict[Owner, _Known] = {}
+        self._next_sweep = time.monotonic() + SWEEP_SECONDS
+        self._moved = time.monotonic()
+
+    def note(self, job: Json, *, listed: bool) -> None:
+        """A job is `listed` when a watch begins, so after a gap."""
+        phase = job.get("status", {}).get("phase", Phase.PENDING)
+        self._jobs[Owner.of(job)] = _Known(
+            job["metadata"]["generation"], phase, standing.has_published(job), standing.trials_expire_at(job)
+        )
+        if listed:
+            self._next_sweep = time.monotonic() + AFTER_LISTING_SECONDS
+
+    def forget(self, owner: Owner) -> None:
+        self._jobs.pop(owner, None)
+
+    def count(self, phase: Phase) -> int:
+        return sum(known.phase == phase for known in self._jobs.values())
+
+    def is_moving(self) -> bool:
+        return time.monotonic() - self._moved < STUCK_SECONDS
+
+    async def run(self) -> None:
+        while True:
+            # In a thread, so that the rounds also stop, and the probe fails, when every thread is stuck.
+            await asyncio.to_thread(time.sleep, 1)
+            self._moved, now = time.monotonic(), time.time()
+            due = ((owner, known) for owner, known in self._jobs.items() if known.lacks_result or known.expiry <= now)
+            for owner, known in list(islice(due, WAKES_A_SECOND)):
+                known.lacks_result = False
+                self._jobs[owner] = self._jobs.pop(owner)  # to the back, so that one which keeps failing holds up none
+                self._wake(owner, known.generation)
+            if self._moved >= self._next_sweep:
+                self._next_sweep = self._moved + SWEEP_SECONDS
+                try:
+                    await self._sweep()
+                except (Refused, Unavailable) as error:
+                    logger.warning("The search for lost ConfigMaps is put off: %s", error)
+
+    async def _sweep(self) -> None:
+        before = dict(self._jobs)
+        jobs = {entry["uid"] for entry in await self._list("profilejobs", "")}
+        with_results = {entry["labels"].get(JOB_UID) for entry in await self._list("configmaps", RESULTS)}
+        for owner, known in before.items():
+            if owner.uid not in jobs:
+                self.forget(owner)
+            elif known.published and owner.uid not in with_results:
+                known.lacks_result = True
+
+    async def _list(self, plural: str, selector: str) -> list[Json]:
+        paths = [path_of(plural, namespace) for namespace in self._namespaces or (None,)]
+        return [entry for path in paths for entry in await self._client.identities(path, selector)]
