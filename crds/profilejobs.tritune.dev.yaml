@@ -1597,6 +1597,12 @@ spec:
               suspend:
                 description: Frees the GPU and pauses the run. Nothing that was measured is lost.
                 type: boolean
+              trialTtlSecondsAfterFinished:
+                description: 'On a cluster, deletes the trials this long after the run ends. The job, its status and its ConfigMap
+                  stay. Default: they are kept.'
+                type: integer
+                minimum: 0
+                maximum: 2147483647
           status:
             description: How far the run is, and what it found.
             type: object
@@ -1707,6 +1713,9 @@ spec:
                     description: When it ended.
                     type: string
                     format: date-time
+                  trialsDropped:
+                    description: Whether its trials have been deleted, as trialTtlSecondsAfterFinished asks.
+                    type: boolean
               spent:
                 description: What the run has cost.
                 type: object

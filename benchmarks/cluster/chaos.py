@@ -88,7 +88,9 @@ class Chaos:
             time.sleep(self._random.uniform(0, 3))
 
     def unfinished(self) -> list[Json]:
-        return [job for job in items(self._namespace, "profilejobs") if "completionTime" not in job["status"].get("run", {})]
+        return [
+            job for job in items(self._namespace, "profilejobs") if "completionTime" not in job["status"].get("run", {})
+        ]
 
     def _await_work(self) -> None:
         """Until a load starts that was not there before."""
@@ -131,7 +133,9 @@ def main(seed: int) -> int:
     print(f"seed {seed}, {faults.total()} faults: {dict(faults)}")
     for job in jobs:
         status = job["status"]
-        print(f"{job['metadata']['name']}: {status['phase']}, {status['progress']}, {share_of_optimum(job):.1%} of the optimum")
+        print(
+            f"{job['metadata']['name']}: {status['phase']}, {status['progress']}, {share_of_optimum(job):.1%} of the optimum"
+        )
     for trial in blamed:
         print("blamed:", [entry["failure"] for entry in trial["status"]["measurements"] if "failure" in entry])
     print(f"pods, Jobs and Secrets left over: {len(left)}; candidates blamed for a fault: {len(blamed)}")

@@ -47,7 +47,12 @@ def job(name: str, space: Json, **spec: Any) -> Json:
         "models": [{"name": "sleeper", "space": space}],
         "server": {"resources": {"limits": {"nvidia.com/gpu": 0}}},
     }
-    return {"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfileJob", "metadata": {"name": name}, "spec": usual | spec}
+    return {
+        "apiVersion": "tritune.dev/v1alpha1",
+        "kind": "ProfileJob",
+        "metadata": {"name": name},
+        "spec": usual | spec,
+    }
 
 
 def listed(**knobs: list[int]) -> Json:
@@ -56,4 +61,6 @@ def listed(**knobs: list[int]) -> Json:
 
 def run_to_the_end(namespace: str, manifest: Json) -> None:
     kubectl(namespace, "create", "--filename=-", given=manifest)
-    kubectl(namespace, "wait", "--for=condition=Finished", f"profilejob/{manifest['metadata']['name']}", "--timeout=15m")
+    kubectl(
+        namespace, "wait", "--for=condition=Finished", f"profilejob/{manifest['metadata']['name']}", "--timeout=15m"
+    )

@@ -17,7 +17,9 @@ async def serving(is_moving: Callable[[], bool]) -> AsyncIterator[None]:
         return web.Response(text="ok") if is_moving() else web.Response(status=503, text="the operator is stuck")
 
     app = web.Application()
-    app.add_routes([web.get("/healthz", health), web.get("/readyz", health), web.get("/metrics", make_aiohttp_handler())])
+    app.add_routes(
+        [web.get("/healthz", health), web.get("/readyz", health), web.get("/metrics", make_aiohttp_handler())]
+    )
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     try:

@@ -53,7 +53,9 @@ class Reconciler:
             words = f"{type(error).__name__}: {error}"
             if final:
                 await children.remove(self._client, owner, owner.selector)
-                message = f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
+                message = (
+                    f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
+                )
             else:
                 message = f"The operator is trying again. {words}"
             phase = Phase.FAILED if final else Phase.PENDING

@@ -12,8 +12,8 @@ from tritune.controller.reconciler import Reconciler
 from tritune.controller.standing import is_settled
 from tritune.controller.supervisor import Supervisor
 from tritune.runtime.kubernetes.children import RESULTS, Owner
-from tritune.runtime.kubernetes.store import JobGone
 from tritune.runtime.kubernetes.client import PAGE_SIZE
+from tritune.runtime.kubernetes.store import JobGone
 
 CLEAN_UP_SECONDS = 10
 

@@ -81,7 +81,9 @@ class Bench:
             async with self.blaming(Reason.SERVER_CRASHED, "Starting Triton"):
                 version = await self._held.control.version()
             server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
-            self._held.facts = server.facts.model_copy(update={"triton_version": version, "args": printable(server.facts.args or ())})
+            self._held.facts = server.facts.model_copy(
+                update={"triton_version": version, "args": printable(server.facts.args or ())}
+            )
             self._keep_to_one_gpu_product(server.facts)
             await self._warn(server.warnings)
         return self._held
@@ -135,7 +137,9 @@ class Bench:
         held = await self.hold()
         ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
         log = _since(held.log_before, await held.server.log())
-        return CandidateFailure(_diagnose(self._discreet.hide(error), self._discreet.hide(log), fallback, ending), scope)
+        return CandidateFailure(
+            _diagnose(self._discreet.hide(error), self._discreet.hide(log), fallback, ending), scope
+        )
 
     async def timed_out(self, doing: str, seconds: float, scope: Scope) -> CandidateFailure:
         advice = " If it needs longer, raise spec.server.loadTimeoutSeconds." if scope == "Config" else ""

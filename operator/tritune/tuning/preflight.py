@@ -178,7 +178,9 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, C
 
     return digest(
         {
-            "spec": given(spec, without=("models", "objectives", "constraints", "search", "colocate", *OUTSIDE_THE_RUN)),
+            "spec": given(
+                spec, without=("models", "objectives", "constraints", "search", "colocate", *OUTSIDE_THE_RUN)
+            ),
             "configs": {name: configs.to_text(base) for name, base in bases.items()},
             "callers": {
                 name: [

@@ -58,7 +58,9 @@ class KubernetesStore:
             try:
                 trials.append(ProfileTrial.model_validate(trial))
             except ValidationError as error:
-                message = f"The trial {trial['metadata']['name']} is damaged, and counts as not measured. {describe(error)}"
+                message = (
+                    f"The trial {trial['metadata']['name']} is damaged, and counts as not measured. {describe(error)}"
+                )
                 await self.announce(Reason.IGNORED, message, warning=True)
         return trials
 
