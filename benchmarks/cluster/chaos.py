@@ -133,9 +133,8 @@ def main(seed: int) -> int:
     print(f"seed {seed}, {faults.total()} faults: {dict(faults)}")
     for job in jobs:
         status = job["status"]
-        print(
-            f"{job['metadata']['name']}: {status['phase']}, {status['progress']}, {share_of_optimum(job):.1%} of the optimum"
-        )
+        share = f"{share_of_optimum(job):.1%} of the optimum"
+        print(f"{job['metadata']['name']}: {status['phase']}, {status['progress']}, {share}")
     for trial in blamed:
         print("blamed:", [entry["failure"] for entry in trial["status"]["measurements"] if "failure" in entry])
     print(f"pods, Jobs and Secrets left over: {len(left)}; candidates blamed for a fault: {len(blamed)}")

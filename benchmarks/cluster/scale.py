@@ -53,7 +53,7 @@ def knows_of(count: int) -> bool:
 
 
 def writes() -> float:
-    """By anyone, to the kinds that the operator writes. Its Lease is followed apart, since the cluster renews others."""
+    """By anyone, to the kinds that the operator writes. Not Leases, since the cluster renews its own."""
     return sum(
         sample.value
         for sample in samples("/metrics")

@@ -1,46 +1,29 @@
 """The test cluster as a user sees it: through kubectl and helm."""
 
 import json
-import os
-import subprocess
-import time
 from dataclasses import dataclass
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-KUBECONFIG = ROOT / ".cluster/kubeconfig"
-RELEASE, OPERATOR_NAMESPACE = "tritune", "tritune-system"
-OPERATOR = "app.kubernetes.io/component=operator"
-TRITON_IMAGE = "localhost/tritune-triton:test"
+from benchmarks.cluster.access import (
+    KUBECONFIG,
+    OPERATOR,
+    OPERATOR_NAMESPACE,
+    PROMETHEUS,
+    RELEASE,
+    ROOT,
+    TRITON_IMAGE,
+    Refusal,
+    eventually,
+    is_running,
+    tool,
+)
+from tests.models import one_point, sleeper
+
+__all__ = ["KUBECONFIG", "OPERATOR", "PROMETHEUS", "RELEASE", "ROOT", "TRITON_IMAGE", "Refusal"]
+
+CHART = str(ROOT / "helm/tritune")
 ON_CPU = {"resources": {"limits": {"nvidia.com/gpu": 0}}}
-# Only stops a hang; it is no speed target.
-PATIENCE_SECONDS = 300
-
-
-class Refusal(Exception):
-    pass
-
-
-def tool(program, *words, given=None):
-    """Runs one of the checkout's own programs against the checkout's own cluster."""
-    environment = os.environ | {"KUBECONFIG": str(KUBECONFIG), "KUBECACHEDIR": str(ROOT / ".cluster/kubectl-cache")}
-    command = [ROOT / ".tools/bin" / program, *words]
-    text = None if given is None else json.dumps(given)
-    done = subprocess.run(
-        command, input=text, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS
-    )
-    if done.returncode != 0:
-        raise Refusal(done.stderr)
-    return done.stdout
-
-
-def eventually(look, what):
-    """The first true value that `look` gives."""
-    give_up = time.monotonic() + PATIENCE_SECONDS
-    while not (found := look()):
-        assert time.monotonic() < give_up, f"gave up waiting for {what}"
-        time.sleep(0.5)
-    return found
+# Keeps a measurement from ending while a test looks at it.
+ENDLESS = {"windowMilliseconds": 60_000}
 
 
 def profile_job(name, spec):
@@ -75,6 +58,29 @@ class Namespace:
         self.apply(profile_job(name, {"server": ON_CPU, "search": {"strategy": "Brute"}} | spec))
         return Job(self, name, self.get(f"profilejob/{name}")["metadata"]["uid"])
 
+    def start_sleeper(self, name="job", *, files=None, **spec):
+        """By default, with one point to measure."""
+        repository = self.files("models", files or sleeper("sleeper"))
+        return self.start(name, **{"repository": repository, "models": [one_point("sleeper")]} | spec)
+
+    def run_pod(self, name, image, command, container_fields=(), **fields):
+        restricted = {
+            "runAsNonRoot": True,
+            "runAsUser": 1000,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        container = dict(container_fields, name=name, image=image, command=command, securityContext=restricted)
+        spec = {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": 1, **fields}
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+    def patch(self, target, changes, *flags):
+        self.kubectl("patch", target, "--type=merge", "--patch", json.dumps(changes), *flags)
+
+
+SYSTEM = Namespace(OPERATOR_NAMESPACE)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -83,9 +89,7 @@ class Job:
     uid: str
 
     def edit(self, **spec):
-        self.namespace.kubectl(
-            "patch", f"profilejob/{self.name}", "--type=merge", "--patch", json.dumps({"spec": spec})
-        )
+        self.namespace.patch(f"profilejob/{self.name}", {"spec": spec})
 
     def status(self):
         """Empty until it speaks of the current spec."""
@@ -116,3 +120,23 @@ class Job:
 
     def events(self):
         return self.namespace.get("events", f"--field-selector=involvedObject.uid={self.uid}")["items"]
+
+    def told(self, reason):
+        return [event["message"] for event in self.events() if event["reason"] == reason]
+
+    def running(self, component):
+        return [f"pod/{pod['metadata']['name']}" for pod in self.children("pods", component) if is_running(pod)]
+
+    def until_measuring(self):
+        """The load's pod, once it measures the baseline."""
+
+        def look():
+            return self.status().get("reason") == "Baseline" and self.running("load")
+
+        return eventually(look, "a measurement")[0]
+
+    def failures(self):
+        return [entry["failure"] for entry in self.measurements() if "failure" in entry]
+
+    def searched(self):
+        return [entry["stage"] for entry in self.measurements()].count("Search")

@@ -1,9 +1,11 @@
+import json
 import os
 import secrets
+from functools import partial
 
 import pytest
 
-from tests.cluster.cluster import KUBECONFIG, OPERATOR, OPERATOR_NAMESPACE, ROOT, Namespace, Refusal, tool
+from tests.cluster.cluster import CHART, KUBECONFIG, OPERATOR, RELEASE, ROOT, SYSTEM, Namespace, Refusal, tool
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,10 +28,66 @@ def _restricted_namespace():
     yield namespace
     # Shown only when the test has failed.
     print(namespace.kubectl("get", "profilejobs,profiletrials,pods", "--output=wide"))
-    print(tool("kubectl", "logs", "--namespace", OPERATOR_NAMESPACE, "--selector", OPERATOR, "--tail=40"))
+    print(SYSTEM.kubectl("logs", "--selector", OPERATOR, "--tail=40", "--ignore-errors"))
     namespace.kubectl("delete", "profilejobs", "--all", "--wait=false")
-    namespace.kubectl("delete", f"namespace/{namespace.name}", "--wait=false")
+    namespace.kubectl("delete", f"namespace/{namespace.name}", "--wait=false", "--ignore-not-found")
 
 
 namespace = pytest.fixture(_restricted_namespace, name="namespace")
 shared_namespace = pytest.fixture(_restricted_namespace, name="shared_namespace", scope="module")
+
+
+@pytest.fixture
+def cluster_wide():
+    """Applies an object that no namespace takes with it, and deletes it afterwards."""
+    applied = []
+
+    def apply(api_version, kind, name, **fields):
+        applied.append(f"{kind}/{name}")
+        SYSTEM.apply({"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields})
+
+    yield apply
+    if applied:
+        SYSTEM.kubectl("delete", "--ignore-not-found", *applied)
+
+
+@pytest.fixture
+def advertise_gpu():
+    node = f"node/{SYSTEM.items('nodes')[0]['metadata']['name']}"
+
+    def advertise(count):
+        # No device is behind it. The kubelet would keep `allocatable` if only the capacity were removed.
+        amounts = {"nvidia.com/gpu": count}
+        SYSTEM.patch(node, {"status": {"capacity": amounts, "allocatable": amounts}}, "--subresource=status")
+        SYSTEM.kubectl("label", node, "--overwrite", "nvidia.com/gpu.product" + ("=Test-SHARED" if count else "-"))
+
+    yield advertise
+    advertise(None)
+
+
+@pytest.fixture
+def install():
+    """Installs the release with other values, and puts the usual ones back afterwards."""
+    helm = partial(tool, "helm", "--namespace", SYSTEM.name)
+    usual = json.loads(helm("get", "values", RELEASE, "--output=json"))
+
+    def with_values(**values):
+        helm("upgrade", "--install", RELEASE, CHART, "--values=-", "--wait", given=usual | values)
+
+    yield with_values
+    with_values()
+
+
+@pytest.fixture
+def scale():
+    """Sets the replicas of the release's Deployments, and sets them back to one afterwards."""
+    scaled = set()
+
+    def to(replicas, name=RELEASE):
+        scaled.add(name)
+        SYSTEM.patch(f"deployment/{name}", {"spec": {"replicas": replicas}}, "--field-manager=helm")
+        SYSTEM.kubectl("rollout", "status", f"deployment/{name}")
+
+    yield to
+    for name in list(scaled):
+        to(1, name)

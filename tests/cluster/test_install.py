@@ -5,28 +5,9 @@ import json
 import pytest
 import yaml
 
-from tests.cluster.cluster import OPERATOR_NAMESPACE, RELEASE, ROOT, Namespace, tool
-from tests.models import one_point, sleeper
+from tests.cluster.cluster import CHART, ENDLESS, RELEASE, ROOT, SYSTEM, Namespace, tool
 
 pytestmark = pytest.mark.long
-
-CHART = str(ROOT / "helm/tritune")
-SYSTEM = Namespace(OPERATOR_NAMESPACE)
-
-
-def helm(*words, given=None):
-    return tool("helm", "--namespace", OPERATOR_NAMESPACE, *words, given=given)
-
-
-@pytest.fixture
-def install():
-    usual = json.loads(helm("get", "values", RELEASE, "--output=json"))
-
-    def with_values(**values):
-        helm("upgrade", "--install", RELEASE, CHART, "--values=-", "--wait", given=usual | values)
-
-    yield with_values
-    with_values()
 
 
 @pytest.fixture
@@ -53,14 +34,10 @@ def own_prometheus(namespace):
     SYSTEM.kubectl("delete", "secret/access")
 
 
-def start(namespace, **spec):
-    repository = namespace.files("models", sleeper("sleeper"))
-    return namespace.start("job", repository=repository, models=[one_point("sleeper")], **spec)
-
-
 def test_listed_namespaces_with_the_clusters_own_prometheus(namespace, shared_namespace, own_prometheus, install):
-    install(watchNamespaces=[namespace.name], prometheus=own_prometheus)
-    outside, inside = start(shared_namespace), start(namespace)
+    off = {"enabled": False}
+    install(watchNamespaces=[namespace.name], prometheus=own_prometheus, userRoles=off, admissionPolicy=off)
+    outside, inside = shared_namespace.start_sleeper(), namespace.start_sleeper()
     assert inside.until(phase="Succeeded")["best"]["models"][0]["metrics"]["meanBatchSize"] == 1
     assert outside.status() == {}
     assert SYSTEM.items("clusterroles", f"app.kubernetes.io/instance={RELEASE}") == []
@@ -68,12 +45,36 @@ def test_listed_namespaces_with_the_clusters_own_prometheus(namespace, shared_na
 
 
 def test_results_survive_an_uninstall_and_no_prometheus_costs_only_its_figures(namespace, install):
-    job = start(namespace, suspend=True)
+    job = namespace.start_sleeper(suspend=True)
     before = job.until(phase="Suspended")
-    helm("uninstall", RELEASE, "--wait")
+    tool("helm", "--namespace", SYSTEM.name, "uninstall", RELEASE, "--wait")
     assert job.status() == before
     install(prometheus={"url": "http://127.0.0.1:1"})
     job.edit(suspend=False)
     status = job.until(phase="Succeeded")
     assert "meanBatchSize" not in status["best"]["models"][0]["metrics"]
     assert "http://127.0.0.1:1 could not be queried" in json.dumps(status["warnings"])
+
+
+def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, install):
+    """The test cluster's network does not enforce them."""
+    install(networkPolicy={"enabled": True, "namespaces": [namespace.name]})
+    job = namespace.start_sleeper(load=ENDLESS)
+    job.until_measuring()
+    (policy,) = namespace.items("networkpolicies")
+
+    def selected(peer):
+        labels = peer.get("namespaceSelector", {}).get("matchLabels", {})
+        home = Namespace(labels.get("kubernetes.io/metadata.name", namespace.name))
+        return home.items("pods", ",".join(map("=".join, peer["podSelector"]["matchLabels"].items())))
+
+    (server,) = selected(policy["spec"])
+    numbers = {port["name"]: port["containerPort"] for port in server["spec"]["containers"][0]["ports"]}
+    allowed = {
+        (pod["metadata"]["labels"]["app.kubernetes.io/component"], numbers[port["port"]])
+        for rule in policy["spec"]["ingress"]
+        for peer in rule["from"]
+        for pod in selected(peer)
+        for port in rule["ports"]
+    }
+    assert allowed == {("load", 8000), ("load", 8001), ("operator", 8000), ("operator", 8001), ("prometheus", 8002)}

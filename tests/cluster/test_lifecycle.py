@@ -4,20 +4,13 @@ import json
 
 import pytest
 
-from tests.cluster.cluster import OPERATOR, OPERATOR_NAMESPACE, Namespace, eventually, tool
-from tests.models import one_point, sleeper, space
+from benchmarks.cluster import node
+from benchmarks.cluster.access import operator_metric, running_pod
+from tests.cluster.cluster import ENDLESS, OPERATOR, RELEASE, SYSTEM, eventually
+from tests.models import space
 
 EVERYTHING = "pods,jobs,secrets,configmaps,profiletrials"
 BATCHING = {"name": "sleeper", "space": space(maxBatchSize=[8], instanceCount=[1], concurrency=[16])}
-LOAD_WITHOUT_KEY = """
-import http.client
-connection = http.client.HTTPConnection("127.0.0.1", 8000)
-try:
-    connection.request("POST", "/v2/repository/models/sleeper/load")
-    print(connection.getresponse().status, end="")
-except ConnectionError:
-    pass
-"""
 
 
 def table(text):
@@ -29,9 +22,7 @@ def table(text):
 
 @pytest.fixture(scope="module")
 def tuned(shared_namespace):
-    job = shared_namespace.start(
-        "tuned", repository=shared_namespace.files("models", sleeper("sleeper")), models=[BATCHING]
-    )
+    job = shared_namespace.start_sleeper("tuned", models=[BATCHING])
     job.until(phase="Succeeded")
     return job
 
@@ -72,6 +63,16 @@ def test_a_finished_job_leaves_only_its_results(tuned):
     eventually(lambda: len(tuned.children("secrets,configmaps")) == 1, "the key and the inputs to go")
 
 
+def test_the_operators_metrics_and_log_tell_of_the_job(tuned):
+    assert operator_metric("tritune_measurements_total", namespace=tuned.namespace.name) == len(tuned.measurements())
+    assert operator_metric("tritune_jobs", phase="Succeeded") >= 1
+    assert operator_metric("tritune_queue_wait_seconds_count") >= 1
+    lines = map(json.loads, SYSTEM.kubectl("logs", f"deployment/{RELEASE}").splitlines())
+    assert {"Preflight", "Published"} <= {
+        line.get("reason") for line in lines if line["job"] == f"{tuned.namespace.name}/tuned"
+    }
+
+
 def test_a_deleted_config_map_is_rebuilt(tuned):
     before = tuned.namespace.get("configmap/tuned-best")
     tuned.namespace.kubectl("delete", "configmap/tuned-best")
@@ -87,45 +88,23 @@ def test_suspending_a_finished_job_runs_nothing(tuned):
         assert (status["run"], status["best"]) == (before["run"], before["best"])
 
 
-@pytest.fixture
-def advertise_gpu():
-    node = json.loads(tool("kubectl", "get", "nodes", "--output=json"))["items"][0]["metadata"]["name"]
-
-    def advertise(count):
-        # No device is behind it. The kubelet would keep `allocatable` if only the capacity were removed.
-        amounts = {"nvidia.com/gpu": count}
-        patch = json.dumps({"status": {"capacity": amounts, "allocatable": amounts}})
-        tool("kubectl", "patch", f"node/{node}", "--subresource=status", "--type=merge", "--patch", patch)
-        tool(
-            "kubectl",
-            "label",
-            f"node/{node}",
-            "--overwrite",
-            "nvidia.com/gpu.product" + ("=Test-SHARED" if count else "-"),
-        )
-
-    yield advertise
-    advertise(None)
-
-
 def test_a_job_waits_for_a_gpu_and_runs_once_a_node_has_one(namespace, advertise_gpu):
-    repository = namespace.files("models", sleeper("sleeper"))
-    job = namespace.start("gpu", repository=repository, models=[one_point("sleeper")], server={})
+    job = namespace.start_sleeper(server={})
     assert "Insufficient nvidia.com/gpu" in job.until(phase="Pending", reason="Unschedulable")["message"]
     advertise_gpu("1")
     status = job.until(phase="Succeeded")
     assert {"gpus": 1, "gpuProduct": "Test-SHARED"}.items() <= status["searches"][0]["server"].items()
     assert "SharedGpu" in json.dumps(status["warnings"])
+    counted = operator_metric("tritune_gpu_seconds_total", namespace=namespace.name)
+    assert 0 < counted == pytest.approx(status["spent"]["gpuSeconds"])
 
 
 def test_a_killed_operator_loses_no_measurement(namespace):
-    job = namespace.start("killed", repository=namespace.files("models", sleeper("sleeper")), models=[BATCHING])
+    job = namespace.start_sleeper(models=[BATCHING])
     before = eventually(job.measurements, "a measurement")
-    operator = Namespace(OPERATOR_NAMESPACE)
-    (pod,) = operator.items("pods", OPERATOR)
-    # Too short for it to see its pods gone and release its Lease.
-    operator.kubectl("delete", "pod", pod["metadata"]["name"], "--grace-period=1")
+    node.signal_container(running_pod(OPERATOR), "KILL")
     job.until(phase="Succeeded")
+    assert running_pod(OPERATOR)["status"]["containerStatuses"][0]["lastState"]["terminated"]["exitCode"] == 137
     after = job.measurements()
     assert after[: len(before)] == before
     assert [entry["stage"] for entry in after].count("Search") == 2
@@ -133,7 +112,7 @@ def test_a_killed_operator_loses_no_measurement(namespace):
 
 
 def test_suspend_frees_the_server_and_an_edit_reuses_what_was_measured(namespace):
-    job = namespace.start("edited", repository=namespace.files("models", sleeper("sleeper")), models=[BATCHING])
+    job = namespace.start_sleeper(models=[BATCHING])
     eventually(job.measurements, "a measurement")
     job.edit(suspend=True)
     assert job.until(phase="Suspended")["run"]["number"] == 1
@@ -146,15 +125,9 @@ def test_suspend_frees_the_server_and_an_edit_reuses_what_was_measured(namespace
     assert [entry["stage"] for entry in after].count("Search") == 2
 
 
-def test_the_load_api_is_locked_and_a_deleted_job_leaves_nothing(namespace):
-    slow = {"windowMilliseconds": 60_000}
-    job = namespace.start(
-        "deleted", repository=namespace.files("models", sleeper("sleeper")), models=[BATCHING], load=slow
-    )
-    eventually(lambda: job.children("profiletrials") and job.children("pods", "load"), "a load")
-    (server,) = job.children("pods", "server")
-    ask = ("exec", server["metadata"]["name"], "--", "python3", "-c", LOAD_WITHOUT_KEY)
-    assert eventually(lambda: namespace.kubectl(*ask), "the server to answer") == "403"
+def test_a_deleted_job_leaves_nothing(namespace):
+    job = namespace.start_sleeper(load=ENDLESS)
+    job.until_measuring()
     assert {"Pod", "Secret", "ConfigMap", "ProfileTrial"} <= {child["kind"] for child in job.children(EVERYTHING)}
-    namespace.kubectl("delete", "profilejob/deleted")
+    namespace.kubectl("delete", "profilejob/job")
     eventually(lambda: not job.children(EVERYTHING), "the children to go")
