@@ -37,12 +37,12 @@ def test_bad_data_in_one_job_is_its_own_trouble(namespace):
     hurt.edit(suspend=True)
     hurt.until(phase="Suspended")
     bystander = namespace.start_sleeper("bystander")
-    # Both pass the API server's schema.
+    never = "0000-01-01T00:00:00Z"  # the API server takes it
     trial = f"profiletrial/{baseline_trial(hurt)['metadata']['name']}"
-    damage = [{"op": "add", "path": "/status/measurements/0/failure", "value": {"reason": "Gremlins", "message": "?"}}]
+    damage = [{"op": "replace", "path": "/status/measurements/0/time", "value": never}]
     namespace.kubectl("patch", trial, "--type=json", "--patch", json.dumps(damage))
     namespace.patch(
-        "profilejob/hurt", {"status": {"run": {"startTime": "0000-01-01T00:00:00Z"}}}, "--subresource=status"
+        "profilejob/hurt", {"status": {"run": {"startTime": never}}}, "--subresource=status"
     )
     hurt.edit(suspend=False)
     bystander.until(phase="Succeeded")

@@ -1,4 +1,6 @@
+import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -7,14 +9,42 @@ from tests.models import sleeper, space
 
 MODEL = {"name": "m", "space": space(maxBatchSize=[1], instanceCount=[1], dynamicBatching=[False], concurrency=[1, 2])}
 BRUTE = {"strategy": "Brute"}
+DISK_BYTES = 8 * 2**20
 
 
 def read_until_measured(process):
     assert any("| concurrency" in line for line in process.stderr)
 
 
+def nothing_is_left_and_it_resumes(project, children):
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    before = project.measurements()
+    project.run(MODEL, search=BRUTE).succeeded()
+    after = project.measurements()
+    assert before
+    assert after[: len(before)] == before
+    assert [entry for entry in after if "failure" in entry] == []
+    assert [entry["models"][0]["concurrency"] for entry in after if entry["stage"] == "Search"] == [1, 2]
+
+
+@pytest.fixture
+def small_disk(tmp_path_factory):
+    if os.geteuid() != 0:
+        pytest.skip("Only root can mount a small disk to fill")
+    folder = tmp_path_factory.mktemp("disk")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", folder], check=True)
+
+
 @pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long)]
+    ("number", "code"),
+    [
+        (signal.SIGINT, 130),
+        pytest.param(signal.SIGTERM, 130, marks=pytest.mark.long),
+        pytest.param(signal.SIGKILL, -9, marks=pytest.mark.long),
+    ],
 )
 def test_a_run_that_is_ended_leaves_no_process_and_resumes(project, number, code):
     with project.add(sleeper("m", 10, 0)).start(MODEL, search=BRUTE) as process:
@@ -27,15 +57,27 @@ def test_a_run_that_is_ended_leaves_no_process_and_resumes(project, number, code
     assert process.returncode == code
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
-    _, alive = psutil.wait_procs(children, timeout=20)
-    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    nothing_is_left_and_it_resumes(project, children)
 
-    before = project.measurements()
-    project.run(MODEL, search=BRUTE).succeeded()
-    after = project.measurements()
-    assert before
-    assert after[: len(before)] == before
-    assert [entry["models"][0]["concurrency"] for entry in after if entry["stage"] == "Search"] == [1, 2]
+
+@pytest.mark.long
+@pytest.mark.parametrize("full", ["checkpoint", "scratch"])
+def test_a_full_disk_blames_no_candidate_and_loses_nothing(project, small_disk, monkeypatch, full):
+    if full == "checkpoint":
+        (project.folder / ".tritune").symlink_to(small_disk)
+    else:
+        monkeypatch.setenv("TMPDIR", str(small_disk))
+    with project.add(sleeper("m", 10, 0)).start(MODEL, search=BRUTE) as process:
+        read_until_measured(process)
+        children = psutil.Process(process.pid).children(recursive=True)
+        with pytest.raises(OSError, match="No space left"):
+            (small_disk / "filler").write_bytes(bytes(DISK_BYTES))
+        _, stderr = process.communicate()
+    assert process.returncode == 2
+    assert "No space left on device" in stderr
+    assert "Traceback" not in stderr
+    (small_disk / "filler").unlink()
+    nothing_is_left_and_it_resumes(project, children)
 
 
 def test_a_second_run_of_the_same_job_is_refused(project):

@@ -1,22 +1,36 @@
 import subprocess
 
+from tritune.api.spec import Model
 from tritune.runtime.kubernetes.config_files import printing_command, read_printed
 
-FILES = {"plain": 'name: "plain"\n', "-a b$x\\n": "/not a model\r\n\n# 名前", "empty": ""}
+FILES = {"plain": 'name: "plain"\n', "a b$x*": "/not a model\r\n\n# 名前", "empty": ""}
 
 
-def printed(folder):
-    return subprocess.run(printing_command(str(folder)), capture_output=True, check=True).stdout.decode()
+def printed(folder, *models):
+    command = printing_command(str(folder), [Model.model_validate(model) for model in models])
+    return subprocess.run(command, capture_output=True, check=True).stdout.decode()
+
+
+def write(folder, files):
+    for model, text in files.items():
+        (folder / model).mkdir()
+        (folder / model / "config.pbtxt").write_bytes(text.encode())
 
 
 def test_each_models_file_is_read_back_as_written(tmp_path):
     (tmp_path / "no-config").mkdir()
-    for model, text in FILES.items():
-        (tmp_path / model).mkdir()
-        (tmp_path / model / "config.pbtxt").write_bytes(text.encode())
-    assert read_printed(printed(tmp_path)) == FILES
-    assert "plain" not in read_printed(printed(tmp_path)[:-8])
+    write(tmp_path, FILES)
+    log = printed(tmp_path, *({"name": name} for name in ("no-config", *reversed(FILES))))
+    assert read_printed(log) == FILES
+    assert "plain" not in read_printed(log[:-8])
+
+
+def test_only_the_jobs_models_and_those_that_they_call_are_read(tmp_path):
+    used = {"outer": 'model_name: "inner"', "inner": "model_name:'leaf' model_name: 'outer'", "leaf": "", "callee": ""}
+    write(tmp_path, used | {"replaced": "", "stranger": "secret"})
+    models = {"name": "outer", "members": [{"name": "callee"}]}, {"name": "new", "baseConfig": 'model_name: "replaced"'}
+    assert read_printed(printed(tmp_path, *models)) == used | {"replaced": ""}
 
 
 def test_a_missing_repository_is_left_for_triton_to_report(tmp_path):
-    assert read_printed(printed(tmp_path / "absent")) == {}
+    assert read_printed(printed(tmp_path / "absent", {"name": "m"})) == {}

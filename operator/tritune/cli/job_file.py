@@ -44,7 +44,7 @@ def read_job(path: Path) -> ProfileJob:
         raise JobFileError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.reader.ReaderError as error:
         raise JobFileError(f"{path} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from error
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise JobFileError(f"{path} is not valid YAML: {error}") from error
     jobs = [document for document in documents if isinstance(document, dict) and document.get("kind") == "ProfileJob"]
     if len(jobs) != 1:
@@ -54,6 +54,8 @@ def read_job(path: Path) -> ProfileJob:
         return ProfileJob.model_validate(_without_nulls(jobs[0] | {"status": None}))
     except ValidationError as error:
         raise JobFileError(f"{path} is not a valid ProfileJob:\n{describe(error)}") from error
+    except RecursionError as error:
+        raise JobFileError(f"{path} has an alias inside its own anchor. Write that part out.") from error
 
 
 def _without_nulls(node: Any) -> Any:

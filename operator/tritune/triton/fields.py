@@ -19,6 +19,7 @@ _KNOBS = {
     "dynamic_batching.preferred_batch_size": "preferredBatchSizes",
     "parameters": "parameters",
 }
+_OTHER_SCHEDULERS = ("sequence_batching", "ensemble_scheduling")
 
 
 def set_field(config: Any, path: str, value: str) -> None:
@@ -29,6 +30,8 @@ def set_field(config: Any, path: str, value: str) -> None:
         raise ValueError(f"{path} has its own knob: use space.{_KNOBS[path]}")
     elif path == "name":
         raise ValueError("a model's name cannot be tuned")
+    elif (top := path.partition(".")[0]) in _OTHER_SCHEDULERS and not config.HasField(top):
+        raise ValueError(f"the config has no {top}, and adding it would make this another kind of model")
     elif path.startswith("dynamic_batching.") and not config.HasField("dynamic_batching"):
         # Setting it would switch the batcher on, so it is only checked.
         _set(type(config)(), path.split("."), value)

@@ -9,6 +9,8 @@ from tritune.api.metrics import MEBIBYTE, Metric
 from tritune.triton.samples import HOST_MEMORY, Sample
 
 _COMPUTE = tuple(f"nv_inference_compute_{part}_duration_us" for part in ("input", "infer", "output"))
+# Of Triton's counters. Anything past it, or NaN, is no reading.
+_LARGEST = 2**64
 
 
 class Activity:
@@ -18,7 +20,7 @@ class Activity:
         self._started, self._ended = started, ended
         self._series: dict[str, dict[frozenset[tuple[str, str]], list[Sample]]] = defaultdict(dict)
         for sample in sorted(samples, key=lambda sample: sample.time):
-            if math.isfinite(sample.value):
+            if abs(sample.value) <= _LARGEST:
                 self._series[sample.name].setdefault(frozenset(sample.labels.items()), []).append(sample)
 
     def of_server(self) -> dict[Metric, float]:

@@ -86,6 +86,8 @@ class Ledger:
 
     def _serves_the_goal(self, entry: Measurement) -> bool:
         """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
+        if entry.failure and entry.failure.reason not in set(Reason):  # from a later release
+            return False
         if entry.run == self._run:
             return True
         if entry.failure:

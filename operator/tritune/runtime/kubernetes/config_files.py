@@ -4,9 +4,9 @@ An init container prints them, so that the operator needs neither the volume nor
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
-from tritune.api.spec import Model
+from tritune.api.spec import Member, Model
 
 CONTAINER = "configs"
 MAX_LOG_BYTES = 8 * 2**20
@@ -32,9 +32,9 @@ echo /
 """
 
 
-def printing_command(repository: str, models: Iterable[Model]) -> list[str]:
+def printing_command(repository: str, models: Sequence[Model]) -> list[str]:
     """For these models and those that they call. The repository's other configs are none of the job's business."""
-    entries = [entry for model in models for entry in (model, *(model.members or ()))]
+    entries: list[Model | Member] = [*models, *(member for model in models for member in model.members or ())]
     steps = [step for entry in entries for step in _STEP.findall(entry.base_config or "")]
     return ["sh", "-c", _SCRIPT, "sh", repository, *(entry.name for entry in entries), *steps]
 

@@ -85,7 +85,7 @@ class Transcript:
         """None if the call never started, or the script has not finished."""
         if self.finished is None or ("started", number) not in self._times:
             return None
-        codes = self._texts["ended", number]
+        codes = [code for code in self._texts["ended", number] if code.isdecimal()]
         return LoadOutput(
             exit_code=int(codes[0]) if codes else None,
             log="\n".join(self._texts["log", number]),
