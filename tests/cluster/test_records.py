@@ -41,9 +41,7 @@ def test_bad_data_in_one_job_is_its_own_trouble(namespace):
     trial = f"profiletrial/{baseline_trial(hurt)['metadata']['name']}"
     damage = [{"op": "replace", "path": "/status/measurements/0/time", "value": never}]
     namespace.kubectl("patch", trial, "--type=json", "--patch", json.dumps(damage))
-    namespace.patch(
-        "profilejob/hurt", {"status": {"run": {"startTime": never}}}, "--subresource=status"
-    )
+    namespace.patch("profilejob/hurt", {"status": {"run": {"startTime": never}}}, "--subresource=status")
     hurt.edit(suspend=False)
     bystander.until(phase="Succeeded")
     assert (len(bystander.told("Preflight")), bystander.failures()) == (1, [])
