@@ -1,0 +1,1 @@
+"""Reads the config files of NVIDIA Model Analyzer. docs/model-analyzer.md maps every key."""
