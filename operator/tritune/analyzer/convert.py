@@ -1,12 +1,24 @@
 """From a Model Analyzer config to a ProfileJob."""
 
+import json
+import re
+import shutil
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tritune.analyzer import job, keys, server
+from tritune.analyzer.node import Findings, Node, lines
+from tritune.analyzer.repository import local_path
+from tritune.api import API_VERSION
+
+_LONGEST_NAME = 63
+_ADDRESS = re.compile(r"(?:http://|grpc://)?((?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5})/?")
+
 
 class Refusal(Exception):
-    """The file cannot be converted. The message has each problem on a line of its own, led by the key's path."""
+    """The file cannot be converted. The message has each problem on a line of its own, led by its keys' paths."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +44,69 @@ class Conversion:
 
 
 def is_analyzer_config(document: dict[Any, Any]) -> bool:
-    return "kind" not in document and bool({"model_repository", "profile_models", "model_names"} & document.keys())
+    """One known key is enough, since Model Analyzer takes any of the others on its command line."""
+    return document.keys().isdisjoint(("apiVersion", "kind", "spec")) and not document.keys().isdisjoint(keys.TOP.names)
 
 
 def convert(document: dict[Any, Any], *, home: Path, name: str) -> Conversion:
     """`home` is the file's folder, and `name` any text to make the job's name from, such as the file's stem."""
-    raise Refusal("Model Analyzer's config files cannot be read yet.")
+    findings = Findings()
+    top = Node(document, "", findings).section(keys.TOP)
+    mode, name = server.launch_mode(top), _object_name(name)
+    spec = job.spec_of(top, home, mode)
+    manifest = {"apiVersion": API_VERSION, "kind": "ProfileJob", "metadata": {"name": name}, "spec": spec}
+    tritonserver = _program(top["triton_server_path"], home, "tritonserver") if mode == "local" else None
+    if mode == "c_api" and (installed := _path(top["triton_install_path"], home)):
+        tritonserver = installed / "bin/tritonserver"
+    perf_analyzer = _program(top["perf_analyzer_path"], home, "perf_analyzer")
+    remote = _remote(top) if mode == "remote" else None
+    checkpoints, exports = _path(top["checkpoint_directory"], home), _path(top["export_path"], home)
+    if findings.problems:
+        raise Refusal("\n".join(lines(findings.problems)))
+    findings.warn_of_unread_keys()
+    return Conversion(
+        # A copy in which no two places are one object, of which YAML would make an anchor.
+        manifest=json.loads(json.dumps(manifest)),
+        warnings=lines(findings.warnings),
+        tritonserver=tritonserver,
+        perf_analyzer=perf_analyzer,
+        remote=remote,
+        # A folder of its own, since several files may share Model Analyzer's.
+        checkpoint_dir=checkpoints and checkpoints / name,
+        export_dir=exports,
+    )
+
+
+def _object_name(text: str) -> str:
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    return re.sub("[^a-z0-9]+", "-", plain)[:_LONGEST_NAME].strip("-") or "profile"
+
+
+def _path(node: Node, home: Path) -> Path | None:
+    text = node.text()
+    return local_path(home, text) if text else None
+
+
+def _program(node: Node, home: Path, usual: str) -> Path | None:
+    """A bare name is looked up on PATH. The usual one is left to tritune, which can also fetch the program."""
+    text = node.text() or usual
+    if text == usual:
+        return None
+    return Path(found) if "/" not in text and (found := shutil.which(text)) else local_path(home, text)
+
+
+def _remote(top: Node) -> Remote:
+    def address(node: Node, port: int) -> str:
+        if match := _ADDRESS.fullmatch(node.text() or f"localhost:{port}"):
+            return match[1]
+        node.expected(f"host:port without TLS, such as localhost:{port}")
+        return ""
+
+    metrics = top["triton_metrics_url"].text() or "localhost:8002"
+    if match := _ADDRESS.fullmatch(metrics):
+        metrics = f"{match[1]}/metrics"
+    return Remote(
+        grpc=address(top["triton_grpc_endpoint"], 8001),
+        http=address(top["triton_http_endpoint"], 8000),
+        metrics=metrics if "://" in metrics else f"http://{metrics}",
+    )

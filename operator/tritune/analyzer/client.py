@@ -1,0 +1,47 @@
+"""perf_analyzer_flags, apart from those for the inputs and the loads."""
+
+from typing import Any
+
+from tritune.analyzer import keys
+from tritune.analyzer.node import Node
+
+IN_PROCESS = "Triton runs as a process of its own, so latencies include a call over the network stack"
+
+
+def load_settings(flags: Node, top: Node, model: str) -> dict[str, Any]:
+    _check_what_is_measured(flags, model)
+    protocol = (flags["protocol"] or top["client_protocol"]).choice("grpc", "http")
+    percentile = flags["percentile"]
+    spread = flags["stability-percentage"].number()
+    settings = {
+        "protocol": "HTTP" if protocol == "http" else None,
+        # To perf_analyzer, -1 is the mean.
+        "stabilityPercentile": None if percentile.text() == "-1" else percentile.integer(1, 99),
+        "stabilityPercent": spread and min(max(round(spread), 1), 1000),
+        "windowMilliseconds": (flags["measurement-interval"] or top["perf_measurement_window"]).integer(50, 3_600_000),
+        "args": _passed_on(flags),
+    }
+    if protocol == "http" and flags["streaming"].switch():
+        flags["streaming"].refuse("streams need gRPC. Remove it, or set client_protocol to grpc")
+    return {name: value for name, value in settings.items() if value}
+
+
+def _passed_on(flags: Node) -> list[str]:
+    args = [f"--{name}" for name in keys.PASSED_SWITCHES if flags[name].switch()]
+    for name in keys.PASSED_FLAGS:
+        args += [f"-H{value}" if name == "http-header" else f"--{name}={value}" for value in flags[name].texts()]
+    return args
+
+
+def _check_what_is_measured(flags: Node, model: str) -> None:
+    if flags["model-name"].text() not in (None, model):
+        flags["model-name"].refuse("the load must go to the model that is tuned. Remove it")
+    if flags["shared-memory"].choice("none", "system", "cuda") not in (None, "none"):
+        flags["shared-memory"].refuse(
+            "tritune sends tensors in the request, which costs more than shared memory. Remove it to measure that way"
+        )
+    kind = flags["service-kind"].text()
+    if kind == "triton_c_api":
+        flags["service-kind"].warn(IN_PROCESS)
+    elif kind not in (None, "triton"):
+        flags["service-kind"].refuse("tritune measures only Triton. Remove it")

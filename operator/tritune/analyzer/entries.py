@@ -1,0 +1,78 @@
+"""The lists of models, and which model calls which."""
+
+from dataclasses import dataclass, replace
+
+from tritune.analyzer import keys
+from tritune.analyzer.node import Keys, Node
+from tritune.analyzer.repository import Repository
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A model as the file has it."""
+
+    name: str
+    node: Node
+    ensemble: bool = False
+    cpu_only: bool = False
+    """Whether cpu_only_composing_models names it."""
+    implied: bool = False
+    """A step of an ensemble, which tritune finds without being told."""
+    members: tuple["Entry", ...] = ()
+
+
+def listed(node: Node, known: Keys) -> dict[str, Node]:
+    """Names with commas, a map from name to settings, or a list that holds either."""
+    found: dict[str, Node] = {}
+    for item in node.items(commas=True):
+        if isinstance(item.value, dict):
+            named = [(child.holding(key).text(), child) for key, child in item.entries().items()]
+        else:
+            named = [(item.text(), node[item.value].holding(None))] if item.text() else []
+        for name, settings in named:
+            if name in found:
+                settings.refuse("is listed twice. Keep one")
+            elif name in known.names and isinstance(item.value, dict) and len(named) > 1 and settings:
+                settings.refuse("is a setting of a model. Indent it under the model's name")
+            elif name:
+                found[name] = settings.section(known)
+    return found
+
+
+def read(top: Node, repository: Repository) -> list[Entry]:
+    """The models to profile, each with its members."""
+    source = top["profile_models"] or top["model_names"] or top["profile_models"]
+    before = len(top.findings.problems)
+    models = listed(source, keys.MODEL)
+    if not models and len(top.findings.problems) == before:
+        source.refuse("is missing. Add the models that you gave Model Analyzer as --profile-models")
+    callees = listed(top["bls_composing_models"], keys.MEMBER)
+    if callees and len(models) > 1:
+        top["bls_composing_models"].refuse("does not say which model calls them. Profile the BLS model by itself")
+    steps = listed(top["ensemble_composing_models"], keys.MEMBER)
+    on_cpu = top["cpu_only_composing_models"].texts(commas=True)
+
+    def entry(name: str, node: Node) -> Entry:
+        return Entry(name, node, repository.is_ensemble(name), name in on_cpu)
+
+    def with_members(model: Entry) -> Entry:
+        called = [step for name in (model.name, *callees) for step in repository.steps(name)]
+        members = {name: entry(name, node) for name, node in callees.items()}
+        for name in called:
+            step = entry(name, steps.get(name, top["ensemble_composing_models"][name]))
+            members.setdefault(name, replace(step, implied=True))
+        # With no config to read, the file is taken at its word.
+        if repository.config(model.name) is None and len(models) == 1 and not callees and (steps or on_cpu):
+            named = {name: top["cpu_only_composing_models"][name] for name in on_cpu} | steps
+            members = {name: entry(name, node) for name, node in named.items()}
+            model = replace(model, ensemble=True)
+        return replace(model, members=tuple(member for name, member in members.items() if name != model.name))
+
+    found = [with_members(entry(name, node)) for name, node in models.items()]
+    used = {member.name for model in found for member in model.members}
+    for name in (name for name in steps if name not in used):
+        steps[name].warn("ignored: no ensemble in profile_models is known to have this step")
+        top.findings.read.update(child.path for child in steps[name].entries().values())
+    for name in (name for name in on_cpu if name not in used and name not in models):
+        top["cpu_only_composing_models"][name].warn("ignored: no model in profile_models is known to call it")
+    return found

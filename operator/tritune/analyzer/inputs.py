@@ -1,0 +1,97 @@
+"""perf_analyzer's flags for what is sent: shape, input-data, string-data and string-length."""
+
+import os
+import random
+import re
+import string
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tritune.analyzer.node import Node
+from tritune.analyzer.repository import local_path
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.plan import Tensor
+
+# A name may have colons of its own, as TensorFlow's do.
+_SHAPE = re.compile(r"\s*([^,]{1,1024}?):\s*([0-9]{1,10}(?:\s*,\s*[0-9]{1,10})*)(?:[,\s]+|$)")
+_MADE_UP = ("zero", "random")
+_LONGEST_STRING = 100_000
+
+
+def described(flags: Node, base: ModelConfig | None) -> list[dict[str, Any]]:
+    """models[].inputs."""
+    inputs = {name: {"name": name, "shape": shape} for name, shape in _shapes(flags["shape"]).items()}
+    sources = flags["input-data"].texts()
+    if set(sources) - set(_MADE_UP):
+        return list(inputs.values())
+    given = flags["string-data"]
+    strings = given if given.value is not None else flags["string-length"]
+    for tensor in _tensors(flags["input-data"], base) if "zero" in sources else ():
+        if tensor.datatype != "BYTES":
+            inputs.setdefault(tensor.name, {"name": tensor.name})["constant"] = 0
+    for tensor in _tensors(strings, base) if strings.value is not None else ():
+        if tensor.datatype == "BYTES":
+            text = (given.text() or "") if strings is given else _letters(strings.integer(1, _LONGEST_STRING) or 1)
+            inputs.setdefault(tensor.name, {"name": tensor.name})["text"] = [text]
+    return list(inputs.values())
+
+
+def _shapes(node: Node) -> dict[str, list[int]]:
+    # Joined, because YAML reads [images:3,640,640] as three items.
+    text, position, shapes = ",".join(node.texts()), 0, {}
+    while position < len(text):
+        if not (match := _SHAPE.match(text, position)):
+            node.expected("NAME:SIZE,SIZE,... such as 'images:3,640,640', or a list of those")
+            return {}
+        shapes[match[1]], position = [int(size) for size in match[2].split(",")], match.end()
+    return shapes
+
+
+def _tensors(node: Node, base: ModelConfig | None) -> Sequence[Tensor]:
+    if base is None or not base.input:
+        node.refuse(
+            "needs the model's inputs, and no config.pbtxt that can be read here lists them. "
+            "Correct model_repository, or put the requests in a JSON file and name it in input-data"
+        )
+        return ()
+    return [tensor for tensor in configs.tensors_of(base) if not tensor.optional]
+
+
+def _letters(count: int) -> str:
+    return "".join(random.Random(0).choices(string.ascii_lowercase, k=count))
+
+
+def request_file(flags: Node, home: Path) -> Path | None:
+    """The file of whole requests, or the folder that holds several."""
+    node = flags["input-data"]
+    sources = node.texts()
+    files = {Path(os.path.realpath(local_path(home, source))) for source in sources if source not in _MADE_UP}
+    if len(set(sources)) > 1 and set(sources) & set(_MADE_UP):
+        node.refuse("zero and random stand alone. Keep one source of data")
+    elif any(map(os.path.isdir, files)):
+        node.refuse("tritune does not read a folder with a raw file for each input. Put the requests in a JSON file")
+    elif len(files) > 1:
+        folder = min(files).parent
+        with suppress(OSError):
+            if files == {file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")}:
+                return folder
+        node.refuse("tritune reads one file, or all files of one folder. Put these in a folder with no other file")
+    elif files:
+        return files.pop()
+    return None
+
+
+def place_files(models: Sequence[dict[str, Any]], files: Sequence[Path | None], home: Path) -> dict[str, Any]:
+    """Gives each model its inputData, and returns the part of the spec that says where the files are."""
+    home, folders = home.resolve(), [file.parent for file in files if file]
+    root = home if all(folder.is_relative_to(home) for folder in folders) else Path(os.path.commonpath(folders))
+    for model, file in zip(models, files, strict=True):
+        if file:
+            model["inputData"] = {"file": file.relative_to(root).as_posix()}
+    if root == home:
+        return {}
+    nearby = root.is_relative_to(home.parent) and home.parent != home.parent.parent
+    return {"inputFiles": {"path": os.path.relpath(root, home) if nearby else str(root)}}

@@ -1,0 +1,128 @@
+"""The spec of the ProfileJob, put together from its parts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tritune.analyzer import client, entries, goals, inputs, keys, server, space
+from tritune.analyzer.entries import Entry
+from tritune.analyzer.node import Node
+from tritune.analyzer.repository import Repository
+from tritune.api.job import describe
+from tritune.api.spec import Model, Spec
+from tritune.triton import config as configs
+
+
+def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
+    if top["model_type"].choice("generic", "LLM") == "LLM":
+        top["model_type"].refuse(keys.NO_LLM)
+    repository = Repository.of(top["model_repository"], home, remote=launch_mode == "remote")
+    listed = entries.read(top, repository)
+    colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
+    mode = space.mode(top, listed, colocate=colocate)
+    servers, also_loaded = server.settings(top, listed, launch_mode)
+    flags = [(entry.node["perf_analyzer_flags"] or top["perf_analyzer_flags"]).flags() for entry in listed]
+    models = [
+        _model(entry, top, own.section(keys.PERF), repository, also_loaded, brute=mode == "brute")
+        for entry, own in zip(listed, flags, strict=True)
+    ]
+    files = inputs.place_files(models, [inputs.request_file(own, home) for own in flags], home)
+    _add_goals(models, listed, top, colocate=colocate)
+    if listed and all(_needs_no_gpu(entry, repository) for entry in listed) and launch_mode != "remote":
+        servers.setdefault("resources", server.NO_GPU)
+    for entry, model in zip(listed, models, strict=True):
+        _check(Model, model, entry.node)
+    spec = {
+        "repository": repository.source,
+        **files,
+        "models": models,
+        "colocate": colocate,
+        "objectives": _shared(models, "objectives"),
+        "constraints": _shared(models, "constraints"),
+        "search": space.search(top, mode, models, colocate=colocate),
+        "server": servers,
+        "load": _shared(models, "load"),
+    }
+    spec = _without_blanks(spec)
+    if not top.findings.problems:
+        _check(Spec, spec, Node(None, "the file", top.findings))
+    return spec
+
+
+def _model(
+    entry: Entry, top: Node, flags: Node, repository: Repository, also_loaded: Sequence[str], *, brute: bool
+) -> dict[str, Any]:
+    def config_space(of: Entry) -> dict[str, Any]:
+        return space.in_order(space.of_config(of, top, repository.config(of.name), brute=brute))
+
+    members = [
+        _without_blanks({"name": member.name, "space": own})
+        for member in entry.members
+        if (own := config_space(member)) or not member.implied
+    ]
+    tuned = (entry.name, *(member.name for member in entry.members))
+    members += [{"name": name, "tune": False} for name in dict.fromkeys(also_loaded) if name not in tuned]
+    model = {
+        "name": entry.name,
+        "version": flags["model-version"].integer(),
+        "inputs": inputs.described(flags, repository.config(entry.name)),
+        "space": config_space(entry) | space.of_load(entry, top, flags),
+        "members": members,
+        "load": client.load_settings(flags, top, entry.name),
+    }
+    return _without_blanks(model)
+
+
+def _add_goals(models: Sequence[dict[str, Any]], listed: Sequence[Entry], top: Node, *, colocate: bool) -> None:
+    """Before 22.11, a model's goal stood in analysis_models."""
+    analysed = entries.listed(top["analysis_models"], keys.ANALYSED)
+    weights = []
+    for model, entry in zip(models, listed, strict=True):
+        old = analysed.pop(entry.name, top["analysis_models"].holding(None))
+        objectives = goals.objectives(old["objectives"] or entry.node["objectives"] or top["objectives"])
+        constraints = goals.constraints(old["constraints"] or entry.node["constraints"] or top["constraints"], top)
+        model.update(_without_blanks({"objectives": objectives, "constraints": constraints}))
+        weights.append((colocate and (old["weighting"] or entry.node["weighting"]).number()) or 1)
+    for model, weight in zip(models, goals.scaled(weights), strict=True):
+        model.update({"weight": weight} if weight != 1 else {})
+    for node in analysed.values():
+        node.warn("ignored: it is not in profile_models, and Model Analyzer's checkpoints are not read")
+        top.findings.read.update(child.path for child in node.entries().values())
+
+
+def _needs_no_gpu(entry: Entry, repository: Repository) -> bool:
+    """Whether it and its members are cpu_only, and their own configs, which are the baseline, load without a GPU."""
+    if entry.ensemble and repository.config(entry.name) is None:
+        return False
+    for model in (model for model in (entry, *entry.members) if not model.ensemble):
+        config = repository.config(model.name)
+        marked = model.cpu_only or str(model.node["cpu_only"].value).lower() == "true"
+        if not marked or "KIND_GPU" in str(model.node["model_config_parameters"]["instance_group"].value).upper():
+            return False
+        if config is not None and configs.settings_of(config).instance_kind != "CPU":
+            return False
+    return True
+
+
+def _shared(models: Sequence[dict[str, Any]], field: str) -> Any:
+    """Takes out of the models a field that is the same in all, for the job to hold once."""
+    values = [model.get(field) for model in models]
+    if not values or any(value != values[0] for value in values):
+        return None
+    for model in models:
+        model.pop(field, None)
+    return values[0]
+
+
+def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _check(part: type[Model | Spec], fields: dict[str, Any], node: Node) -> None:
+    try:
+        part.model_validate(fields)
+    except ValidationError as error:
+        for line in describe(error).splitlines():
+            node.refuse(f"in a ProfileJob, {line}")

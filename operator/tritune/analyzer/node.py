@@ -1,0 +1,191 @@
+"""A place in the file, the forms that its value may take, and what was found wrong so far."""
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Aliases let a small file hold a very long list many times over.
+MAX_ITEMS = 1024
+_SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
+_LARGEST = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys of one kind of map, each with a reason."""
+
+    honoured: Mapping[str, str]
+    """Why it has no effect, in a file where nothing reads it."""
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    refused: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.honoured, *self.ignored, *self.refused]
+
+
+@dataclass
+class Findings:
+    """Each message with the paths that it is about. A global key is read once for each model, and named once."""
+
+    problems: dict[str, dict[str, None]] = field(default_factory=dict)
+    warnings: dict[str, dict[str, None]] = field(default_factory=dict)
+    read: set[str] = field(default_factory=set)
+    promised: list[tuple["Node", str]] = field(default_factory=list)
+
+    def warn_of_unread_keys(self) -> None:
+        for node, why in self.promised:
+            if node and node.path not in self.read:
+                node.warn(f"has no effect: {why}")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A reader that meets a wrong form records the problem and returns nothing, so that all are found in one pass."""
+
+    value: Any
+    path: str
+    findings: Findings
+
+    def __bool__(self) -> bool:
+        """To Model Analyzer, a value that is empty, false or 0 is not set."""
+        return bool(self.value)
+
+    def __getitem__(self, key: Any) -> "Node":
+        name = str(key) if str(key).isprintable() else repr(key)
+        value = self.value.get(key) if isinstance(self.value, dict) else None
+        return Node(value, f"{self.path}.{name}" if self.path else name, self.findings)
+
+    def holding(self, value: Any) -> "Node":
+        return Node(value, self.path, self.findings)
+
+    def refuse(self, message: str) -> None:
+        self.findings.problems.setdefault(message, {})[self.path] = None
+
+    def warn(self, message: str) -> None:
+        self.findings.read.add(self.path)
+        self.findings.warnings.setdefault(message, {})[self.path] = None
+
+    def expected(self, form: str) -> None:
+        self.refuse(f"must be {form}, not {reprlib.repr(self.value)}")
+
+    def unknown(self, name: Any, known: Iterable[str], what: str = "key") -> None:
+        names = list(known)
+        nearest = difflib.get_close_matches(str(name).lower(), [name.lower() for name in names], n=1)
+        spelt = [name for name in names if name.lower() in nearest]
+        listing = f"Use one of {', '.join(names)}" if len(names) <= 24 else "Remove it"
+        self.refuse(f"unknown {what}. " + (f"Did you mean {spelt[0]}?" if spelt else listing))
+
+    def entries(self) -> dict[Any, "Node"]:
+        if self._absent():
+            return {}
+        if not isinstance(self.value, dict) or len(self.value) > MAX_ITEMS:
+            self.expected(f"a map of at most {MAX_ITEMS} keys" if isinstance(self.value, dict) else "a map")
+            return {}
+        return {key: self[key] for key in self.value}
+
+    def section(self, keys: Keys) -> "Node":
+        """Accounts for every key of a map. One that is to be honoured and is never read ends in a warning."""
+        for key, child in self.entries().items():
+            if key in keys.honoured:
+                self.findings.promised.append((child, keys.honoured[key]))
+            elif key in keys.ignored:
+                child.warn(f"ignored: {keys.ignored[key]}")
+            elif key not in keys.refused:
+                child.unknown(key, keys.names)
+            elif child and str(child.value).lower() != "false":
+                child.refuse(keys.refused[key])
+        return self
+
+    def items(self, *, commas: bool = False) -> list["Node"]:
+        """A list, or one value in place of a list of one."""
+        if self._absent():
+            return []
+        if commas and isinstance(self.value, str):
+            return [self.holding(part.strip()) for part in self.value.split(",") if part.strip()][:MAX_ITEMS]
+        if not isinstance(self.value, list):
+            return [self]
+        if len(self.value) > MAX_ITEMS:
+            self.expected(f"a list of at most {MAX_ITEMS} items")
+            return []
+        return [Node(item, f"{self.path}[{index}]", self.findings) for index, item in enumerate(self.value)]
+
+    def text(self) -> str | None:
+        if self._absent():
+            return None
+        if isinstance(self.value, str | int | float) and not re.search("[\0\ud800-\udfff]", str(self.value)):
+            return str(self.value)
+        self.expected("text")
+        return None
+
+    def texts(self, *, commas: bool = False) -> list[str]:
+        return [text for item in self.items(commas=commas) if (text := item.text())]
+
+    def choice(self, *choices: str) -> str | None:
+        text = self.text()
+        chosen = next((choice for choice in choices if text and choice.lower() == text.lower()), None)
+        if text and not chosen:
+            self.unknown(text, choices, f"value {reprlib.repr(text)}")
+        return chosen
+
+    def switch(self) -> bool:
+        text = (self.text() or "false").lower()
+        if text not in _SWITCHES:
+            self.expected("true or false")
+        return _SWITCHES.get(text, False)
+
+    def number(self, low: float = 0, high: float = _LARGEST, *, whole: bool = False) -> float | None:
+        if self._absent():
+            return None
+        try:
+            number = float(self.value)
+        except (TypeError, ValueError, OverflowError):
+            number = float("nan")
+        if low <= number <= high and not isinstance(self.value, bool) and (number.is_integer() or not whole):
+            return number
+        span = f"from {low} to {high}" if high < _LARGEST else f"of at least {low}"
+        self.expected(f"a {'whole ' * whole}number {span}")
+        return None
+
+    def integer(self, low: int = 1, high: int = _LARGEST) -> int | None:
+        number = self.number(low, high, whole=True)
+        return None if number is None else int(number)
+
+    def integers(self, low: int, high: int) -> Sequence[int]:
+        """One, a list, a list with commas, or start, stop and step. They come back in order."""
+        if not isinstance(self.value, dict):
+            found = (item.integer(low, high) for item in self.items(commas=True))
+            return sorted({number for number in found if number is not None})
+        self.section(Keys(dict.fromkeys(("start", "stop", "step"), "")))
+        start, stop, step = self["start"].integer(low, high), self["stop"].integer(low, high), self["step"].integer()
+        if self["start"].value is None or self["stop"].value is None:
+            self.refuse("a range needs both start and stop")
+        if start is None or stop is None:
+            return []
+        if start > stop:
+            self.refuse(f"starts at {start}, above its end, {stop}. Swap them")
+        return range(start, stop + 1, step or 1)
+
+    def flags(self) -> "Node":
+        """A map of flags, with dashes in their names. One that is given several values has a list."""
+        found: dict[str, list[Any]] = {}
+        for key, child in self.entries().items():
+            values = found.setdefault(str(key).strip(" -").replace("_", "-"), [])
+            for value in (item.value for item in child.items()):
+                # Model Analyzer splits its command lines on spaces, which is how people repeat a flag in it.
+                first, *more = re.split(r"\s--(?=\w)", value) if isinstance(value, str) else [value]
+                values.append(first.rstrip() if more else first)
+                for name, *rest in (re.split(r"[=\s]+", words.strip(), maxsplit=1) for words in more):
+                    found.setdefault(name, []).append(rest[0] if rest else True)
+        return self.holding({name: values[0] if len(values) == 1 else values or None for name, values in found.items()})
+
+    def _absent(self) -> bool:
+        self.findings.read.add(self.path)
+        return self.value is None or self.value == ""
+
+
+def lines(found: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+    return tuple(f"{', '.join(paths)}: {message}{'.' * (message[-1] != '?')}" for message, paths in found.items())

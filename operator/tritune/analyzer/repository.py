@@ -1,0 +1,60 @@
+"""The models' own config files, for the keys whose meaning rests on them."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.text_format import ParseError
+
+from tritune.analyzer.node import Node
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+
+
+def local_path(home: Path, text: str) -> Path:
+    return home / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
+
+
+@dataclass
+class Repository:
+    source: dict[str, Any]
+    """As spec.repository."""
+    folder: Path | None
+    _read: dict[str, ModelConfig | None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, node: Node, home: Path, *, remote: bool) -> "Repository":
+        text = node.text()
+        if text is None:
+            if remote:
+                node.warn("is not set, so the models' own files are not read. A cluster needs spec.repository")
+            elif not node:
+                node.refuse("is missing. Add the folder that you gave Model Analyzer as --model-repository")
+            return cls({"path": "."}, None)
+        if re.match("(s3|gs|as)://", text):
+            return cls({"uri": text}, None)
+        return cls({"path": text}, local_path(home, text))
+
+    def config(self, name: str) -> ModelConfig | None:
+        """None if it cannot be read here. Triton will say what is wrong with a file that does not parse."""
+        if self.folder and name not in self._read:
+            try:
+                text = (self.folder / name / "config.pbtxt").read_text("utf-8", errors="replace")
+                self._read[name] = configs.parse(text)
+            except (OSError, ParseError):
+                self._read[name] = None
+        return self._read.get(name)
+
+    def is_ensemble(self, name: str) -> bool:
+        config = self.config(name)
+        return config is not None and configs.is_ensemble(config)
+
+    def steps(self, name: str) -> list[str]:
+        """The models that an ensemble calls, however deep."""
+        found = [name]
+        for caller in found:
+            config = self.config(caller)
+            found += [step for step in (configs.steps_of(config) if config else ()) if step not in found]
+        return found[1:]
