@@ -1,0 +1,72 @@
+"""Why a config won, what limits it, and how to repeat its measurement."""
+
+from collections.abc import Iterator
+
+from tritune.api.job import ProfileJob
+from tritune.report import repeat, summary, tables, words
+from tritune.report.limits import limits
+from tritune.report.record import NothingToReport, Record
+from tritune.report.study import BASELINE, Config, Study, state, studies
+from tritune.search.confirmation import SMALLEST_GAIN
+from tritune.search.ranking import rank_key
+
+
+def explanation(record: Record, programs: repeat.Programs | None = None) -> str:
+    job, found = record.job, studies(record)
+    if not any(study.lead for study in found):
+        raise NothingToReport(f"{job.metadata.name} has no measured config to explain. {state(job)}")
+    blocks = list(summary.notices(job, found))
+    for study in found:
+        blocks.append(f"{study.search.model}: {summary.verdict(job, study)}")
+        if study.lead:
+            blocks += _blocks(job, study, study.lead, programs or {})
+    if job.status.warnings:
+        blocks.append(_section("Warnings", *(f"{note.reason}: {note.message}" for note in job.status.warnings)))
+    return words.printable("\n\n".join(blocks)) + "\n"
+
+
+def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Programs) -> Iterator[str]:
+    yield _section(
+        "Why it won" if "winner" in lead.roles else f"Why it is the {lead.roles[0]}",
+        *(f"The goal for {target.name}: {words.goal(target)}." for target in study.goal.targets),
+        *_comparisons(study, lead),
+        "",
+        tables.plain(tables.top(study)),
+        *(["", tables.plain(members)] if (members := tables.members_at_best(lead)) else []),
+    )
+    said = [f"{note.reason}: {note.message}" for note in limits(study)]
+    yield _section("What limits it", *said or ["Its figures do not tell."])
+    script = repeat.commands(job.spec, study, lead, programs)
+    if script is None:
+        yield _section("To repeat the measurement", f"The commands were in the trial {lead.name}, which is gone.")
+        return
+    server = study.search.server
+    if server and server.image_digest:
+        where = f"Run this with the programs of {server.image}, on the same kind of node"
+    else:
+        where = "Run this in the job file's folder"
+    secrets = [variable.name for variable in job.spec.server.env or () if variable.value_from]
+    first = f", with {', '.join(secrets)} set" if secrets else ""
+    # Not indented, which would change a quoted value that spans lines.
+    yield f"{_section('To repeat the measurement', f'{where}{first}. It works on a copy of the models.')}\n\n{script}"
+
+
+def _comparisons(study: Study, lead: Config) -> Iterator[str]:
+    if study.baseline and study.baseline is not lead:
+        for before, after in zip(study.baseline.settings, lead.settings, strict=False):
+            if before != after:
+                yield f"It takes {after.name} from {words.settings(before)} to {words.settings(after)}."
+    rival = next((c for c in study.configs if c is not lead and BASELINE not in c.roles and c.best), None)
+    if not (rival and rival.best and lead.best):
+        return
+    own, other = (rank_key(study.goal, seen.readings) for seen in (lead.best, rival.best))
+    if not other.keeps_constraints:
+        yield f"The next config, #{rival.number}, breaks a constraint: {words.broken(study.goal, rival.best.readings)}."
+    elif other.completeness == own.completeness:
+        said = f"The next config, #{rival.number}, reaches {words.ratio(other, own)} of it on the objectives."
+        close = other.score > own.score - SMALLEST_GAIN
+        yield said + " That is close enough that noise may have decided between them." * close
+
+
+def _section(title: str, *lines: str) -> str:
+    return "\n".join((title, *(f"  {part}".rstrip() for line in lines for part in line.split("\n"))))

@@ -1,0 +1,135 @@
+"""What keeps a config from doing better: the client, the queue, compute, a constraint, or the edge of the space."""
+
+from collections.abc import Iterator, Mapping
+
+from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.metrics import Metric, Readings, show
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.report import words
+from tritune.report.study import Config, Study
+from tritune.search.confirmation import SMALLEST_GAIN
+from tritune.search.ranking import meets_constraints, rank_key
+from tritune.search.steps import Observation
+from tritune.triton import config as pbtxt
+from tritune.tuning.axes import concurrency_axis, config_axes
+
+
+def limits(study: Study) -> list[Note]:
+    """For the study's lead. Each note's reason is the kind of limit."""
+    lead = study.lead
+    if lead is None or lead.best is None:
+        return []
+    # The confirmed figures are the status's, which has none by member.
+    mean = study.evidence.means.get(lead.best.point, lead.best)
+    found = [
+        *_client(lead, lead.best),
+        *(
+            said
+            for target, confirmed, overall in zip(study.goal.targets, lead.best.readings, mean.readings, strict=True)
+            for said in _time(target.name, {**overall, **confirmed}, _members(lead, target.name, mean))
+        ),
+        *_constraint(study, lead.best),
+        *_edges(study, lead, lead.best),
+    ]
+    if study.search.stopped and study.search.stopped.reason == Reason.BUDGET_SPENT:
+        found.append(("Budget", study.search.stopped.message))
+    return [Note(reason=kind, message=message) for kind, message in found]
+
+
+def _client(config: Config, best: Observation) -> list[tuple[str, str]]:
+    notes = [
+        note
+        for entry in config.measurements
+        if words.loads(entry.models) == words.loads(best.point.load)
+        for note in entry.warnings or ()
+        if note.reason == Reason.CLIENT_LIMITED
+    ]
+    return [("Client", note.message) for note in notes[-1:]]
+
+
+def _members(config: Config, model: str, seen: Observation) -> dict[str, Readings]:
+    own = (
+        part
+        for entry in config.measurements
+        for each in entry.models
+        if each.name == model
+        for part in each.members or ()
+    )
+    return {part.name: seen.members[part.name] for part in own if part.name != model and part.name in seen.members}
+
+
+def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> Iterator[tuple[str, str]]:
+    """Where most of a request's time goes."""
+    mean = readings.get(Metric.LATENCY_MEAN)
+    if not mean or Metric.COMPUTE_TIME not in readings:
+        return
+
+    def total(figures: Readings, *metrics: Metric) -> float:
+        return sum(figures.get(metric, 0) for metric in metrics)
+
+    def share(time: float) -> str:
+        return f"A request to {model} takes {show(Metric.LATENCY_MEAN, mean)}, and {min(time / mean, 1):.0%} of that is"
+
+    inside = (Metric.QUEUE_TIME, Metric.COMPUTE_TIME)
+    outside = total(readings, Metric.CLIENT_TIME, Metric.NETWORK_TIME)
+    slowest = max(members, key=lambda name: total(members[name], *inside), default=None)
+    figures, whose = (members[slowest], f"its member {slowest}") if slowest else (readings, "the model")
+    queue, compute = (figures.get(metric, 0) for metric in inside)
+    if outside > max(total(readings, *inside), queue + compute):
+        advice = "No config shortens it: try smaller tensors, or several inferences in a request."
+        yield "Client", f"{share(outside)} spent in the client, the network and Triton's front end. {advice}"
+    elif queue > compute:
+        advice = "More load would only wait longer, and less may give the same throughput sooner."
+        yield "Queue", f"{share(queue)} waiting in the queue of {whose}.{_usage(figures, readings)} {advice}"
+    else:
+        advice = "Beyond the config, a faster model, backend or device shortens it."
+        yield "Compute", f"{share(compute)} {whose} computing.{_usage(figures, readings)} {advice}"
+
+
+def _usage(model: Readings, server: Readings) -> str:
+    batch, busy = model.get(Metric.MEAN_BATCH_SIZE), server.get(Metric.GPU_UTILIZATION)
+    batches = "" if batch is None else f" Its batches hold {words.number(batch)} on average."
+    return batches + ("" if busy is None else f" The GPU is {busy:.0f}% busy.")
+
+
+def _constraint(study: Study, best: Observation) -> Iterator[tuple[str, str]]:
+    """What the constraints cost: the best point of all, if it is clearly better and only they rule it out."""
+    goal = study.goal
+    own = rank_key(goal, best.readings)
+    if not own.keeps_constraints:
+        yield "Constraint", f"{words.broken(goal, best.readings)}."
+        return
+    ruled_out = [(c, seen) for c in study.configs for seen in c.loads if not meets_constraints(goal, seen.readings)]
+    if ruled_out:
+        config, seen = max(ruled_out, key=lambda pair: rank_key(goal, pair[1].readings)[2:])
+        rank = rank_key(goal, seen.readings)
+        if rank.completeness == own.completeness and rank.score > own.score + SMALLEST_GAIN:
+            better = f"Config #{config.number} at concurrency {words.loads(seen.point.load)} is"
+            yield (
+                "Constraint",
+                f"{better} {words.ratio(rank, own)} on the objectives, but {words.broken(goal, seen.readings)}.",
+            )
+
+
+def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str, str]]:
+    """Only where throughput is wanted: for any other goal, more is not the way to go."""
+    if not any(aim.metric is Metric.THROUGHPUT for target in study.goal.targets for aim in target.objectives):
+        return
+    entries = {entry.name: entry for model in study.models for entry in (*(model.members or ()), model)}
+    bases = study.baseline.texts if study.baseline and study.baseline.texts else lead.texts
+    reached = []
+    for part in (part for part in lead.settings if part.name in bases):
+        space = (entries[part.name].space if part.name in entries else None) or ConfigSpace()
+        numbers = ConfigSpace(max_batch_size=space.max_batch_size, instance_count=space.instance_count)
+        axes, _ = config_axes(pbtxt.parse(bases[part.name]), numbers, field="", least_batch=1)
+        if part.dynamic_batching and part.max_batch_size >= axes.max_batch_size.values[-1]:
+            reached.append((part.name, f"maxBatchSize {part.max_batch_size}"))
+        if part.instance_kind != "MODEL" and part.instance_count >= axes.instance_count.values[-1]:
+            reached.append((part.name, f"instanceCount {part.instance_count}"))
+    for model, traffic in zip(study.models, best.point.load, strict=True):
+        if traffic.concurrency >= concurrency_axis(model.space or Space()).values[-1]:
+            reached.append((model.name, f"concurrency {traffic.concurrency}"))
+    for name in dict(reached):
+        knobs = " and ".join(knob for owner, knob in reached if owner == name)
+        yield "Edge of the space", f"The space of {name} ends at its {knobs}. A wider one may hold a better config."

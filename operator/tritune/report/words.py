@@ -1,0 +1,126 @@
+"""How settings, loads, goals and figures are written, the same in every report."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tritune.api.metrics import METRICS, Metric, Readings, Unit, show
+from tritune.api.results import Settings, Traffic
+from tritune.api.status import Interval
+from tritune.search.problem import Candidate, Problem, Target
+from tritune.search.ranking import Bound, Rank, bounds
+
+ABSENT = "-"
+
+_NAMES = {
+    Metric.THROUGHPUT: "Throughput",
+    Metric.LATENCY_MEAN: "Mean latency",
+    Metric.LATENCY_P50: "p50",
+    Metric.LATENCY_P90: "p90",
+    Metric.LATENCY_P95: "p95",
+    Metric.LATENCY_P99: "p99",
+    Metric.CLIENT_TIME: "Client",
+    Metric.NETWORK_TIME: "Network",
+    Metric.RESPONSE_WAIT: "Response wait",
+    Metric.QUEUE_TIME: "Queue",
+    Metric.COMPUTE_TIME: "Compute",
+    Metric.COMPUTE_INPUT_TIME: "Input",
+    Metric.COMPUTE_INFER_TIME: "Inference",
+    Metric.COMPUTE_OUTPUT_TIME: "Output",
+    Metric.MEAN_BATCH_SIZE: "Mean batch",
+    Metric.GPU_MEMORY: "GPU memory",
+    Metric.GPU_FREE_MEMORY: "Free GPU memory",
+    Metric.GPU_UTILIZATION: "GPU utilisation",
+    Metric.GPU_POWER: "GPU power",
+    Metric.HOST_MEMORY: "Host memory",
+}
+
+
+def name(metric: Metric) -> str:
+    return _NAMES[metric]
+
+
+def heading(metric: Metric) -> str:
+    unit = METRICS[metric].unit
+    symbol = "MiB" if unit is Unit.MEMORY else unit.symbol
+    return name(metric) if unit is Unit.BATCH else f"{name(metric)} ({symbol})"
+
+
+def number(value: float | None) -> str:
+    """Three digits, or all of a larger number's."""
+    if value is None:
+        return ABSENT
+    return f"{value:,.0f}" if value >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
+
+
+def interval(ends: Interval) -> str:
+    return f"{number(ends.low)} to {number(ends.high)}"
+
+
+def ratio(rank: Rank, other: Rank) -> str:
+    return f"{math.exp(rank.score - other.score):.2f}x"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def settings(part: Settings) -> str:
+    said = [
+        f"max batch {part.max_batch_size}",
+        f"{part.instance_count} x {part.instance_kind}",
+        "dynamic batching" if part.dynamic_batching else "no dynamic batching",
+        f"delay {part.max_queue_delay_microseconds}us" if part.max_queue_delay_microseconds else "",
+        f"preferred {list(part.preferred_batch_sizes)}" if part.preferred_batch_sizes else "",
+    ]
+    return ", ".join((*filter(None, said), *(f"{field.path}={field.value}" for field in part.fields)))
+
+
+def candidate(parts: Candidate, goal: Problem) -> list[str]:
+    """A line for each tuned model, named unless it is the only model there is."""
+    alone = [part.name for part in parts] == [target.name for target in goal.targets] and len(parts) == 1
+    return [settings(part) if alone else f"{part.name}: {settings(part)}" for part in parts] or ["as it is"]
+
+
+def load(traffic: Traffic) -> str:
+    batch = traffic.client_batch_size
+    return f"{traffic.concurrency} x batch {batch}" if batch > 1 else str(traffic.concurrency)
+
+
+def loads(traffic: Iterable[Traffic]) -> str:
+    return " + ".join(map(load, traffic))
+
+
+def goal(target: Target) -> str:
+    weighted = len({objective.weight for objective in target.objectives}) > 1
+    aims = " and ".join(
+        f"{'maximise' if aim.maximizes else 'minimise'} {aim.metric}" + (f" (weight {aim.weight:g})" * weighted)
+        for aim in target.objectives
+    )
+    limits = " and ".join(f"{bound.metric} {limit(bound)}" for bound in bounds(Problem((), (target,))))
+    return f"{aims}, with {limits}" if limits else aims
+
+
+def limit(bound: Bound) -> str:
+    return f"{'at most' if bound.is_upper else 'at least'} {show(bound.metric, bound.limit)}"
+
+
+def broken(problem: Problem, readings: Sequence[Readings]) -> str:
+    """Each bound that is broken, with its figure."""
+
+    def clause(bound: Bound) -> str:
+        owner = f" of {problem.targets[bound.target].name}" if len(problem.targets) > 1 else ""
+        value = readings[bound.target].get(bound.metric)
+        figure = "was not measured" if value is None else f"is {show(bound.metric, value)}"
+        return f"{bound.metric}{owner} {figure} and must be {limit(bound)}"
+
+    return "; ".join(clause(bound) for bound in bounds(problem) if bound.violation(readings))
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that no log or name can drive a terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
