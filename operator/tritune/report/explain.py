@@ -6,9 +6,11 @@ from tritune.api.job import ProfileJob
 from tritune.report import repeat, summary, tables, words
 from tritune.report.limits import limits
 from tritune.report.record import NothingToReport, Record
-from tritune.report.study import BASELINE, Config, Study, state, studies
+from tritune.report.study import BASELINE, WINNER, Config, Study, state, studies
 from tritune.search.confirmation import SMALLEST_GAIN
 from tritune.search.ranking import rank_key
+
+_TITLES: dict[tuple[str, ...], str] = {(WINNER,): "Why it won", (WINNER, BASELINE): "Why the baseline stays"}
 
 
 def explanation(record: Record, programs: repeat.Programs | None = None) -> str:
@@ -27,7 +29,7 @@ def explanation(record: Record, programs: repeat.Programs | None = None) -> str:
 
 def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Programs) -> Iterator[str]:
     yield _section(
-        "Why it won" if "winner" in lead.roles else f"Why it is the {lead.roles[0]}",
+        _TITLES.get(lead.roles, f"The {lead.roles[0]}"),
         *(f"The goal for {target.name}: {words.goal(target)}." for target in study.goal.targets),
         *_comparisons(study, lead),
         "",
@@ -45,7 +47,7 @@ def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Progra
         where = f"Run this with the programs of {server.image}, on the same kind of node"
     else:
         where = "Run this in the job file's folder"
-    secrets = [variable.name for variable in job.spec.server.env or () if variable.value_from]
+    secrets = repeat.withheld(job.spec)
     first = f", with {', '.join(secrets)} set" if secrets else ""
     # Not indented, which would change a quoted value that spans lines.
     yield f"{_section('To repeat the measurement', f'{where}{first}. It works on a copy of the models.')}\n\n{script}"
@@ -61,9 +63,9 @@ def _comparisons(study: Study, lead: Config) -> Iterator[str]:
         return
     own, other = (rank_key(study.goal, seen.readings) for seen in (lead.best, rival.best))
     if not other.keeps_constraints:
-        yield f"The next config, #{rival.number}, breaks a constraint: {words.broken(study.goal, rival.best.readings)}."
+        yield f"Config {rival.number} breaks a constraint: {words.broken(study.goal, rival.best.readings)}."
     elif other.completeness == own.completeness:
-        said = f"The next config, #{rival.number}, reaches {words.ratio(other, own)} of it on the objectives."
+        said = f"Config {rival.number}, the next best, is {words.ratio(other, own)} as good on the objectives."
         close = other.score > own.score - SMALLEST_GAIN
         yield said + " That is close enough that noise may have decided between them." * close
 

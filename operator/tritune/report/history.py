@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from tritune.api.knobs import Space
-from tritune.api.metrics import to_readings
+from tritune.api.metrics import Readings, to_readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.api.spec import Model, Spec
@@ -79,8 +79,17 @@ def observation(candidate: Candidate, entry: Measurement) -> Observation:
     if entry.failure:
         reason = _REASONS.get(entry.failure.reason)
         return Observation(seen.point, failed="config" if entry.failure_scope == "Config" else "load", reason=reason)
-    members = {part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()}
-    return Observation(seen.point, seen.readings, members)
+    return Observation(seen.point, seen.readings, members_of(entry.models))
+
+
+def members_of(models: Iterable[ModelMeasurement]) -> dict[str, Readings]:
+    """A model lists itself among its members, and is left out."""
+    return {
+        part.name: to_readings(part.metrics)
+        for model in models
+        for part in model.members or ()
+        if part.name != model.name
+    }
 
 
 def observations(trials: Iterable[ProfileTrial]) -> list[Observation]:

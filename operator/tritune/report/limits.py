@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from tritune.api.knobs import ConfigSpace, Space
-from tritune.api.metrics import Metric, Readings, show
+from tritune.api.metrics import Metric, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
-from tritune.report import words
+from tritune.report import history, words
 from tritune.report.study import Config, Study
 from tritune.search.confirmation import SMALLEST_GAIN
+from tritune.search.problem import Axis
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 from tritune.triton import config as pbtxt
@@ -49,14 +50,8 @@ def _client(config: Config, best: Observation) -> list[tuple[str, str]]:
 
 
 def _members(config: Config, model: str, seen: Observation) -> dict[str, Readings]:
-    own = (
-        part
-        for entry in config.measurements
-        for each in entry.models
-        if each.name == model
-        for part in each.members or ()
-    )
-    return {part.name: seen.members[part.name] for part in own if part.name != model and part.name in seen.members}
+    own = history.members_of(each for entry in config.measurements for each in entry.models if each.name == model)
+    return {name: figures for name, figures in seen.members.items() if name in own}
 
 
 def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> Iterator[tuple[str, str]]:
@@ -69,7 +64,7 @@ def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> It
         return sum(figures.get(metric, 0) for metric in metrics)
 
     def share(time: float) -> str:
-        return f"A request to {model} takes {show(Metric.LATENCY_MEAN, mean)}, and {min(time / mean, 1):.0%} of that is"
+        return f"A request to {model} takes {words.quantity(Metric.LATENCY_MEAN, mean)}, and {min(time / mean, 1):.0%} of that is"
 
     inside = (Metric.QUEUE_TIME, Metric.COMPUTE_TIME)
     outside = total(readings, Metric.CLIENT_TIME, Metric.NETWORK_TIME)
@@ -83,13 +78,13 @@ def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> It
         advice = "More load would only wait longer, and less may give the same throughput sooner."
         yield "Queue", f"{share(queue)} waiting in the queue of {whose}.{_usage(figures, readings)} {advice}"
     else:
-        advice = "Beyond the config, a faster model, backend or device shortens it."
+        advice = "A faster model, backend or device would shorten that."
         yield "Compute", f"{share(compute)} {whose} computing.{_usage(figures, readings)} {advice}"
 
 
 def _usage(model: Readings, server: Readings) -> str:
     batch, busy = model.get(Metric.MEAN_BATCH_SIZE), server.get(Metric.GPU_UTILIZATION)
-    batches = "" if batch is None else f" Its batches hold {words.number(batch)} on average."
+    batches = f" Its batches hold {words.number(batch)} on average." if batch and batch > 1 else ""
     return batches + ("" if busy is None else f" The GPU is {busy:.0f}% busy.")
 
 
@@ -105,7 +100,7 @@ def _constraint(study: Study, best: Observation) -> Iterator[tuple[str, str]]:
         config, seen = max(ruled_out, key=lambda pair: rank_key(goal, pair[1].readings)[2:])
         rank = rank_key(goal, seen.readings)
         if rank.completeness == own.completeness and rank.score > own.score + SMALLEST_GAIN:
-            better = f"Config #{config.number} at concurrency {words.loads(seen.point.load)} is"
+            better = f"Config {config.number} at concurrency {words.loads(seen.point.load)} is"
             yield (
                 "Constraint",
                 f"{better} {words.ratio(rank, own)} on the objectives, but {words.broken(goal, seen.readings)}.",
@@ -116,20 +111,29 @@ def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str,
     """Only where throughput is wanted: for any other goal, more is not the way to go."""
     if not any(aim.metric is Metric.THROUGHPUT for target in study.goal.targets for aim in target.objectives):
         return
-    entries = {entry.name: entry for model in study.models for entry in (*(model.members or ()), model)}
+    spaces = {member.name: member.space for model in study.models for member in model.members or ()}
+    spaces |= {model.name: model.space for model in study.models}
     bases = study.baseline.texts if study.baseline and study.baseline.texts else lead.texts
     reached = []
     for part in (part for part in lead.settings if part.name in bases):
-        space = (entries[part.name].space if part.name in entries else None) or ConfigSpace()
+        space = spaces.get(part.name) or ConfigSpace()
         numbers = ConfigSpace(max_batch_size=space.max_batch_size, instance_count=space.instance_count)
         axes, _ = config_axes(pbtxt.parse(bases[part.name]), numbers, field="", least_batch=1)
-        if part.dynamic_batching and part.max_batch_size >= axes.max_batch_size.values[-1]:
+        if part.dynamic_batching and _ends_at(axes.max_batch_size, part.max_batch_size):
             reached.append((part.name, f"maxBatchSize {part.max_batch_size}"))
-        if part.instance_kind != "MODEL" and part.instance_count >= axes.instance_count.values[-1]:
+        if _ends_at(axes.instance_count, part.instance_count):
             reached.append((part.name, f"instanceCount {part.instance_count}"))
     for model, traffic in zip(study.models, best.point.load, strict=True):
-        if traffic.concurrency >= concurrency_axis(model.space or Space()).values[-1]:
+        if _ends_at(concurrency_axis(model.space or Space()), traffic.concurrency):
             reached.append((model.name, f"concurrency {traffic.concurrency}"))
-    for name in dict(reached):
-        knobs = " and ".join(knob for owner, knob in reached if owner == name)
-        yield "Edge of the space", f"The space of {name} ends at its {knobs}. A wider one may hold a better config."
+    if reached:
+        knobs = ", ".join(f"{knob} for {name}" if len(bases) > 1 else knob for name, knob in reached)
+        yield (
+            "Edge of the space",
+            f"It has the most that the space allows: {knobs}. A wider space may hold a better one.",
+        )
+
+
+def _ends_at(axis: Axis[int], value: int) -> bool:
+    """A knob with one value was fixed on purpose."""
+    return len(axis.values) > 1 and value >= axis.values[-1]

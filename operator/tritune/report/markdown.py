@@ -59,6 +59,4 @@ def _fenced(text: str, language: str) -> str:
 
 def _table(table: Table) -> str:
     rule = ["---" if index < table.text_columns else "---:" for index in range(len(table.headings))]
-    # GitHub would link #1 to an issue.
-    rows = ([row[0].removeprefix("#") if table.headings[0] == "Config" else row[0], *row[1:]] for row in table.rows)
-    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in (table.headings, rule, *rows))
+    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in (table.headings, rule, *table.rows))

@@ -17,12 +17,18 @@ from tritune.triton import config as pbtxt
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.server_flags import EXPLICIT_CONTROL, name_of
+from tritune.tuning.discretion import Discretion
 
 Programs = Mapping[str, Sequence[str]]
 """The words that start `tritonserver` or `perf_analyzer`, for those that are not on PATH."""
 
-# The second names shared memory that only tritune cleans up.
-_REPLACED = ("--model-repository=", "--backend-config=python,shm-region-prefix-name=", EXPLICIT_CONTROL)
+_REPLACED = (
+    *("--model-repository=", EXPLICIT_CONTROL),
+    # Shared memory that only tritune cleans up.
+    "--backend-config=python,shm-region-prefix-name=",
+    # The script waits for a line of the log.
+    *("--log-file=", "--log-info="),
+)
 _PORTS = {"--http-port": "8000", "--grpc-port": "8001"}
 
 
@@ -38,17 +44,26 @@ def commands(spec: Spec, study: Study, config: Config, programs: Programs) -> st
     server = config.trial.status.server or ServerFacts()
     configs = {name: pbtxt.parse(text) for name, text in config.texts.items()}
     ports = _PORTS | {name_of(arg): arg.partition("=")[2] for arg in server.args if name_of(arg) in _PORTS}
-    ready = shlex.quote(f"http://127.0.0.1:{ports['--http-port']}/v2/health/ready")
     lines = [
         *_folders(spec),
         'cd "$(mktemp -d)" && mkdir tuned',
         *(line for name, parsed in configs.items() for line in _model(name, parsed)),
         *(_inputs(spec, *pair, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
         f"{_server(spec, server, list(configs), programs)} >triton.log 2>&1 & server=$!",
-        f"while kill -0 $server && ! curl -sf --noproxy '*' {ready}; do sleep 1; done",
+        # Its own log, and not its port, on which another Triton may answer.
+        "while kill -0 $server && ! grep -qs 'Started HTTPService' triton.log; do sleep 1; done",
     ]
     loads = [_load(spec, model, ports, programs) for model in taken[-1].models]
-    return "\n".join([*lines, loads[0] if len(loads) == 1 else f"({' & '.join(loads)} & wait)", "kill $server"])
+    load = loads[0] if len(loads) == 1 else f"({' & '.join(loads)} & wait)"
+    return "\n".join([*lines, f"if kill -0 $server; then {load}; kill $server; else cat triton.log; fi"])
+
+
+def withheld(spec: Spec) -> list[str]:
+    """The server's variables that the script leaves to the user: those from a Secret, and those that look like one."""
+    hide = Discretion(spec).hide
+    return [
+        entry.name for entry in spec.server.env or () if entry.value_from or hide(text := entry.value or "") != text
+    ]
 
 
 def _folders(spec: Spec) -> Iterator[str]:
@@ -93,7 +108,7 @@ def _inputs(spec: Spec, model: Model, taken: ModelMeasurement, configs: Mapping[
 
 
 def _server(spec: Spec, server: ServerFacts, models: Sequence[str], programs: Programs) -> str:
-    env = [f"{variable.name}={variable.value}" for variable in spec.server.env or () if variable.value is not None]
+    env = [f"{entry.name}={entry.value or ''}" for entry in spec.server.env or () if entry.name not in withheld(spec)]
     if not server.gpus:
         env.append("CUDA_VISIBLE_DEVICES=")
     start = [*["env"] * bool(env), *env, *programs.get("tritonserver", ["tritonserver"])]

@@ -12,12 +12,15 @@ from tritune.report import history
 from tritune.report.record import NothingToReport, Record
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Problem
-from tritune.search.ranking import rank_key
+from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 from tritune.triton import config as pbtxt
+from tritune.tuning.status import published_configs
 
 BASELINE = "baseline"
-_LEADS = {Outcome.IMPROVED: "winner", Outcome.KEPT_BASELINE: "winner", Outcome.CONSTRAINTS_NOT_MET: "nearest miss"}
+WINNER = "winner"
+NEAREST_MISS = "nearest miss"
+_LEADS = {Outcome.IMPROVED: WINNER, Outcome.KEPT_BASELINE: WINNER, Outcome.CONSTRAINTS_NOT_MET: NEAREST_MISS}
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,11 @@ def has_own_result(job: ProfileJob) -> bool:
     status = job.status
     if not (status.best and status.phase and status.phase.finished):
         return False
-    return status.phase is Phase.SUCCEEDED or status.best.observed_generation == status.observed_generation
+    if status.phase is Phase.SUCCEEDED or status.best.observed_generation == status.observed_generation:
+        return True
+    # An edit of `suspend` or of the trials' time to live raises the generation and starts no run.
+    is_first_run = status.run is not None and status.run.number == 1
+    return is_first_run or (not published_configs(status) and status.reason in (m.reason for m in status.best.models))
 
 
 def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> Study:
@@ -133,7 +140,7 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
     own_config = baseline[0].trial if baseline else next((n for n, t in trials.items() if t.spec.baseline), None)
     goal = history.goal_of(record.job.spec, models, settings.get(own_config or "") or next(iter(settings.values()), ()))
     evidence = Evidence(goal, seen)
-    lead, role = _lead(best, list(top))
+    lead = best[0].trial if best and best[0].outcome in _LEADS else None
     by_candidate: defaultdict[Candidate, list[Observation]] = defaultdict(list)
     for point, mean in evidence.means.items():
         by_candidate[point.candidate].append(mean)
@@ -144,17 +151,21 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
         peak = (
             confirmed.get(name) or top.get(name) or max(usable, key=lambda m: rank_key(goal, m.readings), default=None)
         )
-        roles = (*([role] if name == lead else []), *([BASELINE] if name == own_config else []))
+        roles = (BASELINE,) if name == own_config else ()
         return Config(name, settings[name], trials.get(name), texts.get(name, {}), tuple(loads), peak, roles)
 
     ordered = _in_order([config(name) for name in settings], goal, first=[lead or "", *top])
+    if ordered and (peak := ordered[0].best):
+        role = _role(record.job, best, keeps_constraints=meets_constraints(goal, peak.readings))
+        ordered = (replace(ordered[0], roles=(role, *ordered[0].roles)), *ordered[1:])
     return Study(models, search, goal, best, ordered, evidence)
 
 
-def _lead(results: Sequence[ModelResult], top: Sequence[str]) -> tuple[str | None, str]:
+def _role(job: ProfileJob, results: Sequence[ModelResult], *, keeps_constraints: bool) -> str:
+    """Of the first config."""
     if results and results[0].outcome in _LEADS:
-        return results[0].trial, _LEADS[results[0].outcome]
-    return next(iter(top), None), "best so far"
+        return _LEADS[results[0].outcome]
+    return NEAREST_MISS if job.status.phase is Phase.CONSTRAINTS_NOT_MET and not keeps_constraints else "best so far"
 
 
 def _in_order(configs: list[Config], goal: Problem, *, first: Sequence[str]) -> tuple[Config, ...]:

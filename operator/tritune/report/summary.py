@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritune.api.job import ProfileJob
-from tritune.api.metrics import Metric, show, to_readings
+from tritune.api.metrics import Metric, to_readings
 from tritune.api.results import ServerFacts
 from tritune.api.status import Outcome, Phase
 from tritune.report import words
@@ -46,8 +46,10 @@ def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
     # The searches may all have ended well, and publishing failed.
     if status.phase is Phase.FAILED and all(s.results and s.results[0].outcome is not Outcome.FAILED for s in studies):
         yield state(job)
-    if any(config.trial is None for study in studies for config in study.configs):
-        yield "Trials of this job are gone. For their configs, only the points that its status keeps are shown."
+    if status.run and status.run.trials_dropped:
+        yield "The trials were deleted, as trialTtlSecondsAfterFinished asks. This shows the points that the status keeps."
+    elif any(config.trial is None for study in studies for config in study.configs):
+        yield "Some trials are missing. For their configs, this shows the points that the status keeps."
 
 
 def facts(study: Study) -> list[tuple[str, str]]:
@@ -55,16 +57,20 @@ def facts(study: Study) -> list[tuple[str, str]]:
     search = study.search
     server, spent = search.server or ServerFacts(), search.spent
     device = f"{server.gpus} x {server.gpu_product or 'GPU'}" if server.gpus else "CPU only"
-    idle = (f"{words.name(metric)} {show(metric, value)}" for metric, value in to_readings(search.idle or {}).items())
+    idle = (
+        f"{words.name(metric)} {words.quantity(metric, value)}"
+        for metric, value in to_readings(search.idle or {}).items()
+    )
     known = {
         "Hardware": device if search.server else None,
         "Node": server.node,
         "Idle server": ", ".join(idle),
         "Triton": server.triton_version,
-        "Server": server.image,
+        # A local run has the paths of programs here, which tell a reader elsewhere nothing.
+        "Server image": server.image_digest and server.image,
         "Image digest": server.image_digest,
-        "perf_analyzer": server.load_image,
-        "Measurements": f"{spent.measurements} in this run" if search.server else None,
+        "Load image": server.image_digest and server.load_image,
+        "Measurements": str(spent.measurements) if search.server else None,
         "Server time": words.duration(spent.seconds) if search.server else None,
         "GPU time": words.duration(spent.gpu_seconds) if server.gpus else None,
         "Search ended": search.stopped and search.stopped.message,

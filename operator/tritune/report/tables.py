@@ -50,8 +50,8 @@ def top_configs(study: Study) -> list[Config]:
     return [config for config in study.configs if config.best and (config.number <= TOP_CONFIGS or config.roles)]
 
 
-def label(config: Config, number: int | None = None) -> str:
-    return " ".join((f"#{number or config.number}", *filter(None, [", ".join(config.roles)])))
+def label(config: Config) -> str:
+    return f"{config.number} ({', '.join(config.roles)})" if config.roles else str(config.number)
 
 
 def top(study: Study) -> Table:
@@ -81,7 +81,7 @@ def members_at_best(config: Config) -> Table | None:
     members = next((seen.members for seen in config.loads if config.best and seen.point == config.best.point), None)
     if not members:
         return None
-    metrics = (Metric.THROUGHPUT, Metric.MEAN_BATCH_SIZE, Metric.QUEUE_TIME, Metric.COMPUTE_TIME)
+    metrics = (Metric.MEAN_BATCH_SIZE, Metric.QUEUE_TIME, Metric.COMPUTE_TIME)
     rows = [[name, *(words.number(figures.get(metric)) for metric in metrics)] for name, figures in members.items()]
     return Table(["Model", *map(words.heading, metrics)], rows, 1)
 

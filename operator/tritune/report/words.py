@@ -3,8 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-
-import numpy as np
+from datetime import UTC, datetime
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit, show
 from tritune.api.results import Settings, Traffic
@@ -13,6 +12,8 @@ from tritune.search.problem import Candidate, Problem, Target
 from tritune.search.ranking import Bound, Rank, bounds
 
 ABSENT = "-"
+# With those that turn the direction of the text round.
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _NAMES = {
     Metric.THROUGHPUT: "Throughput",
@@ -42,17 +43,29 @@ def name(metric: Metric) -> str:
     return _NAMES[metric]
 
 
+def title(metric: Metric) -> str:
+    """For where it stands alone."""
+    return f"{name(metric)} latency" if re.fullmatch(r"p\d+", name(metric)) else name(metric)
+
+
+def unit(metric: Metric) -> str:
+    kind = METRICS[metric].unit
+    return {Unit.MEMORY: "MiB", Unit.BATCH: ""}.get(kind, kind.symbol)
+
+
 def heading(metric: Metric) -> str:
-    unit = METRICS[metric].unit
-    symbol = "MiB" if unit is Unit.MEMORY else unit.symbol
-    return name(metric) if unit is Unit.BATCH else f"{name(metric)} ({symbol})"
+    return f"{name(metric)} ({unit(metric)})" if unit(metric) else name(metric)
 
 
 def number(value: float | None) -> str:
     """Three digits, or all of a larger number's."""
     if value is None:
         return ABSENT
-    return f"{value:,.0f}" if value >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else "0"
+
+
+def quantity(metric: Metric, value: float) -> str:
+    return f"{number(value)}{'' if unit(metric) in ('/s', '%') else ' '}{unit(metric)}".rstrip()
 
 
 def interval(ends: Interval) -> str:
@@ -67,6 +80,10 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def moment(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def settings(part: Settings) -> str:
@@ -123,4 +140,4 @@ def broken(problem: Problem, readings: Sequence[Readings]) -> str:
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that no log or name can drive a terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
