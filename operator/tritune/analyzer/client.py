@@ -28,14 +28,16 @@ def load_settings(flags: Node, top: Node, model: str) -> dict[str, Any]:
 
 def _passed_on(flags: Node) -> list[str]:
     args = [f"--{name}" for name in keys.PASSED_SWITCHES if flags[name].switch()]
+    if "--sync" in args and len(args) > 1:
+        flags["sync"].refuse("excludes async and streaming. Keep one")
     for name in keys.PASSED_FLAGS:
         args += [f"-H{value}" if name == "http-header" else f"--{name}={value}" for value in flags[name].texts()]
     return args
 
 
 def _check_what_is_measured(flags: Node, model: str) -> None:
-    if flags["model-name"].text() not in (None, model):
-        flags["model-name"].refuse("the load must go to the model that is tuned. Remove it")
+    if (called := flags["model-name"] or flags["model-names"]).text() not in (None, model):
+        called.refuse("the load must go to the model that is tuned. Remove it")
     if flags["shared-memory"].choice("none", "system", "cuda") not in (None, "none"):
         flags["shared-memory"].refuse(
             "tritune sends tensors in the request, which costs more than shared memory. Remove it to measure that way"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tritune.analyzer import job, keys, server
-from tritune.analyzer.node import Findings, Node, lines
-from tritune.analyzer.repository import local_path
+from tritune.analyzer import job, keys, paths, server
+from tritune.analyzer.node import Findings, Node, is_larger, lines
 from tritune.api import API_VERSION
 
+MAX_CHARACTERS = 100_000
 _LONGEST_NAME = 63
 _ADDRESS = re.compile(r"(?:http://|grpc://)?((?:[\w.-]+|\[[0-9a-fA-F:]+\]):[0-9]{1,5})/?")
 
@@ -45,19 +45,22 @@ class Conversion:
 
 def is_analyzer_config(document: dict[Any, Any]) -> bool:
     """One known key is enough, since Model Analyzer takes any of the others on its command line."""
-    return document.keys().isdisjoint(("apiVersion", "kind", "spec")) and not document.keys().isdisjoint(keys.TOP.names)
+    names = {str(key).replace("-", "_") for key in document}
+    return names.isdisjoint(("apiVersion", "kind", "spec")) and not names.isdisjoint(keys.TOP.names)
 
 
 def convert(document: dict[Any, Any], *, home: Path, name: str) -> Conversion:
     """`home` is the file's folder, and `name` any text to make the job's name from, such as the file's stem."""
+    if is_larger(document, MAX_CHARACTERS):
+        raise Refusal(f"the file: is over {MAX_CHARACTERS} characters with its aliases written out. Split it.")
     findings = Findings()
     top = Node(document, "", findings).section(keys.TOP)
     mode, name = server.launch_mode(top), _object_name(name)
     spec = job.spec_of(top, home, mode)
     manifest = {"apiVersion": API_VERSION, "kind": "ProfileJob", "metadata": {"name": name}, "spec": spec}
     tritonserver = _program(top["triton_server_path"], home, "tritonserver") if mode == "local" else None
-    if mode == "c_api" and (installed := _path(top["triton_install_path"], home)):
-        tritonserver = installed / "bin/tritonserver"
+    if mode == "c_api" and (installed := top["triton_install_path"].text()):
+        tritonserver = paths.existing(top["triton_install_path"], home, installed) / "bin/tritonserver"
     perf_analyzer = _program(top["perf_analyzer_path"], home, "perf_analyzer")
     remote = _remote(top) if mode == "remote" else None
     checkpoints, exports = _path(top["checkpoint_directory"], home), _path(top["export_path"], home)
@@ -84,7 +87,7 @@ def _object_name(text: str) -> str:
 
 def _path(node: Node, home: Path) -> Path | None:
     text = node.text()
-    return local_path(home, text) if text else None
+    return paths.beside(home, text) if text else None
 
 
 def _program(node: Node, home: Path, usual: str) -> Path | None:
@@ -92,7 +95,7 @@ def _program(node: Node, home: Path, usual: str) -> Path | None:
     text = node.text() or usual
     if text == usual:
         return None
-    return Path(found) if "/" not in text and (found := shutil.which(text)) else local_path(home, text)
+    return Path(found) if "/" not in text and (found := shutil.which(text)) else paths.existing(node, home, text)
 
 
 def _remote(top: Node) -> Remote:

@@ -1,10 +1,13 @@
 """The lists of models, and which model calls which."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from tritune.analyzer import keys
 from tritune.analyzer.node import Keys, Node
 from tritune.analyzer.repository import Repository
+
+_MOST_MODELS = 32
 
 
 @dataclass(frozen=True)
@@ -20,23 +23,38 @@ class Entry:
     """A step of an ensemble, which tritune finds without being told."""
     members: tuple["Entry", ...] = ()
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.node["cpu_only"].switch() or self.cpu_only
+
 
 def listed(node: Node, known: Keys) -> dict[str, Node]:
     """Names with commas, a map from name to settings, or a list that holds either."""
     found: dict[str, Node] = {}
-    for item in node.items(commas=True):
+    for item in (part for line in node.items() for part in line.items(commas=True)):
         if isinstance(item.value, dict):
-            named = [(child.holding(key).text(), child) for key, child in item.entries().items()]
+            named = [(child.holding(key).name(), child) for key, child in item.entries().items()]
         else:
-            named = [(item.text(), node[item.value].holding(None))] if item.text() else []
+            named = [(name, node[name].holding(None))] if (name := item.name()) else []
         for name, settings in named:
             if name in found:
                 settings.refuse("is listed twice. Keep one")
-            elif name in known.names and isinstance(item.value, dict) and len(named) > 1 and settings:
+            elif name in known.names and len(named) > 1 and settings:
                 settings.refuse("is a setting of a model. Indent it under the model's name")
             elif name:
-                found[name] = settings.section(known)
-    return found
+                found[name] = _settings(settings, known)
+    if len(found) > _MOST_MODELS:
+        node.refuse(f"has {len(found)} models, and a job takes {_MOST_MODELS}. Split the file")
+    return dict(islice(found.items(), _MOST_MODELS))
+
+
+def _settings(model: Node, known: Keys) -> Node:
+    nested = {
+        key: "looks like another model. Indent it as far as the one above"
+        for key, child in model.entries().items()
+        if isinstance(child.value, dict) and child.value and child.value.keys() <= set(known.names)
+    }
+    return model.section(replace(known, misplaced=nested | dict(known.misplaced)))
 
 
 def read(top: Node, repository: Repository) -> list[Entry]:
@@ -44,6 +62,8 @@ def read(top: Node, repository: Repository) -> list[Entry]:
     source = top["profile_models"] or top["model_names"] or top["profile_models"]
     before = len(top.findings.problems)
     models = listed(source, keys.MODEL)
+    if not source and top["report_model_configs"]:
+        top["report_model_configs"].refuse("is for `model-analyzer report`. Give `tritune report` the profile's file")
     if not models and len(top.findings.problems) == before:
         source.refuse("is missing. Add the models that you gave Model Analyzer as --profile-models")
     callees = listed(top["bls_composing_models"], keys.MEMBER)
@@ -71,8 +91,7 @@ def read(top: Node, repository: Repository) -> list[Entry]:
     found = [with_members(entry(name, node)) for name, node in models.items()]
     used = {member.name for model in found for member in model.members}
     for name in (name for name in steps if name not in used):
-        steps[name].warn("ignored: no ensemble in profile_models is known to have this step")
-        top.findings.read.update(child.path for child in steps[name].entries().values())
+        steps[name].pass_over("no ensemble in profile_models is known to have this step")
     for name in (name for name in on_cpu if name not in used and name not in models):
         top["cpu_only_composing_models"][name].warn("ignored: no model in profile_models is known to call it")
     return found

@@ -13,7 +13,7 @@ TAGS = {
     "perf_latency_p90": Metric.LATENCY_P90,
     "perf_latency_p95": Metric.LATENCY_P95,
     "perf_latency_p99": Metric.LATENCY_P99,
-    # The only latency before 21.09.
+    # The only latency of the first releases.
     "perf_latency": Metric.LATENCY_P99,
     "perf_client_send_recv": Metric.CLIENT_TIME,
     "perf_client_response_wait": Metric.RESPONSE_WAIT,
@@ -28,23 +28,25 @@ TAGS = {
     "cpu_used_ram": Metric.HOST_MEMORY,
 }
 FREE_RAM = ("cpu_available_ram", "cpu_free_ram")
-_TOKENS = re.compile("output_token_throughput|(inter_token_latency|time_to_first_token)_.*")
-_ENDS = Keys(dict.fromkeys(("min", "max"), ""))
+_TOKENS = re.compile(".*_token(_.*)?")
+_ENDS = Keys(dict.fromkeys(("min", "max"), "it is no bound"))
 _SHORTHANDS = {"latency_budget": (Metric.LATENCY_P99, "max"), "min_throughput": (Metric.THROUGHPUT, "min")}
 _MOST_WEIGHT = 1000
 
 
 def objectives(node: Node) -> list[dict[str, Any]]:
     """Tags of equal weight, or a map from tag to weight."""
-    if isinstance(node.value, dict):
-        given = [(tag, child, child.number()) for tag, child in node.entries().items()]
-    else:
-        given = [(tag, item, 1) for item in node.items(commas=True) if (tag := item.text())]
+    given: list[tuple[Any, Node, float | None]] = []
+    for item in node.items(commas=True):
+        if isinstance(item.value, dict):
+            given += [(tag, child, child.number()) for tag, child in item.entries().items()]
+        elif tag := item.text():
+            given.append((tag, item, 1))
     weights: dict[Metric, float] = {}
     for tag, place, weight in given:
         if tag in FREE_RAM:
             place.warn("taken as the least host memory used by the server, since the machine's free memory is not read")
-        if place.value is None:
+        if place.value in (None, ""):
             place.expected("a weight")
         if (metric := Metric.HOST_MEMORY if tag in FREE_RAM else _metric(tag, place)) and weight:
             weights[metric] = weights.get(metric, 0) + weight
@@ -68,8 +70,10 @@ def constraints(node: Node, top: Node) -> list[dict[str, Any]]:
     bounds: dict[Metric, dict[str, float]] = {}
     for tag, child in node.entries().items():
         if metric := _metric(tag, child):
-            if not child.section(_ENDS):
-                child.expected("a map with min or max")
+            if not isinstance(child.value, dict) or all(end in (None, "") for end in child.value.values()):
+                child.expected("a map that gives min or max")
+                continue
+            child.section(_ENDS)
             for end, tighter in (("min", max), ("max", min)):
                 if (bound := child[end].number()) is not None:
                     ends = bounds.setdefault(metric, {})

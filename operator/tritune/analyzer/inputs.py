@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tritune.analyzer import paths
 from tritune.analyzer.node import Node
-from tritune.analyzer.repository import local_path
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import Tensor
@@ -21,9 +21,13 @@ _MADE_UP = ("zero", "random")
 _LONGEST_STRING = 100_000
 
 
-def described(flags: Node, base: ModelConfig | None) -> list[dict[str, Any]]:
+def described(flags: Node, model: str, base: ModelConfig | None) -> list[dict[str, Any]]:
     """models[].inputs."""
-    inputs = {name: {"name": name, "shape": shape} for name, shape in _shapes(flags["shape"]).items()}
+    inputs: dict[str, dict[str, Any]] = {
+        name: {"name": name, "shape": shape}
+        for name, shape in _shapes(flags["shape"]).items()
+        if _applies(flags["shape"], name, shape, model, base)
+    }
     sources = flags["input-data"].texts()
     if set(sources) - set(_MADE_UP):
         return list(inputs.values())
@@ -40,14 +44,30 @@ def described(flags: Node, base: ModelConfig | None) -> list[dict[str, Any]]:
 
 
 def _shapes(node: Node) -> dict[str, list[int]]:
-    # Joined, because YAML reads [images:3,640,640] as three items.
-    text, position, shapes = ",".join(node.texts()), 0, {}
+    # Joined, because YAML reads [images:3,640,640] as three items, and `images: 3,640,640` as a map.
+    parts = []
+    for item in node.items():
+        named = item.entries().items() if isinstance(item.value, dict) else ()
+        parts += [f"{name}:{','.join(sizes.texts())}" for name, sizes in named] or item.texts()
+    text, position, shapes = ",".join(parts), 0, {}
     while position < len(text):
         if not (match := _SHAPE.match(text, position)):
             node.expected("NAME:SIZE,SIZE,... such as 'images:3,640,640', or a list of those")
             return {}
         shapes[match[1]], position = [int(size) for size in match[2].split(",")], match.end()
     return shapes
+
+
+def _applies(node: Node, name: str, shape: list[int], model: str, base: ModelConfig | None) -> bool:
+    """perf_analyzer passes over a shape that it has no use for, so one list can serve several models."""
+    dims = {tensor.name: list(tensor.dims) for tensor in base.input} if base else {}
+    if dims and name not in dims:
+        node.warn(f"{name!r} is ignored for {model!r}, whose inputs are {', '.join(map(repr, dims))}")
+    elif dims and -1 not in dims[name] and dims[name] != shape:
+        node.warn(f"{name!r} is ignored for {model!r}, which fixes its shape at {dims[name]}")
+    else:
+        return True
+    return False
 
 
 def _tensors(node: Node, base: ModelConfig | None) -> Sequence[Tensor]:
@@ -68,7 +88,7 @@ def request_file(flags: Node, home: Path) -> Path | None:
     """The file of whole requests, or the folder that holds several."""
     node = flags["input-data"]
     sources = node.texts()
-    files = {Path(os.path.realpath(local_path(home, source))) for source in sources if source not in _MADE_UP}
+    files = {paths.real(paths.existing(node, home, source)) for source in sources if source not in _MADE_UP}
     if len(set(sources)) > 1 and set(sources) & set(_MADE_UP):
         node.refuse("zero and random stand alone. Keep one source of data")
     elif any(map(os.path.isdir, files)):
@@ -86,12 +106,9 @@ def request_file(flags: Node, home: Path) -> Path | None:
 
 def place_files(models: Sequence[dict[str, Any]], files: Sequence[Path | None], home: Path) -> dict[str, Any]:
     """Gives each model its inputData, and returns the part of the spec that says where the files are."""
-    home, folders = home.resolve(), [file.parent for file in files if file]
+    home, folders = paths.real(home), [file.parent for file in files if file]
     root = home if all(folder.is_relative_to(home) for folder in folders) else Path(os.path.commonpath(folders))
     for model, file in zip(models, files, strict=True):
         if file:
             model["inputData"] = {"file": file.relative_to(root).as_posix()}
-    if root == home:
-        return {}
-    nearby = root.is_relative_to(home.parent) and home.parent != home.parent.parent
-    return {"inputFiles": {"path": os.path.relpath(root, home) if nearby else str(root)}}
+    return {} if root == home else {"inputFiles": {"path": paths.written(root, home)}}

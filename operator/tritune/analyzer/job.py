@@ -1,18 +1,20 @@
 """The spec of the ProfileJob, put together from its parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tritune.analyzer import client, entries, goals, inputs, keys, server, space
+from tritune.analyzer import client, entries, goals, inputs, keys, server, space, strategy
 from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
 from tritune.analyzer.repository import Repository
 from tritune.api.job import describe
 from tritune.api.spec import Model, Spec
 from tritune.triton import config as configs
+
+Checked = TypeVar("Checked", Model, Spec)
 
 
 def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
@@ -21,19 +23,23 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
     repository = Repository.of(top["model_repository"], home, remote=launch_mode == "remote")
     listed = entries.read(top, repository)
     colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
-    mode = space.mode(top, listed, colocate=colocate)
+    mode = strategy.mode(top, listed, colocate=colocate)
     servers, also_loaded = server.settings(top, listed, launch_mode)
     flags = [(entry.node["perf_analyzer_flags"] or top["perf_analyzer_flags"]).flags() for entry in listed]
+
+    def config_of(entry: Entry) -> dict[str, Any]:
+        base, completed = repository.config(entry.name), server.completes_configs(servers)
+        return space.of_config(entry, top, base, brute=mode == "brute", completed=completed)
+
     models = [
-        _model(entry, top, own.section(keys.PERF), repository, also_loaded, brute=mode == "brute")
+        _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of)
         for entry, own in zip(listed, flags, strict=True)
     ]
     files = inputs.place_files(models, [inputs.request_file(own, home) for own in flags], home)
     _add_goals(models, listed, top, colocate=colocate)
     if listed and all(_needs_no_gpu(entry, repository) for entry in listed) and launch_mode != "remote":
         servers.setdefault("resources", server.NO_GPU)
-    for entry, model in zip(listed, models, strict=True):
-        _check(Model, model, entry.node)
+    valid = [found for entry, model in zip(listed, models, strict=True) if (found := _valid(Model, model, entry.node))]
     spec = {
         "repository": repository.source,
         **files,
@@ -41,34 +47,38 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         "colocate": colocate,
         "objectives": _shared(models, "objectives"),
         "constraints": _shared(models, "constraints"),
-        "search": space.search(top, mode, models, colocate=colocate),
+        "search": valid and strategy.search(top, mode, valid, repository, colocate=colocate),
         "server": servers,
         "load": _shared(models, "load"),
     }
     spec = _without_blanks(spec)
     if not top.findings.problems:
-        _check(Spec, spec, Node(None, "the file", top.findings))
+        _valid(Spec, spec, Node(None, "the file", top.findings))
     return spec
 
 
 def _model(
-    entry: Entry, top: Node, flags: Node, repository: Repository, also_loaded: Sequence[str], *, brute: bool
+    entry: Entry,
+    top: Node,
+    flags: Node,
+    repository: Repository,
+    also_loaded: Sequence[str],
+    config_of: Callable[[Entry], dict[str, Any]],
 ) -> dict[str, Any]:
-    def config_space(of: Entry) -> dict[str, Any]:
-        return space.in_order(space.of_config(of, top, repository.config(of.name), brute=brute))
-
     members = [
-        _without_blanks({"name": member.name, "space": own})
+        {"name": member.name} | own
         for member in entry.members
-        if (own := config_space(member)) or not member.implied
+        if (own := _without_blanks(config_of(member))) or not member.implied
     ]
+    config = config_of(entry)
     tuned = (entry.name, *(member.name for member in entry.members))
     members += [{"name": name, "tune": False} for name in dict.fromkeys(also_loaded) if name not in tuned]
     model = {
         "name": entry.name,
         "version": flags["model-version"].integer(),
-        "inputs": inputs.described(flags, repository.config(entry.name)),
-        "space": config_space(entry) | space.of_load(entry, top, flags),
+        "baseConfig": config.get("baseConfig"),
+        "inputs": inputs.described(flags, entry.name, repository.config(entry.name)),
+        "space": config["space"] | space.of_load(entry, top, flags),
         "members": members,
         "load": client.load_settings(flags, top, entry.name),
     }
@@ -88,8 +98,7 @@ def _add_goals(models: Sequence[dict[str, Any]], listed: Sequence[Entry], top: N
     for model, weight in zip(models, goals.scaled(weights), strict=True):
         model.update({"weight": weight} if weight != 1 else {})
     for node in analysed.values():
-        node.warn("ignored: it is not in profile_models, and Model Analyzer's checkpoints are not read")
-        top.findings.read.update(child.path for child in node.entries().values())
+        node.pass_over("it is not in profile_models, and Model Analyzer's checkpoints are not read")
 
 
 def _needs_no_gpu(entry: Entry, repository: Repository) -> bool:
@@ -98,8 +107,8 @@ def _needs_no_gpu(entry: Entry, repository: Repository) -> bool:
         return False
     for model in (model for model in (entry, *entry.members) if not model.ensemble):
         config = repository.config(model.name)
-        marked = model.cpu_only or str(model.node["cpu_only"].value).lower() == "true"
-        if not marked or "KIND_GPU" in str(model.node["model_config_parameters"]["instance_group"].value).upper():
+        groups = str(model.node["model_config_parameters"]["instance_group"].value).upper()
+        if not model.on_cpu or "KIND_GPU" in groups or "KIND_MODEL" in groups:
             return False
         if config is not None and configs.settings_of(config).instance_kind != "CPU":
             return False
@@ -120,9 +129,10 @@ def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def _check(part: type[Model | Spec], fields: dict[str, Any], node: Node) -> None:
+def _valid(part: type[Checked], fields: dict[str, Any], node: Node) -> Checked | None:
     try:
-        part.model_validate(fields)
+        return part.model_validate(fields)
     except ValidationError as error:
         for line in describe(error).splitlines():
             node.refuse(f"in a ProfileJob, {line}")
+        return None

@@ -24,6 +24,11 @@ def _bounds(*names: str) -> str:
     return " ".join(f"run_config_search_{end}_{name}" for name in names for end in ("min", "max"))
 
 
+_CONFIG_FIELDS = _all(
+    "belongs under a model's model_config_parameters. Move it there", "max_batch_size dynamic_batching instance_group"
+)
+_FLAGS = _all("belongs under perf_analyzer_flags. Move it there", "shape input-data percentile")
+
 TOP = Keys(
     honoured={
         **_all(
@@ -33,7 +38,8 @@ TOP = Keys(
             "run_config_search_disable run_config_profile_models_concurrently_enable triton_launch_mode "
             "perf_analyzer_path checkpoint_directory export_path",
         ),
-        **_all(_OWN, "batch_sizes concurrency objectives constraints perf_analyzer_flags"),
+        **_all(_OWN, "objectives constraints perf_analyzer_flags"),
+        **_all(f"{_OWN}, or perf_analyzer_flags overrides it", "batch_sizes concurrency"),
         **_all("perf_analyzer_flags overrides it", "client_protocol perf_measurement_window"),
         **_all(
             "it bounds only what is searched, and this is listed or kept as it is",
@@ -101,19 +107,27 @@ TOP = Keys(
         ),
         "weighting": "a weight belongs to one model. Move it under that model in profile_models",
     },
+    misplaced=_CONFIG_FIELDS
+    | _FLAGS
+    | _all("belongs to one model. Move it under that model", "parameters model_config_parameters cpu_only"),
 )
 
 MODEL = Keys(
     honoured={
         **_all(_UNUSED, "parameters perf_analyzer_flags"),
-        **_all("an ensemble has no settings of its own. Use ensemble_composing_models", "model_config_parameters"),
-        "cpu_only": "model_config_parameters names the kind of its instances",
+        **_all(
+            "an ensemble has no settings of its own. Use ensemble_composing_models", "model_config_parameters cpu_only"
+        ),
         **_all("analysis_models overrides it", "objectives constraints"),
         "weighting": "only models that are profiled concurrently are weighed against each other",
         **_all("the server is remote", "triton_server_flags triton_server_environment"),
         "triton_docker_args": "the launch mode is not docker",
     },
     refused={"genai_perf_flags": NO_LLM},
+    misplaced=dict.fromkeys(TOP.names, "holds for the whole file. Move it to the top level")
+    | _CONFIG_FIELDS
+    | _FLAGS
+    | _all("belongs under the model's parameters. Move it there", "batch_sizes concurrency request_rate"),
 )
 _OF_A_CONFIG = ("model_config_parameters", "cpu_only")
 MEMBER = Keys(
@@ -123,6 +137,7 @@ MEMBER = Keys(
         for key in MODEL.names
         if key not in _OF_A_CONFIG
     },
+    misplaced=_CONFIG_FIELDS,
 )
 ANALYSED = Keys({key: MODEL.honoured[key] for key in ("objectives", "constraints", "weighting")})
 PARAMETERS = Keys(
@@ -146,10 +161,10 @@ PERF = Keys(
         **dict.fromkeys((*PASSED_SWITCHES, *PASSED_FLAGS), _UNUSED),
         **_all(
             _UNUSED,
-            "shape input-data batch-size concurrency-range model-name model-version protocol percentile "
-            "stability-percentage measurement-interval shared-memory service-kind",
+            "shape input-data batch-size concurrency-range model-name model-names model-version protocol "
+            "percentile stability-percentage measurement-interval shared-memory service-kind",
         ),
-        **_all("the model has no string input, or input-data gives its values", "string-data string-length"),
+        **_all("input-data or string-data gives the strings", "string-data string-length"),
     },
     ignored={
         **_all(_WINDOWS, "measurement-mode measurement-request-count max-trials"),

@@ -1,5 +1,7 @@
 """From model_config_parameters to the knobs of a space."""
 
+from contextlib import suppress
+from copy import deepcopy
 from io import StringIO
 from math import prod
 from typing import Any
@@ -7,8 +9,8 @@ from typing import Any
 from google.protobuf import json_format, text_format
 
 from tritune.analyzer import sweeps
-from tritune.analyzer.node import MAX_ITEMS, Node
-from tritune.analyzer.sweeps import Path
+from tritune.analyzer.node import Findings, Node
+from tritune.analyzer.sweeps import MAX_ITEMS, Path
 from tritune.triton.config import ModelConfig
 
 _BATCHER = ("dynamic_batching",)
@@ -45,6 +47,23 @@ def listed(node: Node, base: ModelConfig) -> dict[str, Any]:
     return space
 
 
+def with_fixed_groups(node: Node, base: ModelConfig | None) -> ModelConfig | None:
+    """The config with the instance groups that `node` gives it, if they are several and nothing in them is swept."""
+    if base is None or not node["instance_group"]:
+        return None
+    # `listed` says what is wrong with them.
+    quiet = Node(node["instance_group"].value, "", Findings())
+    with suppress(sweeps.TooMany, json_format.ParseError):
+        options = sweeps.options(quiet, ModelConfig.DESCRIPTOR.fields_by_name["instance_group"])
+        if len(options) == 1 and len(options[0] or ()) > 1 and not quiet.findings.problems:
+            groups = json_format.ParseDict({"instance_group": options[0]}, ModelConfig()).instance_group
+            config = deepcopy(base)
+            config.ClearField("instance_group")
+            config.instance_group.extend(groups)
+            return config
+    return None
+
+
 def _swept(node: Node, field: Any, base: ModelConfig) -> dict[Path, list[Any]]:
     """Makes each config that Model Analyzer would, and reads from them the values of each field that is named."""
     options, name = sweeps.options(node, field), field.name
@@ -75,8 +94,8 @@ def _swept(node: Node, field: Any, base: ModelConfig) -> dict[Path, list[Any]]:
 def _one_group_each(node: Node, made: list[ModelConfig], base: ModelConfig) -> bool:
     if any(len(config.instance_group) > 1 for config in made):
         node.refuse(
-            "has several groups in one config, and tritune sweeps one count and one kind. To compare the groups, "
-            "make each a list of its own (- - kind: ...). To run them together, put them in config.pbtxt"
+            "has several groups in one config. tritune takes that only with one value for each field, and a "
+            "config.pbtxt that it can read. To compare the groups, make each a list of its own (- - kind: ...)"
         )
         return False
     if len(base.instance_group) > 1:

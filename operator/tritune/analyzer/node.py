@@ -7,10 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-# Aliases let a small file hold a very long list many times over.
-MAX_ITEMS = 1024
-_SWITCHES = {"true": True, "1": True, "on": True, "false": False, "0": False, "off": False}
-_LARGEST = 2**63 - 1
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+# The whole numbers that a float holds exactly.
+_LARGEST = 2**53
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Keys:
     """Why it has no effect, in a file where nothing reads it."""
     ignored: Mapping[str, str] = field(default_factory=dict)
     refused: Mapping[str, str] = field(default_factory=dict)
+    misplaced: Mapping[str, str] = field(default_factory=dict)
+    """Keys of other maps, which a slip in the indentation puts here."""
 
     @property
     def names(self) -> list[str]:
@@ -38,8 +39,8 @@ class Findings:
 
     def warn_of_unread_keys(self) -> None:
         for node, why in self.promised:
-            if node and node.path not in self.read:
-                node.warn(f"has no effect: {why}")
+            if node.path not in self.read and (node or type(node.value) is int):
+                node.warn(f"has no effect: {why if node else '0 counts as not set'}")
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Node:
         self.findings.read.add(self.path)
         self.findings.warnings.setdefault(message, {})[self.path] = None
 
+    def pass_over(self, why: str) -> None:
+        """One warning for a map and the keys in it."""
+        self.warn(f"ignored: {why}")
+        self.findings.read.update(child.path for child in self.entries().values())
+
     def expected(self, form: str) -> None:
         self.refuse(f"must be {form}, not {reprlib.repr(self.value)}")
 
@@ -82,8 +88,8 @@ class Node:
     def entries(self) -> dict[Any, "Node"]:
         if self._absent():
             return {}
-        if not isinstance(self.value, dict) or len(self.value) > MAX_ITEMS:
-            self.expected(f"a map of at most {MAX_ITEMS} keys" if isinstance(self.value, dict) else "a map")
+        if not isinstance(self.value, dict):
+            self.expected("a map")
             return {}
         return {key: self[key] for key in self.value}
 
@@ -94,10 +100,13 @@ class Node:
                 self.findings.promised.append((child, keys.honoured[key]))
             elif key in keys.ignored:
                 child.warn(f"ignored: {keys.ignored[key]}")
-            elif key not in keys.refused:
+            elif key in keys.refused:
+                if child and str(child.value).lower() != "false":
+                    child.refuse(keys.refused[key])
+            elif key in keys.misplaced:
+                child.refuse(keys.misplaced[key])
+            else:
                 child.unknown(key, keys.names)
-            elif child and str(child.value).lower() != "false":
-                child.refuse(keys.refused[key])
         return self
 
     def items(self, *, commas: bool = False) -> list["Node"]:
@@ -105,12 +114,9 @@ class Node:
         if self._absent():
             return []
         if commas and isinstance(self.value, str):
-            return [self.holding(part.strip()) for part in self.value.split(",") if part.strip()][:MAX_ITEMS]
+            return [self.holding(part.strip()) for part in self.value.split(",") if part.strip()]
         if not isinstance(self.value, list):
             return [self]
-        if len(self.value) > MAX_ITEMS:
-            self.expected(f"a list of at most {MAX_ITEMS} items")
-            return []
         return [Node(item, f"{self.path}[{index}]", self.findings) for index, item in enumerate(self.value)]
 
     def text(self) -> str | None:
@@ -120,6 +126,12 @@ class Node:
             return str(self.value)
         self.expected("text")
         return None
+
+    def name(self) -> str | None:
+        if isinstance(self.value, bool):
+            self.refuse("YAML reads an unquoted yes, no, on or off as true or false. Quote the name")
+            return None
+        return self.text()
 
     def texts(self, *, commas: bool = False) -> list[str]:
         return [text for item in self.items(commas=commas) if (text := item.text())]
@@ -146,7 +158,7 @@ class Node:
             number = float("nan")
         if low <= number <= high and not isinstance(self.value, bool) and (number.is_integer() or not whole):
             return number
-        span = f"from {low} to {high}" if high < _LARGEST else f"of at least {low}"
+        span = f"from {low} to {high}" if high < _LARGEST or number > high else f"of at least {low}"
         self.expected(f"a {'whole ' * whole}number {span}")
         return None
 
@@ -157,7 +169,7 @@ class Node:
     def integers(self, low: int, high: int) -> Sequence[int]:
         """One, a list, a list with commas, or start, stop and step. They come back in order."""
         if not isinstance(self.value, dict):
-            found = (item.integer(low, high) for item in self.items(commas=True))
+            found = (item.integer(low, high) for listed in self.items() for item in listed.items(commas=True))
             return sorted({number for number in found if number is not None})
         self.section(Keys(dict.fromkeys(("start", "stop", "step"), "")))
         start, stop, step = self["start"].integer(low, high), self["stop"].integer(low, high), self["step"].integer()
@@ -174,6 +186,8 @@ class Node:
         found: dict[str, list[Any]] = {}
         for key, child in self.entries().items():
             values = found.setdefault(str(key).strip(" -").replace("_", "-"), [])
+            if child.value is None:
+                child.warn("ignored: it has no value. To switch a flag on, write true")
             for value in (item.value for item in child.items()):
                 # Model Analyzer splits its command lines on spaces, which is how people repeat a flag in it.
                 first, *more = re.split(r"\s--(?=\w)", value) if isinstance(value, str) else [value]
@@ -185,6 +199,17 @@ class Node:
     def _absent(self) -> bool:
         self.findings.read.add(self.path)
         return self.value is None or self.value == ""
+
+
+def is_larger(document: Any, most: int) -> bool:
+    """In characters, with every alias written out: a short file can hold a list a billion times, or hold itself."""
+    pending = [document]
+    while pending and most >= 0:
+        value = pending.pop()
+        if isinstance(value, dict | list | tuple | set):
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
+        most -= len(value) if isinstance(value, str | bytes | dict | list | tuple | set) else 1
+    return most < 0
 
 
 def lines(found: Mapping[str, Iterable[str]]) -> tuple[str, ...]:

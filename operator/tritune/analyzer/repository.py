@@ -1,6 +1,5 @@
 """The models' own config files, for the keys whose meaning rests on them."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +7,10 @@ from typing import Any
 
 from google.protobuf.text_format import ParseError
 
+from tritune.analyzer import paths
 from tritune.analyzer.node import Node
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
-
-
-def local_path(home: Path, text: str) -> Path:
-    return home / os.path.expanduser(text)  # noqa: PTH111 - Path's raises for an unknown user
 
 
 @dataclass
@@ -27,15 +23,17 @@ class Repository:
     @classmethod
     def of(cls, node: Node, home: Path, *, remote: bool) -> "Repository":
         text = node.text()
-        if text is None:
+        if node.value in (None, ""):
             if remote:
                 node.warn("is not set, so the models' own files are not read. A cluster needs spec.repository")
-            elif not node:
+            else:
                 node.refuse("is missing. Add the folder that you gave Model Analyzer as --model-repository")
+        if text is None:
             return cls({"path": "."}, None)
         if re.match("(s3|gs|as)://", text):
             return cls({"uri": text}, None)
-        return cls({"path": text}, local_path(home, text))
+        folder = paths.existing(node, home, text)
+        return cls({"path": text if folder == paths.beside(home, text) else paths.written(folder, home)}, folder)
 
     def config(self, name: str) -> ModelConfig | None:
         """None if it cannot be read here. Triton will say what is wrong with a file that does not parse."""

@@ -15,6 +15,8 @@ NO_GPU = {"limits": {"nvidia.com/gpu": 0}}
 _DEVICES = "CUDA_VISIBLE_DEVICES"
 _TLS = re.compile("grpc-(use-ssl.*|server-cert|server-key|root-cert)")
 _CONTAINER_LIMITS = re.compile("cpu.*|nano_cpus|mem.*|kernel_memory")
+_STRICT = {"--disable-auto-complete-config", "--strict-model-config=true", "--strict-model-config=1"}
+_OFF = {"rate-limit": "off", "trace-level": "OFF"}
 _DOCKER_UNITS = {"": "", "k": "Ki", "m": "Mi", "g": "Gi"}
 
 
@@ -59,10 +61,16 @@ def settings(top: Node, models: Sequence[Entry], mode: str) -> tuple[dict[str, A
     return server, loaded
 
 
+def completes_configs(server: dict[str, Any]) -> bool:
+    return _STRICT.isdisjoint(server.get("args", ()))
+
+
 def _flags(node: Node) -> dict[str, Any]:
     found: dict[str, Sequence[str | None]] = {}
     for name, flag in node.flags().entries().items():
-        values = [text.lower() if text in ("True", "False") else text for text in flag.texts()]
+        # Unquoted, off is false in YAML.
+        spelt = {"True": "true", "False": _OFF.get(name, "false")}
+        values = [spelt.get(text, text) for text in flag.texts()]
         if _TLS.fullmatch(name):
             if set(values) - {"false", "0"}:
                 flag.refuse(keys.NO_TLS)
@@ -70,12 +78,12 @@ def _flags(node: Node) -> dict[str, Any]:
             flag.refuse("tritune loads only the models that it is told of. Name them in place of *")
         elif name != "load-model" and _is_tritunes(name):
             flag.warn("ignored: tritune sets the repository, ports, model control and metrics")
+        elif name == "log-file":
+            flag.warn("ignored: tritune reads Triton's log to explain failures")
         elif name == "disable-auto-complete-config":
             found[name] = [None] * flag.switch()
         elif values:
             found[name] = values
-        else:
-            flag.expected("a value")
     return found
 
 
@@ -95,9 +103,11 @@ def _environment(node: Node) -> dict[str, Any]:
 
 
 def _gpus(node: Node, env: dict[str, str]) -> dict[str, Any]:
-    gpus = node.texts(commas=True)
+    gpus = list(dict.fromkeys(node.texts(commas=True)))
     if gpus == ["[]"]:
         return {"resources": NO_GPU}
+    if node.value == []:
+        node.warn("an empty list means all GPUs, as in Model Analyzer. For none, quote it: '[]'")
     if gpus in ([], ["all"]):
         return {}
     if not all(re.fullmatch("[0-9]+|(GPU|MIG)-.+", gpu) for gpu in gpus):
@@ -113,8 +123,7 @@ def _container(args: Node, top: Node) -> dict[str, Any]:
             node.refuse("`tritune run` cannot limit a server. Remove it; on a cluster, set spec.server.resources")
         elif name not in ("image", "shm_size", "environment"):
             node.warn("ignored: a job's pods take only the fields of spec.server")
-    variables = args["environment"]
-    pairs = (text.partition("=") for text in variables.texts(commas=True))
+    pairs = (text.partition("=") for text in args["environment"].texts(commas=True))
     container = {
         "image": (args["image"] or top["triton_docker_image"]).text(),
         "shmSize": _size(args["shm_size"] or top["triton_docker_shm_size"]),

@@ -7,9 +7,11 @@ from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 
-from tritune.analyzer.node import MAX_ITEMS, Node
+from tritune.analyzer.node import Node
 
 Path = tuple[str, ...]
+MAX_ITEMS = 1024
+_WHOLE = tuple(getattr(FieldDescriptor, f"CPPTYPE_{name}") for name in ("INT32", "INT64", "UINT32", "UINT64"))
 
 
 class TooMany(Exception):
@@ -28,6 +30,10 @@ def is_list(field: Any) -> bool:
 
 def options(node: Node, field: Any) -> list[Any]:
     """As JSON data, or None for the config's own value. A list sweeps; a field that is a list needs a list of them."""
+    if field.cpp_type in _WHOLE and not is_list(field) and (isinstance(node.value, dict) or "," in _as_text(node)):
+        if len(values := node.integers(0, 2**32)[: MAX_ITEMS + 1]) > MAX_ITEMS:
+            raise TooMany
+        return list(values)
     nested = isinstance(node.value, list) and any(item is None or isinstance(item, list) for item in node.value)
     found: list[Any] = []
     for choice in node.items() if isinstance(node.value, list) and (nested or not is_list(field)) else [node]:
@@ -44,10 +50,17 @@ def options(node: Node, field: Any) -> list[Any]:
     return found
 
 
+def _as_text(node: Node) -> str:
+    return node.value if isinstance(node.value, str) else ""
+
+
 def _one(node: Node, field: Any) -> list[Any]:
     """One item of a list, or one value of any other field. Fields inside it may sweep."""
     if field.message_type is None:
         return [value] if (value := _scalar(node, field)) is not None else []
+    if not isinstance(node.value, dict):
+        node.expected("a map, which may be the empty {}")
+        return []
     fields = field.message_type.fields_by_name
     inner = {}
     for key, child in node.entries().items():
