@@ -106,3 +106,9 @@ def test_a_path_that_is_not_beside_the_file_is_read_from_the_current_folder(own_
 
     (own_folder.home / "models").mkdir()
     assert own_folder.spec("", "The one beside the file is used")["repository"] == {"path": "models"}
+
+
+def test_a_missing_repository_is_found_only_if_one_usual_folder_has_the_models(own_folder):
+    assert own_folder.spec("model_repository: ", "so 'models' is used")["repository"] == {"path": "models"}
+    (own_folder.home / "model_repository/m").mkdir(parents=True)
+    assert own_folder.refusal("model_repository: ").startswith("model_repository: is missing")

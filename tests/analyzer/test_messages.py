@@ -74,7 +74,7 @@ def test_warnings(folder, text, words):
 @pytest.mark.parametrize(
     ("text", "path", "words"),
     [
-        ("model_repository: ", "model_repository", "is missing"),
+        ("{model_repository: , profile_models: absent}", "model_repository", "is missing"),
         ("profile_models: ", "profile_models", "is missing"),
         ("{profile_models: , report_model_configs: a}", "report_model_configs", "`tritune report`"),
         ("profile_models: m,m", "profile_models.m", "is listed twice"),
@@ -119,6 +119,9 @@ def test_warnings(folder, text, words):
         ("{triton_launch_mode: remote, reload_model_disable: true}", "reload_model_disable", "must load each"),
         ("{triton_launch_mode: remote, triton_grpc_endpoint: gpu}", "triton_grpc_endpoint", "host:port"),
         (sweep("{max_batchsize: 2}"), "max_batchsize", "Did you mean max_batch_size?"),
+        (sweep('{"\\ud800": 2}'), "model_config_parameters", "no character"),
+        (sweep("{sequence_batching: [{direct: {}}, {oldest: {}}]}"), "oldest", "only some"),
+        (sweep("{optimization: [null, {input_pinned_memory: {enable: false}}]}"), "enable", "only some of the choices"),
         (sweep("{max_batch_size: []}"), "max_batch_size", "has no values"),
         (sweep("{dynamic_batching: true}"), "dynamic_batching", "the empty {}"),
         (sweep("{instance_group: [{kind: GPU}]}"), "instance_group[0].kind", "KIND_GPU"),

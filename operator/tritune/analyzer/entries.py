@@ -57,8 +57,7 @@ def _settings(model: Node, known: Keys) -> Node:
     return model.section(replace(known, misplaced=nested | dict(known.misplaced)))
 
 
-def read(top: Node, repository: Repository) -> list[Entry]:
-    """The models to profile, each with its members."""
+def profiled(top: Node) -> dict[str, Node]:
     source = top["profile_models"] or top["model_names"] or top["profile_models"]
     before = len(top.findings.problems)
     models = listed(source, keys.MODEL)
@@ -66,6 +65,11 @@ def read(top: Node, repository: Repository) -> list[Entry]:
         top["report_model_configs"].refuse("is for `model-analyzer report`. Give `tritune report` the profile's file")
     if not models and len(top.findings.problems) == before:
         source.refuse("is missing. Add the models that you gave Model Analyzer as --profile-models")
+    return models
+
+
+def read(top: Node, models: dict[str, Node], repository: Repository) -> list[Entry]:
+    """The models to profile, each with its members."""
     callees = listed(top["bls_composing_models"], keys.MEMBER)
     if callees and len(models) > 1:
         top["bls_composing_models"].refuse("does not say which model calls them. Profile the BLS model by itself")

@@ -20,8 +20,9 @@ Checked = TypeVar("Checked", Model, Spec)
 def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
     if top["model_type"].choice("generic", "LLM") == "LLM":
         top["model_type"].refuse(keys.NO_LLM)
-    repository = Repository.of(top["model_repository"], home, remote=launch_mode == "remote")
-    listed = entries.read(top, repository)
+    named = entries.profiled(top)
+    repository = Repository.of(top["model_repository"], home, named, remote=launch_mode == "remote")
+    listed = entries.read(top, named, repository)
     colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
     mode = strategy.mode(top, listed, colocate=colocate)
     servers, also_loaded = server.settings(top, listed, launch_mode)

@@ -107,6 +107,8 @@ def _value(config: ModelConfig, path: Path) -> Any:
     """As a space writes it. None if it is left to Triton."""
     if path[0] == "parameters":
         return config.parameters[path[1]].string_value if path[1] in config.parameters else None
+    if _lacks_a_choice(config, path):
+        return None
     message = config
     for name in path[:-1]:
         message = getattr(message, name)
@@ -122,6 +124,17 @@ def _value(config: ModelConfig, path: Path) -> Any:
     if sweeps.is_map(field) or sweeps.is_list(field):
         return f"[{', '.join(_text(field, item) for item in value)}]"
     return value if type(value) in (int, str) and not field.enum_type else _text(field, value)
+
+
+def _lacks_a_choice(config: ModelConfig, path: Path) -> bool:
+    """Most messages mean the same empty as absent. An alternative does not, nor one that defaults to on."""
+    message = config
+    for name in path if path[0] != "instance_group" else ():
+        field = message.DESCRIPTOR.fields_by_name[name]
+        if (field.containing_oneof or name.endswith("_pinned_memory")) and not message.HasField(name):
+            return True
+        message = getattr(message, name)
+    return False
 
 
 def _text(field: Any, value: Any) -> str:

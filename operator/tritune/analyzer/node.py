@@ -91,7 +91,7 @@ class Node:
         if not isinstance(self.value, dict):
             self.expected("a map")
             return {}
-        return {key: self[key] for key in self.value}
+        return {key: self[key] for key in self.value if not self._is_garbled(key)}
 
     def section(self, keys: Keys) -> "Node":
         """Accounts for every key of a map. One that is to be honoured and is never read ends in a warning."""
@@ -122,8 +122,8 @@ class Node:
     def text(self) -> str | None:
         if self._absent():
             return None
-        if isinstance(self.value, str | int | float) and not re.search("[\0\ud800-\udfff]", str(self.value)):
-            return str(self.value)
+        if isinstance(self.value, str | int | float):
+            return None if self._is_garbled(self.value) else str(self.value)
         self.expected("text")
         return None
 
@@ -195,6 +195,11 @@ class Node:
                 for name, *rest in (re.split(r"[=\s]+", words.strip(), maxsplit=1) for words in more):
                     found.setdefault(name, []).append(rest[0] if rest else True)
         return self.holding({name: values[0] if len(values) == 1 else values or None for name, values in found.items()})
+
+    def _is_garbled(self, value: Any) -> bool:
+        if garbled := re.search("[\0\ud800-\udfff]", str(value)):
+            self.refuse(f"holds {garbled[0]!r}, which is no character of a text. Remove it")
+        return bool(garbled)
 
     def _absent(self) -> bool:
         self.findings.read.add(self.path)

@@ -13,9 +13,9 @@ def beside(home: Path, text: str) -> Path:
 def existing(node: Node, home: Path, text: str) -> Path:
     """What is beside the file, or else in the current folder."""
     own, current = real(beside(home, text)), real(beside(Path(), text))
-    if own == current or not _exists(current):
+    if own == current or not exists(current):
         return beside(home, text)
-    if _exists(own):
+    if exists(own):
         node.warn(f"{text!r} is both beside the file and in the current folder. The one beside the file is used")
         return beside(home, text)
     return current
@@ -33,5 +33,5 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _exists(path: Path) -> bool:
+def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 - Path's raises for a name that is too long

@@ -1,6 +1,7 @@
 """The models' own config files, for the keys whose meaning rests on them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,15 @@ from tritune.analyzer.node import Node
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 
+_USUAL_FOLDERS = (".", "models", "model_repository", "model-repository")
+
+
+def _only_one_with(models: Collection[str], home: Path) -> str | None:
+    """Model Analyzer is often told the repository on its command line."""
+    places = {paths.real(start / name) for start in (home, Path()) for name in _USUAL_FOLDERS}
+    found = [place for place in places if all(paths.exists(place / model) for model in models)]
+    return paths.written(found[0], home) if models and len(found) == 1 else None
+
 
 @dataclass
 class Repository:
@@ -21,11 +31,13 @@ class Repository:
     _read: dict[str, ModelConfig | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, node: Node, home: Path, *, remote: bool) -> "Repository":
+    def of(cls, node: Node, home: Path, models: Collection[str], *, remote: bool) -> "Repository":
         text = node.text()
         if node.value in (None, ""):
             if remote:
                 node.warn("is not set, so the models' own files are not read. A cluster needs spec.repository")
+            elif text := _only_one_with(models, home):
+                node.warn(f"is not set, so {text!r} is used, which has the models")
             else:
                 node.refuse("is missing. Add the folder that you gave Model Analyzer as --model-repository")
         if text is None:
