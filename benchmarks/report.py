@@ -77,7 +77,7 @@ def _job() -> ProfileJob:
             "status": {
                 **status,
                 "run": {"number": 1, "specHash": "0", "startTime": _TIME},
-                "searches": [{"model": "bert", "server": server}],
+                "searches": [{"model": "bert", "server": server, "spent": {"measurements": MEASUREMENTS}}],
             },
         }
     )

@@ -2,6 +2,7 @@
 # usage: hack/programs.sh SET...
 # Links the programs of each set (client, prometheus, kind, embedded) into .tools/bin.
 # They come from conda-forge where micromamba is installed, and otherwise from PATH.
+# The set `browser` comes from Debian, and is installed only as root.
 source "$(dirname "$0")/environment.sh"
 PATH=${PATH//"$ROOT/.tools/bin:"/}
 
@@ -26,9 +27,25 @@ install_into() {
   touch "$1/complete"
 }
 
+install_browser() {
+  if has chromium && has pdftotext; then return 0; fi
+  if ((EUID != 0)) || ! grep -qsx ID=debian /etc/os-release; then
+    say "The browser tests will be skipped: they need chromium and pdftotext on PATH"
+    return 0
+  fi
+  say "Installing chromium and poppler-utils from Debian"
+  # An unrelated source that is out of reach fails the update, and need not stop the install.
+  apt-get update --quiet || true
+  DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends chromium poppler-utils
+}
+
 (($#)) || usage
 mkdir -p "$ROOT/.tools/bin"
 for set; do
+  if [[ $set == browser ]]; then
+    locked programs install_browser
+    continue
+  fi
   describe "$set"
   prefix=$CACHE/programs/$set-$(cksum <<<"${packages[*]}" | cut -d' ' -f1)
   # The user's own kind is the one that is known to work with their Docker.

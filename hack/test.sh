@@ -5,6 +5,7 @@ source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
 
 hack/python.sh
+hack/programs.sh browser
 mkdir -p "$CLUSTER"
 if obstacle=$(hack/cluster.sh possible); then
   hack/cluster.sh running || trap 'hack/cluster.sh down' EXIT

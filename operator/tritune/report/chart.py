@@ -14,7 +14,7 @@ from tritune.search.steps import Observation
 
 _LATENCIES = (Metric.LATENCY_P99, Metric.LATENCY_P95, Metric.LATENCY_P90, Metric.LATENCY_P50, Metric.LATENCY_MEAN)
 # A limit that is more than this factor above every point would squeeze them into a corner.
-_FARTHEST_LIMIT = 4
+_FARTHEST_LIMIT = 10
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Frame:
     width: int
     height: int
     left: int = 58
-    top: int = 10
+    top: int = 20
 
     @property
     def right(self) -> int:

@@ -10,7 +10,6 @@ from tritune.report import history, tables, words
 from tritune.report.study import Config, Study
 from tritune.report.tables import Table
 from tritune.search.ranking import meets_constraints
-from tritune.search.steps import Observation
 
 PARTS = (
     *(Metric.CLIENT_TIME, Metric.NETWORK_TIME, Metric.QUEUE_TIME),
@@ -66,9 +65,13 @@ def by_load(study: Study, config: Config) -> Iterator[LoadRow]:
     for seen in config.loads:
         is_best = config.best is not None and seen.point == config.best.point
         keeps = meets_constraints(study.goal, seen.readings)
-        for traffic, figures in zip(seen.point.load, seen.readings, strict=True):
-            yield LoadRow(traffic.name, words.load(traffic), figures, _parts(figures, PARTS), is_best, keeps)
-        yield from _member_rows(seen)
+        for index, traffic in enumerate(seen.point.load):
+            members = config.members(seen, index)
+            figures = history.with_members_queue(seen, index, members.values())
+            whole = _total(figures, PARTS)
+            yield LoadRow(traffic.name, words.load(traffic), figures, _parts(figures, PARTS, whole), is_best, keeps)
+            for name, own in members.items():
+                yield LoadRow(name, None, {}, _parts(own, _MEMBER_PARTS, max(whole, _total(own, _MEMBER_PARTS))))
 
 
 def measurements(study: Study, config: Config) -> Table:
@@ -124,14 +127,12 @@ def _listed(pruned: PrunedLoads) -> str:
     return ", ".join(map(words.loads, shown)) + f" and {pruned.count - len(shown)} more" * (pruned.count > len(shown))
 
 
-def _parts(figures: Readings, metrics: tuple[Metric, ...]) -> list[Part]:
-    times = {metric: figures[metric] for metric in metrics if figures.get(metric)}
-    return [Part(metric, time, time / sum(times.values())) for metric, time in times.items()]
+def _total(figures: Readings, metrics: tuple[Metric, ...]) -> float:
+    return sum(figures.get(metric, 0) for metric in metrics)
 
 
-def _member_rows(seen: Observation) -> Iterator[LoadRow]:
-    for name, figures in seen.members.items():
-        yield LoadRow(name, None, {}, _parts(figures, _MEMBER_PARTS))
+def _parts(figures: Readings, metrics: tuple[Metric, ...], whole: float) -> list[Part]:
+    return [Part(metric, figures[metric], figures[metric] / whole) for metric in metrics if figures.get(metric)]
 
 
 def _lines(entry: Measurement) -> list[tuple[str, str, Readings]]:

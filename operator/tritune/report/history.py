@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from tritune.api.knobs import Space
-from tritune.api.metrics import Readings, to_readings
+from tritune.api.metrics import Metric, Readings, to_readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.api.spec import Model, Spec
@@ -90,6 +90,17 @@ def members_of(models: Iterable[ModelMeasurement]) -> dict[str, Readings]:
         for part in model.members or ()
         if part.name != model.name
     }
+
+
+def with_members_queue(seen: Observation, target: int, members: Iterable[Readings]) -> Readings:
+    """perf_analyzer counts the wait in an ensemble's members as network time. This moves it to the queue."""
+    figures = seen.readings[target]
+    is_ensemble = all(settings.name != seen.point.load[target].name for settings in seen.point.candidate)
+    if not (is_ensemble and Metric.NETWORK_TIME in figures):
+        return figures
+    network, queue = figures[Metric.NETWORK_TIME], figures.get(Metric.QUEUE_TIME, 0)
+    moved = min(network, max(sum(member.get(Metric.QUEUE_TIME, 0) for member in members) - queue, 0))
+    return {**figures, Metric.NETWORK_TIME: network - moved, Metric.QUEUE_TIME: queue + moved}
 
 
 def observations(trials: Iterable[ProfileTrial]) -> list[Observation]:

@@ -21,18 +21,13 @@ def limits(study: Study) -> list[Note]:
     lead = study.lead
     if lead is None or lead.best is None:
         return []
-    # The confirmed figures are the status's, which has none by member.
+    # The figures that the status keeps are too few to tell where the time goes.
     mean = study.evidence.means.get(lead.best.point, lead.best)
-    found = [
-        *_client(lead, lead.best),
-        *(
-            said
-            for target, confirmed, overall in zip(study.goal.targets, lead.best.readings, mean.readings, strict=True)
-            for said in _time(target.name, {**overall, **confirmed}, _members(lead, target.name, mean))
-        ),
-        *_constraint(study, lead.best),
-        *_edges(study, lead, lead.best),
-    ]
+    found = _client(lead, lead.best)
+    for index, target in enumerate(study.goal.targets):
+        members = lead.members(mean, index)
+        found += _time(target.name, history.with_members_queue(mean, index, members.values()), members)
+    found += (*_constraint(study, lead.best), *_edges(study, lead, lead.best))
     if study.search.stopped and study.search.stopped.reason == Reason.BUDGET_SPENT:
         found.append(("Budget", study.search.stopped.message))
     return [Note(reason=kind, message=message) for kind, message in found]
@@ -49,11 +44,6 @@ def _client(config: Config, best: Observation) -> list[tuple[str, str]]:
     return [("Client", note.message) for note in notes[-1:]]
 
 
-def _members(config: Config, model: str, seen: Observation) -> dict[str, Readings]:
-    own = history.members_of(each for entry in config.measurements for each in entry.models if each.name == model)
-    return {name: figures for name, figures in seen.members.items() if name in own}
-
-
 def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> Iterator[tuple[str, str]]:
     """Where most of a request's time goes."""
     mean = readings.get(Metric.LATENCY_MEAN)
@@ -64,7 +54,8 @@ def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> It
         return sum(figures.get(metric, 0) for metric in metrics)
 
     def share(time: float) -> str:
-        return f"A request to {model} takes {words.quantity(Metric.LATENCY_MEAN, mean)}, and {min(time / mean, 1):.0%} of that is"
+        whole = words.quantity(Metric.LATENCY_MEAN, mean)
+        return f"A request to {model} takes {whole}, and {min(time / mean, 1):.0%} of that is"
 
     inside = (Metric.QUEUE_TIME, Metric.COMPUTE_TIME)
     outside = total(readings, Metric.CLIENT_TIME, Metric.NETWORK_TIME)

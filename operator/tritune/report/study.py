@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tritune.api.job import ProfileJob
+from tritune.api.metrics import Readings
 from tritune.api.spec import Model
 from tritune.api.status import ModelResult, Outcome, Phase, Result, SearchStatus
 from tritune.api.trial import Measurement, ProfileTrial
@@ -43,6 +44,11 @@ class Config:
     @property
     def measurements(self) -> tuple[Measurement, ...]:
         return self.trial.status.measurements if self.trial else ()
+
+    def members(self, seen: Observation, target: int) -> dict[str, Readings]:
+        """At one of its loads, the figures of the models that one target calls."""
+        own = history.members_of(entry.models[target] for entry in self.measurements)
+        return {name: figures for name, figures in seen.members.items() if name in own}
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ def with_measurements(record: Record) -> list[Study]:
 
 def state(job: ProfileJob) -> str:
     status = job.status
+    if status.phase is Phase.FAILED:
+        return f"Failed: {status.reason}\n{status.message}"
     return f"{status.phase}: {status.message}" if status.phase else f"{job.metadata.name} has not started yet."
 
 

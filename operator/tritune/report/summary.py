@@ -12,12 +12,12 @@ from tritune.report.study import Study, has_own_result, state
 
 
 def verdict(job: ProfileJob, study: Study) -> str:
-    """The result in a sentence, or else where the job stands."""
+    """The result in a sentence, or else where the job stands. Further lines give the cause of a failure."""
     if not study.results:
         return state(job)
     result = study.results[0]
     if result.outcome is Outcome.FAILED:
-        return f"{result.reason}: {result.message}"
+        return f"Failed: {result.reason}\n{result.message}"
     ends = result.intervals and result.intervals.gain
     aims = [aim for target in study.goal.targets for aim in target.objectives]
     if not (result.outcome is Outcome.IMPROVED and result.gain and ends):
@@ -47,9 +47,9 @@ def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
     if status.phase is Phase.FAILED and all(s.results and s.results[0].outcome is not Outcome.FAILED for s in studies):
         yield state(job)
     if status.run and status.run.trials_dropped:
-        yield "The trials were deleted, as trialTtlSecondsAfterFinished asks. This shows the points that the status keeps."
+        yield "The trials were deleted, as trialTtlSecondsAfterFinished asks. This shows what the status keeps."
     elif any(config.trial is None for study in studies for config in study.configs):
-        yield "Some trials are missing. For their configs, this shows the points that the status keeps."
+        yield "Some trials are missing. For their configs, this shows what the status keeps."
 
 
 def facts(study: Study) -> list[tuple[str, str]]:
@@ -70,7 +70,7 @@ def facts(study: Study) -> list[tuple[str, str]]:
         "Server image": server.image_digest and server.image,
         "Image digest": server.image_digest,
         "Load image": server.image_digest and server.load_image,
-        "Measurements": str(spent.measurements) if search.server else None,
+        "Measurements in this run": str(spent.measurements) if search.server else None,
         "Server time": words.duration(spent.seconds) if search.server else None,
         "GPU time": words.duration(spent.gpu_seconds) if server.gpus else None,
         "Search ended": search.stopped and search.stopped.message,

@@ -1,38 +1,32 @@
 """Plain lines for a terminal."""
 
+from contextlib import suppress
+
 from tritune.api.metrics import Metric, show, to_readings
-from tritune.api.results import Settings
-from tritune.api.status import Status
-from tritune.api.trial import ModelMeasurement, ProfileTrial
+from tritune.api.status import Outcome
+from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
+from tritune.report import diff, summary, words
+from tritune.report.record import NothingToReport, Record
+from tritune.report.study import has_own_result, state, studies
 
 
-def measurement_line(trial: ProfileTrial) -> str:
-    """The trial's newest measurement."""
-    entry, settings = trial.status.measurements[-1], trial.spec.settings
-    config = "; ".join(f"{part.name}: {_settings(part)}" if len(settings) > 1 else _settings(part) for part in settings)
+def measurement_line(trial: ProfileTrial, entry: Measurement) -> str:
+    settings = trial.spec.settings
+    config = "; ".join(f"{part.name}: " * (len(settings) > 1) + words.settings(part) for part in settings)
     result = "; ".join(map(_result, entry.models))
-    failure = f": {entry.failure.reason}: {entry.failure.message.splitlines()[0]}" if entry.failure else ""
+    failure = f": {entry.failure.reason}: {entry.failure.message}".partition("\n")[0] if entry.failure else ""
     return f"{entry.index:4}  {'baseline' if trial.spec.baseline else config} | {result}{failure}"
 
 
-def summary(status: Status) -> str:
-    """The outcome, and the configs that this run published."""
-    parts = [f"{status.phase}: {status.message}\n"]
-    if status.best and status.best.observed_generation == status.observed_generation:
-        entries = {entry.name: entry for model in status.best.models for entry in (model, *(model.members or ()))}
-        parts += [f"# {name}/config.pbtxt\n{entry.config}" for name, entry in entries.items() if entry.config]
-    return "\n".join(parts)
-
-
-def _settings(settings: Settings) -> str:
-    words = [f"max batch {settings.max_batch_size}", f"{settings.instance_count} x {settings.instance_kind}"]
-    if settings.dynamic_batching:
-        words.append("dynamic")
-    if settings.max_queue_delay_microseconds:
-        words.append(f"delay {settings.max_queue_delay_microseconds}us")
-    if settings.preferred_batch_sizes:
-        words.append(f"preferred {list(settings.preferred_batch_sizes)}")
-    return ", ".join((*words, *(f"{field.path}={field.value}" for field in settings.fields)))
+def ending(record: Record) -> str:
+    """The outcome, each gain with its interval, and what this run changed in the configs."""
+    job = record.job
+    improved = [study for study in studies(record) if study.results and study.results[0].outcome is Outcome.IMPROVED]
+    lines = [state(job), *(f"{study.search.model}: {summary.verdict(job, study)}" for study in improved)]
+    with suppress(NothingToReport):
+        if has_own_result(job) and (changes := diff.config_diff(record)):
+            lines += ["", changes.removesuffix("\n")]
+    return words.printable("\n".join(lines)) + "\n"
 
 
 def _result(model: ModelMeasurement) -> str:

@@ -1,0 +1,108 @@
+import csv
+import os
+import platform
+import subprocess
+
+import pytest
+
+from tests.local.conftest import Project
+from tests.models import ensemble, sleeper, space
+from tests.report.records import dropped, measurements, sample, unstarted
+from tritune.report.explain import explanation
+from tritune.report.limits import limits
+from tritune.report.record import NothingToReport
+from tritune.report.study import studies
+from tritune.runtime.local import toolchain
+from tritune.runtime.local.store import read_record
+
+
+def limits_of(name, edit=None):
+    return {note.reason: note.message for note in limits(studies(sample(name, edit))[0])}
+
+
+def with_figures(members=None, **figures):
+    def edit(job, trials):
+        for model in (model for entry in measurements(trials) for model in entry["models"] if "metrics" in model):
+            model["metrics"] |= figures
+            for member in model.get("members", ()):
+                member["metrics"] |= members or {}
+
+    return edit
+
+
+def test_it_says_why_the_winner_won_and_what_limits_it():
+    text = explanation(sample("single"))
+    assert text.startswith("net: The winner gives 5.87x the baseline's throughput (95% interval 5.55 to 6.21).")
+    assert "from max batch 4, 1 x CPU, no dynamic batching to max batch 4, 2 x CPU, dynamic batching" in text
+    assert "Config 2, the next best, is 0.80x as good" in text
+    found = limits_of("single")
+    assert list(found) == ["Compute", "Constraint", "Edge of the space"]
+    assert "Config 2 at concurrency 16 is 1.28x" in found["Constraint"]
+    assert "allows: instanceCount 2." in found["Edge of the space"]
+
+
+@pytest.mark.parametrize(
+    ("figures", "limit"),
+    [
+        ({"queueTimeMs": 50, "computeTimeMs": 10}, "Queue"),
+        ({"queueTimeMs": 10, "computeTimeMs": 50}, "Compute"),
+        ({"queueTimeMs": 5, "computeTimeMs": 5, "networkTimeMs": 50}, "Client"),
+    ],
+)
+def test_the_largest_part_of_a_requests_time_is_the_limit(figures, limit):
+    found = limits_of("single", with_figures(latencyMeanMs=60, **figures))
+    assert found.keys() & {"Queue", "Compute", "Client"} == {limit}
+    assert "83% of that" in found[limit] or "84% of that" in found[limit]
+
+
+def test_the_wait_in_an_ensembles_members_is_not_blamed_on_the_network():
+    found = limits_of("ensemble", with_figures({"queueTimeMs": 100}, networkTimeMs=200, latencyMeanMs=226))
+    assert "Client" not in found
+    assert "queue of its member decode" in found["Queue"]
+
+
+def test_a_knob_with_one_value_is_no_edge():
+    edge = limits_of("ensemble")["Edge of the space"]
+    assert "allows: instanceCount 3 for decode, concurrency 6 for pipeline." in edge
+
+
+def test_without_trials_it_explains_what_it_can():
+    assert "which is gone" in explanation(sample("single", dropped))
+    with pytest.raises(NothingToReport, match="has not started"):
+        explanation(sample("single", unstarted))
+
+
+def test_the_script_leaves_credentials_out():
+    def edit(job, trials):
+        env = {"AWS_SECRET_ACCESS_KEY": "not-to-be-shown", "OMP_NUM_THREADS": "2"}
+        job["spec"]["server"]["env"] = [{"name": name, "value": value} for name, value in env.items()]
+
+    text = explanation(sample("single", edit))
+    assert "not-to-be-shown" not in text
+    assert "with AWS_SECRET_ACCESS_KEY set" in text
+    assert "env OMP_NUM_THREADS=2 " in text
+
+
+@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Triton from PyPI")
+def test_the_script_repeats_the_measurement_on_real_triton(tmp_path):
+    member = "it's $HOME"
+    project = Project(tmp_path).add(sleeper(member, 40, 0), ensemble("pipeline", [member]))
+    knobs = space(maxBatchSize=[1], instanceCount=[2], dynamicBatching=[False])
+    model = {"name": "pipeline", "space": space(concurrency=[4]), "members": [{"name": member, "space": knobs}]}
+    ended = project.run(model, search={"strategy": "Brute"}).succeeded()
+    assert ended.best["outcome"] == "Improved"
+
+    programs = {
+        name: ["env", *(f"{key}={value}" for key, value in program.env.items()), *program.command]
+        for name, program in vars(toolchain.find(say=print)).items()
+    }
+    text = explanation(read_record(tmp_path / ".tritune/job"), programs)
+    script = text[text.index("repository=") :].split("\n\n")[0]
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    subprocess.run(["sh", "-c", f"{script}\nwait"], cwd=tmp_path, env=env, check=True, timeout=120)
+
+    (report,) = tmp_path.glob("tmp.*/0-report.csv")
+    (row,) = csv.DictReader(report.read_text().splitlines())
+    # The baseline's one instance gives half of this.
+    assert float(row["Inferences/Second"]) == pytest.approx(ended.best["metrics"]["throughput"], rel=0.25)
+    assert "count: 1" in (tmp_path / "models" / member / "config.pbtxt").read_text()

@@ -1,0 +1,190 @@
+import csv as sheets
+import io
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from benchmarks.report import SHAPES, replayed
+from tests.report import records
+from tests.report.records import MARKUP, dropped, every_state, hostile, measurements, sample
+from tritune.report import analyzer_csv, csv, data, diff, explain, html, markdown, rank
+from tritune.report.record import NothingToReport
+from tritune.report.scale import Scale
+from tritune.report.study import studies
+
+STATES = every_state()
+FROM_THE_STATUS = (html.page, markdown.text, lambda record: json.dumps(data.document(record), allow_nan=False))
+FROM_THE_TRIALS = (csv.measurements, analyzer_csv.files, rank.rank)
+
+
+def rows(text):
+    return list(sheets.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_every_state_gives_a_view_or_says_why_not(name):
+    record = STATES[name]
+    for view in FROM_THE_STATUS:
+        assert record.job.metadata.name in view(record)
+    for view in FROM_THE_TRIALS:
+        if record.trials:
+            assert view(record)
+        else:
+            with pytest.raises(NothingToReport, match=r"trials of \w+ are gone|not started|pod was refused"):
+                view(record)
+    if record.trials or "dropped" in name:
+        assert "What limits it" in explain.explanation(record)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_a_page_of_500_measurements_is_under_2_mb(shape):
+    page = html.page(replayed(*shape))
+    assert len(re.findall(r"<td>\d+ search", page)) == 500
+    assert len(page.encode()) < 2_000_000
+
+
+def test_500_failures_with_long_logs_are_under_2_mb():
+    def edit(job, trials):
+        failed = next(entry for entry in measurements(trials) if "failure" in entry)
+        logs = ({"reason": "InferenceFailed", "message": f"log {index} " + "<" * 3990} for index in range(500))
+        trials[0]["status"]["measurements"] += [failed | {"failure": log, "failureScope": "Load"} for log in logs]
+
+    page = html.page(sample("single", edit))
+    assert "log 499 " in page
+    assert len(page.encode()) < 2_000_000
+
+
+def test_trials_of_another_basis_are_left_out():
+    def edit(job, trials):
+        stale = json.loads(json.dumps(trials))
+        for trial in stale:
+            trial["metadata"]["name"] += "-old"
+            trial["spec"]["basis"] = "old"
+        trials += stale
+
+    assert data.document(sample("single", edit)) == data.document(sample("single"))
+
+
+def test_the_json_holds_the_resources_with_the_winner_first():
+    record = sample("single")
+    document = data.document(record)
+    assert document["job"] == record.job.to_json()
+    assert document["trials"][0]["metadata"]["name"] == record.job.status.best.models[0].trial
+    assert len(document["trials"]) == len(record.trials)
+
+
+def test_an_edit_that_starts_no_run_leaves_the_result_the_runs_own():
+    def edit(job, trials):
+        job["metadata"]["generation"] = job["status"]["observedGeneration"] = 2
+
+    assert markdown.text(sample("several", edit)) == markdown.text(sample("several"))
+
+
+def test_an_earlier_runs_winner_is_not_shown_as_this_runs():
+    text = markdown.text(sample("single", records.missed_after_a_success))
+    assert "winner" not in text
+    assert "generation 1 published" in text
+
+
+@pytest.mark.parametrize("edit", [None, dropped])
+def test_the_diff_is_of_the_members_that_changed(edit):
+    changed = re.findall(r"(?m)^[-+].*", diff.config_diff(sample("ensemble", edit)))
+    assert changed == ["--- a/decode/config.pbtxt", "+++ b/decode/config.pbtxt", "-  count: 1", "+  count: 3"]
+
+
+def test_a_kept_baseline_has_an_empty_diff_and_a_running_job_has_none():
+    assert diff.config_diff(sample("several")) == ""
+    with pytest.raises(NothingToReport, match="no best config. Running"):
+        diff.config_diff(sample("single", records.running))
+
+
+def test_the_csv_has_every_measurement_in_order():
+    found = rows(csv.measurements(sample("single")))
+    assert [int(row["index"]) for row in found] == list(range(1, 34))
+    first, failed = found[0], found[14]
+    assert (first["baseline"], first["throughput"], first["gpuMemoryMiB"]) == ("true", "30.106", "")
+    assert (failed["failure"], failed["maxBatchSize"], failed["throughput"]) == ("ModelLoadFailed", "16", "")
+
+
+def test_the_csv_has_a_row_for_each_member_and_colocated_model():
+    def first(name):
+        found = rows(csv.measurements(sample(name)))
+        return [(row["model"], row["member"], row["maxBatchSize"]) for row in found if row["index"] == "1"]
+
+    assert first("ensemble") == [("pipeline", "", ""), ("pipeline", "decode", "8"), ("pipeline", "label", "8")]
+    assert first("colocated") == [("ranker", "", "4"), ("tagger", "", "1")]
+
+
+def test_model_analyzers_files_have_its_names_columns_and_forms():
+    point = "Batch,Concurrency,Model Config Path,Instance Group"
+    gpu = "GPU Memory Usage (MB),GPU Utilization (%),GPU Power Usage (W)"
+    figures = "Throughput (infer/sec),p99 Latency (ms)"
+    assert {name: text.splitlines()[:2] for name, text in analyzer_csv.files(sample("single")).items()} == {
+        "metrics-model-inference.csv": [
+            f"Model,{point},Max Batch Size,Satisfies Constraints,{figures}",
+            "net,1,11,net_config_1,2:CPU,4,Yes,175.3,78.7",
+        ],
+        "metrics-model-gpu.csv": [f"Model,GPU UUID,{point},Satisfies Constraints,{gpu}"],
+        "metrics-server-only.csv": [f"Model,GPU UUID,{gpu}"],
+    }
+    ensemble, colocated = (
+        rows(analyzer_csv.files(sample(name))["metrics-model-inference.csv"])[0] for name in ("ensemble", "colocated")
+    )
+    assert ensemble["Model Config Path"] == "pipeline_config_1: decode_config_1, label_config_1"
+    assert (colocated["Concurrency"], colocated["Throughput (infer/sec)"]) == ("8,2", "241.3, [151.9,89.4]")
+
+
+def test_model_analyzers_gpu_files_count_in_megabytes_and_over_all_gpus():
+    figures = {"gpuMemoryMiB": 1000, "gpuUtilizationPercent": 50, "gpuPowerWatts": 200}
+
+    def edit(job, trials):
+        search = job["status"]["searches"][0]
+        search["server"]["gpus"], search["idle"] = 2, figures
+        for entry in measurements(trials):
+            entry["models"][0].get("metrics", {}).update(figures)
+
+    files = analyzer_csv.files(sample("single", edit, {"CPU": "GPU"}))
+    assert files["metrics-model-gpu.csv"].splitlines()[1] == "net,,1,11,net_config_1,4:GPU,Yes,1048.6,50.0,200.0"
+    assert files["metrics-server-only.csv"].splitlines()[1] == "triton-server,,1048.6,50.0,200.0"
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_no_cell_of_a_spreadsheet_is_a_formula(delimiter):
+    for text in (csv.measurements(hostile()), *analyzer_csv.files(hostile()).values()):
+        cells = [cell for row in sheets.reader(io.StringIO(text), delimiter=delimiter) for cell in row]
+        assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+    assert rows(csv.measurements(hostile()))[0]["model"] == f"'{MARKUP}"
+
+
+def test_names_and_logs_stay_text_in_markdown():
+    rendered = MarkdownIt().enable("table").render(markdown.text(hostile()))
+    tags = set(re.findall(r"<(\w+)", rendered))
+    assert not tags & {"img", "script", "a", "em", "b"}
+    assert rendered.count("<code") == rendered.count("<table") == 1
+    assert "| *b* [l](x) `c` {{7*7}} größe</h3>" in rendered
+
+
+def test_no_control_character_reaches_a_terminal():
+    record = hostile()
+    texts = [view(record) for view in (html.page, markdown.text, csv.measurements, explain.explanation)]
+    for text in texts:
+        assert r"\x1b[2J" in text.replace("\\[", "[")
+        assert not {"\x1b", "\u202e"} & set(text)
+
+
+def test_dropped_trials_leave_the_top_configs_as_they_were():
+    def top(record):
+        return [(config.name, config.roles, config.best.readings) for config in studies(record)[0].configs[:5]]
+
+    assert top(sample("single", dropped)) == top(sample("single"))
+
+
+@given(st.lists(st.floats(0, 1e9), min_size=1, max_size=5))
+def test_an_axis_holds_every_figure_and_has_a_few_ticks(values):
+    for scale in (Scale.linear(values), Scale.fitting(values)):
+        assert all(0 <= scale.share(value) <= 1 + 1e-9 for value in (*values, *scale.ticks))
+        assert 2 <= len(scale.ticks) <= 14
