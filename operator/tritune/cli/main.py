@@ -1,24 +1,33 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is quick."""
 
 import os
-from enum import StrEnum
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-app = typer.Typer(name="tritune", no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
+from tritune.cli import options
+from tritune.cli.address import address_of
+from tritune.cli.group import Commands
+from tritune.cli.options import ManifestForm, Output, ReportForm
 
-
-class Output(StrEnum):
-    TEXT = "text"
-    JSON = "json"
-    YAML = "yaml"
+app = typer.Typer(
+    name="tritune",
+    cls=Commands,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    # Plain help, as kubectl's is. Rich would double the time that it takes.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog="Exit codes: 0 success, 1 the job failed, 2 a mistake to mend, 3 constraints not met, 4 no result to show, "
+    "5 a running Triton was not put back, 130 interrupted.",
+)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         typer.echo(version("tritune"))
         raise typer.Exit
 
@@ -28,26 +37,156 @@ def tritune(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Find the best config.pbtxt for a model on NVIDIA Triton Inference Server."""
+    # Children are forked only to run another program. gRPC reads this when it is imported.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A model's folder, or a whole model repository.")],
+    write: Annotated[Path | None, typer.Option(metavar="FILE", help="A new file to write, in place of stdout.")] = None,
+) -> None:
+    """Write a ProfileJob for a model, marking the shapes to fill in."""
+    from tritune.cli.init import init
+
+    init(folder, write)
+
+
+@app.command()
+def validate(file: options.File, output: options.Form = Output.TEXT) -> None:
+    """Check a job offline, and tell the most that it can cost."""
+    from tritune.cli.validate import validate
+
+    validate(file, output)
 
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A ProfileJob, in YAML or JSON.")],
-    output: Annotated[
-        Output, typer.Option("--output", "-o", help="text prints the winner; json and yaml print the whole resource.")
-    ] = Output.TEXT,
-    checkpoint_dir: Annotated[
-        Path | None, typer.Option(help="Where trials and results are kept. Default: .tritune/NAME beside FILE.")
-    ] = None,
+    file: options.File,
+    output: options.ResourceForm = Output.TEXT,
+    checkpoint_dir: options.Checkpoint = None,
     tritonserver: Annotated[Path | None, typer.Option(help="The server's program, if not the one on PATH.")] = None,
     perf_analyzer: Annotated[Path | None, typer.Option(help="The load generator, if not the one on PATH.")] = None,
+    triton_grpc: options.TritonGrpc = None,
+    triton_http: options.TritonHttp = None,
+    triton_metrics: options.TritonMetrics = None,
 ) -> None:
-    """Run a ProfileJob on this machine, with no cluster. Run it again to resume.
+    """Run a job on this machine, with no cluster. Run it again to resume.
 
     Exits 0 on Succeeded, 1 on Failed, 2 if the job cannot be started, 3 on ConstraintsNotMet, 130 if interrupted.
     """
-    # Children are forked only to run another program. gRPC reads this when it is imported.
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-    from tritune.cli.run import run_file
+    from tritune.cli.run import Tools, run_file
 
-    raise typer.Exit(run_file(file, output, checkpoint_dir, tritonserver, perf_analyzer))
+    tools = Tools(tritonserver, perf_analyzer, triton_grpc, triton_http, triton_metrics)
+    raise typer.Exit(run_file(file, output, checkpoint_dir, tools))
+
+
+@app.command()
+def watch(
+    job: options.Job,
+    output: options.ResourceForm = Output.TEXT,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    checkpoint_dir: options.Checkpoint = None,
+) -> None:
+    """Follow a job to its end, and exit as `run` does."""
+    address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
+    from tritune.cli.watch import watch
+
+    raise typer.Exit(watch(address, output))
+
+
+@app.command()
+def get(
+    job: options.Job,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model or member.")] = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Print what changed from the baseline.")] = False,
+    write: Annotated[
+        Path | None, typer.Option(metavar="REPOSITORY", help="Write the configs there, and keep the old ones as .bak.")
+    ] = None,
+    output: options.ResourceForm = Output.TEXT,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    checkpoint_dir: options.Checkpoint = None,
+) -> None:
+    """Print the best config, or write it into a model repository."""
+    address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
+    from tritune.cli.get import get
+
+    get(address, output, model=model, as_diff=diff, repository=write)
+
+
+@app.command()
+def explain(
+    job: options.Job,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    checkpoint_dir: options.Checkpoint = None,
+) -> None:
+    """Say why a config won, what limits it, and how to check it by hand."""
+    address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
+    from tritune.cli.views import explain
+
+    explain(address)
+
+
+@app.command()
+def rank(
+    job: options.Job,
+    objective: Annotated[
+        list[str] | None, typer.Option(metavar="METRIC[=WEIGHT]", help="Put min: or max: in front to turn it round.")
+    ] = None,
+    most: Annotated[
+        list[str] | None, typer.Option("--max", metavar="METRIC=BOUND", help="As latencyP99=100ms.")
+    ] = None,
+    least: Annotated[
+        list[str] | None, typer.Option("--min", metavar="METRIC=BOUND", help="As throughput=250/s.")
+    ] = None,
+    unconstrained: Annotated[bool, typer.Option("--unconstrained", help="Lift the job's constraints.")] = False,
+    output: options.Form = Output.TEXT,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    checkpoint_dir: options.Checkpoint = None,
+) -> None:
+    """Rank the stored measurements under another goal, with no GPU.
+
+    Each flag may be repeated. Objectives replace the job's objectives, and bounds replace all its constraints.
+    """
+    address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
+    from tritune.cli.rank import rank
+
+    rank(address, output, objective or (), most=most or (), least=least or (), unconstrained=unconstrained)
+
+
+@app.command()
+def report(
+    job: options.Job,
+    output: Annotated[
+        ReportForm, typer.Option("--output", "-o", help="In a terminal, html goes to NAME-report.html.")
+    ] = ReportForm.MARKDOWN,
+    write: Annotated[Path | None, typer.Option(help="The file to write; for analyzer-csv, the folder.")] = None,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+    checkpoint_dir: options.Checkpoint = None,
+) -> None:
+    """Write a report: Markdown, an HTML page, JSON or CSV."""
+    address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
+    from tritune.cli.views import report
+
+    report(address, output, write)
+
+
+@app.command()
+def convert(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A Model Analyzer config.")],
+    output: Annotated[ManifestForm, typer.Option("--output", "-o")] = ManifestForm.YAML,
+) -> None:
+    """Turn a Model Analyzer config into a ProfileJob."""
+    from tritune.cli.convert import convert_file
+
+    convert_file(file, output)

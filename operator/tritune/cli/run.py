@@ -1,67 +1,101 @@
 """`tritune run`."""
 
 import asyncio
-import json
+import shlex
 import signal
 from collections.abc import Coroutine
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import typer
-import yaml
-
-from tritune.api.job import ProfileJob
 from tritune.api.reasons import Failure
 from tritune.api.status import Phase, Status
-from tritune.cli.job_file import JobFileError, read_job
-from tritune.report import terminal
+from tritune.cli import views
+from tritune.cli.display import Display, conclude
+from tritune.cli.exits import Exit, Stop
+from tritune.cli.job_file import JobFile, read_job_file
+from tritune.cli.output import say
+from tritune.report.record import Record
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
+from tritune.runtime.local.loan import LoanError, NotPutBack
+from tritune.runtime.local.remote import RunningTriton
 from tritune.runtime.local.run import run_locally
-from tritune.runtime.local.store import CheckpointError
+from tritune.runtime.local.store import CheckpointError, read_record
 from tritune.tuning.status import with_state
 
-EXIT_CODES = {Phase.SUCCEEDED: 0, Phase.FAILED: 1, Phase.CONSTRAINTS_NOT_MET: 3}
-CANNOT_START = 2
-INTERRUPTED = 130
+
+@dataclass(frozen=True)
+class Tools:
+    """The programs to start, or the ports of a Triton that is already running."""
+
+    tritonserver: Path | None
+    perf_analyzer: Path | None
+    grpc: str | None
+    http: str | None
+    metrics: str | None
 
 
-def run_file(
-    file: Path, output: str, checkpoint: Path | None, tritonserver: Path | None, perf_analyzer: Path | None
-) -> int:
+def run_file(path: Path, form: str, checkpoint: Path | None, flags: Tools) -> Exit:
+    file = read_job_file(path)
+    tools, folder = _with_the_files(flags, file), file.checkpoint(checkpoint)
+    for line in file.warnings:
+        say(line, warning=True)
     try:
-        job = read_job(file)
-        checkpoint = checkpoint or file.parent / ".tritune" / job.metadata.name
-        status = _status(job, file.parent, checkpoint, tritonserver, perf_analyzer)
-    except (JobFileError, toolchain.ToolchainError, CheckpointError) as error:
-        _say(str(error), warning=True)
-        return CANNOT_START
+        record = _run(file, folder, tools)
+    except NotPutBack as error:
+        raise Stop(str(error), Exit.NOT_PUT_BACK) from error
+    except (toolchain.ToolchainError, CheckpointError, LoanError) as error:
+        raise Stop(str(error)) from error
     except OSError as error:
-        _say(f"{error}. Mend that, or set --checkpoint-dir, and run again to resume.", warning=True)
-        return CANNOT_START
-    except (KeyboardInterrupt, asyncio.CancelledError):
-        _say("Interrupted. Run again to resume.", warning=True)
-        return INTERRUPTED
-    typer.echo(_render(job, status, output), nl=False)
-    return EXIT_CODES[status.phase or Phase.FAILED]
+        raise Stop(f"{error}. Mend that, or set --checkpoint-dir, and run again to resume.") from error
+    except (KeyboardInterrupt, asyncio.CancelledError) as error:
+        raise Stop("Interrupted. Run again to resume.", Exit.INTERRUPTED) from error
+    code = conclude(record, form)
+    if file.conversion and file.conversion.export_dir:
+        views.export(record, file.conversion.export_dir)
+    if code is Exit.SUCCESS and form == "text":
+        job = shlex.join([str(path), *(["--checkpoint-dir", str(checkpoint)] if checkpoint else [])])
+        say(f"\nThe whole config: tritune get {job}\nThe report:       tritune report {job} -o html")
+    return code
 
 
-def _status(
-    job: ProfileJob, home: Path, checkpoint: Path, tritonserver: Path | None, perf_analyzer: Path | None
-) -> Status:
+def _with_the_files(flags: Tools, file: JobFile) -> Tools:
+    """A flag overrides what a Model Analyzer config says."""
+    if flags.grpc and flags.tritonserver:
+        raise Stop("--triton-grpc names a running Triton, and --tritonserver one to start. Keep one.")
+    if (flags.http or flags.metrics) and not flags.grpc:
+        raise Stop("--triton-http and --triton-metrics are for a running Triton. Name it with --triton-grpc too.")
+    if (given := file.conversion) is None:
+        return flags
+    tools = replace(flags, perf_analyzer=flags.perf_analyzer or given.perf_analyzer)
+    if flags.grpc or flags.tritonserver:
+        return tools
+    if given.remote:
+        return replace(tools, grpc=given.remote.grpc, http=given.remote.http, metrics=given.remote.metrics)
+    return replace(tools, tritonserver=given.tritonserver)
+
+
+def _run(file: JobFile, checkpoint: Path, tools: Tools) -> Record:
+    job, stored = file.job, None
     try:
-        folders = Folders.of(job.spec, home)
-        programs = toolchain.find(tritonserver, perf_analyzer, say=_say)
-        run = run_locally(
-            job,
-            folders,
-            programs,
-            checkpoint=checkpoint,
-            say=_say,
-            measured=lambda trial: _say(terminal.measurement_line(trial)),
-        )
-        return asyncio.run(_until_signalled(run))
+        folders = Folders.of(job.spec, file.home, remote=tools.grpc is not None)
+        if tools.grpc and not folders.repository:
+            say("The repository is not on this machine, so a change to its files needs a new spec.revision.", True)
+        found = _found(tools)
+        with Display() as display:
+            run = run_locally(job, folders, found, checkpoint=checkpoint, listener=display)
+            status = asyncio.run(_until_signalled(run))
+        stored = read_record(checkpoint)
     except Failure as failure:
-        return with_state(Status(), generation=1, phase=Phase.FAILED, reason=failure.reason, message=failure.message)
+        status = with_state(Status(), generation=1, phase=Phase.FAILED, reason=failure.reason, message=failure.message)
+    metadata = job.metadata.model_copy(update={"generation": status.observed_generation})
+    return Record(job.model_copy(update={"metadata": metadata, "status": status}), stored.trials if stored else ())
+
+
+def _found(tools: Tools) -> toolchain.Toolchain | RunningTriton:
+    if tools.grpc is None:
+        return toolchain.find(tools.tritonserver, tools.perf_analyzer, say=say)
+    return RunningTriton(tools.grpc, tools.http, tools.metrics, toolchain.find_analyzer(tools.perf_analyzer, say=say))
 
 
 async def _until_signalled(run: Coroutine[None, None, Status]) -> Status:
@@ -69,24 +103,3 @@ async def _until_signalled(run: Coroutine[None, None, Status]) -> Status:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     return await task
-
-
-def _render(job: ProfileJob, status: Status, output: str) -> str:
-    if output == "text":
-        return terminal.summary(status)
-    resource = job.model_dump(mode="json", exclude_unset=True) | {"status": status.to_json()}
-    resource["metadata"]["generation"] = status.observed_generation
-    if output == "json":
-        return json.dumps(resource, indent=2, ensure_ascii=False) + "\n"
-    return yaml.dump(resource, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _say(line: str, warning: bool = False) -> None:
-    typer.secho(line, err=True, fg="yellow" if warning else None)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Prints a config as the block of lines that it is."""
-
-    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)

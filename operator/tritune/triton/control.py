@@ -40,6 +40,17 @@ class Control:
         async with self._client() as client:
             return sorted({entry.name for entry in (await client.get_model_repository_index(self._headers)).models})
 
+    async def states(self) -> dict[str, str]:
+        """READY, LOADING or UNLOADING, of each model that the server holds."""
+        async with self._client() as client:
+            index = await client.get_model_repository_index(self._headers)
+            return {entry.name: entry.state for entry in index.models if entry.state not in ("", "UNAVAILABLE")}
+
+    async def unload(self, name: str, *, timeout: float) -> None:
+        """With the members that were loaded only for its sake. Returns before they are gone."""
+        async with self._client(timeout) as client:
+            await client.unload_model(name, self._headers, unload_dependents=True)
+
     async def load(self, name: str, config: ModelConfig | None, *, timeout: float) -> None:
         """With a config, it replaces the repository's for as long as the model is loaded."""
         async with self._client(timeout) as client:

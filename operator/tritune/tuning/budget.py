@@ -16,14 +16,17 @@ DEFAULTS = {
 }
 
 
+def caps(search: Search, shares: int) -> dict[str, float]:
+    """For one of `shares` searches, by the budget's field."""
+    given = search.budget.to_json() if search.budget else {}
+    return DEFAULTS[search.strategy].to_json() | {name: cap / shares for name, cap in given.items()}
+
+
 class Meter:
     """Counts the time for which a server is held and not waiting, on top of what an earlier process spent."""
 
     def __init__(self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = time.monotonic) -> None:
-        given = search.budget.to_json() if search.budget else {}
-        self._caps: dict[str, float] = DEFAULTS[search.strategy].to_json() | {
-            name: cap / shares for name, cap in given.items()
-        }
+        self._caps = caps(search, shares)
         self._seconds, self._gpu_seconds = spent.seconds, spent.gpu_seconds
         self._clock = clock
         self._since: float | None = None

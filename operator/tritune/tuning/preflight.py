@@ -61,6 +61,19 @@ async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[
     return subject, [*on_files, *on_spaces, *_remarks(subject, held.facts)]
 
 
+def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Subject, list[Note]]:
+    """What `study` would find if Triton served these configs, less what only a server can tell."""
+    tuned, notes = _config_axes(models, bases)
+    targets, callers = [], {}
+    for field, model in models.items():
+        members = discovery.members_of(model, bases)
+        targets.append(target := _target(spec, model, field, bases, tuned, members))
+        callers[model.name] = _caller(spec, model, field, target, model.version or 1, bases, members)
+    problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy)
+    _check_size(problem)
+    return Subject(problem, bases, callers, basis=""), notes
+
+
 def _config_axes(
     models: Mapping[str, Model], bases: Mapping[str, ModelConfig]
 ) -> tuple[dict[str, ConfigAxes], list[Note]]:

@@ -25,7 +25,7 @@ _PHASES = {
 
 async def run_job(job: ProfileJob, runtime: Runtime, store: Store, *, run: Run) -> Status:
     """Resumes from the store's trials. It may be cancelled at any point."""
-    groups = _groups(job.spec)
+    groups = groups_of(job.spec)
     progress = Progress(job, run, store, map(label_of, groups))
     await progress.save()
     slots = asyncio.Semaphore(runtime.parallel_servers)
@@ -42,7 +42,7 @@ async def run_job(job: ProfileJob, runtime: Runtime, store: Store, *, run: Run) 
     return await _publish(job, [search.result() for search in searches], store, progress)
 
 
-def _groups(spec: Spec) -> list[dict[str, Model]]:
+def groups_of(spec: Spec) -> list[dict[str, Model]]:
     """The models that are tuned together, by their place in the job."""
     places = {f"spec.models[{index}]": model for index, model in enumerate(spec.models)}
     return [places] if spec.colocate else [{field: model} for field, model in places.items()]

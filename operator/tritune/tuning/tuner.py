@@ -181,9 +181,9 @@ class Tuner:
         else:
             facts = (await self._bench.hold()).facts
             details = vars(taken) | {"warnings": taken.warnings or None}
-            await ledger.record(
-                candidate, entry(time=now(), fresh_server=not self._bench.reused, node=facts.node, **details), facts
-            )
+            # A server whose flags are unknown was running before the job.
+            fresh = bool(facts.args) and not self._bench.reused
+            await ledger.record(candidate, entry(time=now(), fresh_server=fresh, node=facts.node, **details), facts)
 
     async def _conclude(self, verdict: Verdict, subject: Subject, ledger: Ledger, cap: Note | None) -> Findings:
         await ledger.close(verdict.pruned)

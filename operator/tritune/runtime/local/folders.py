@@ -19,11 +19,11 @@ from tritune.triton import config as configs
 @dataclass(frozen=True)
 class Folders:
     repository: Path | None
-    """None for object storage."""
+    """None for object storage, and for one that only a running Triton sees."""
     input_files: Path
 
     @classmethod
-    def of(cls, spec: Spec, home: Path) -> "Folders":
+    def of(cls, spec: Spec, home: Path, *, remote: bool = False) -> "Folders":
         """`home` is the job file's folder. Raises Failure for what only a cluster has."""
         if spec.repository.credentials or any(variable.value_from for variable in spec.server.env or ()):
             raise Failure(
@@ -31,16 +31,21 @@ class Folders:
                 "`tritune run` cannot read Secrets or ConfigMaps. Remove spec.repository.credentials and each "
                 "valueFrom in spec.server.env, and export those variables instead.",
             )
+        elsewhere = spec.repository.uri or (remote and not local_folder(spec.repository, home))
         return cls(
-            repository=None if spec.repository.uri else _folder(spec.repository, "spec.repository", home),
+            repository=None if elsewhere else _folder(spec.repository, "spec.repository", home),
             input_files=_folder(spec.input_files, "spec.inputFiles", home) if spec.input_files else home.absolute(),
         )
 
-    def content_hash(self, spec: Spec) -> str:
-        """Of the models, their members and the input files. Other models of the repository do not count."""
+    def model_names(self, spec: Spec) -> list[str]:
+        """The job's models and members, with the steps of ensembles as far as their files tell."""
         names = {model.name for model in spec.models}
         names |= {member.name for model in spec.models for member in model.members or ()}
-        used = [self.repository / name for name in _with_steps(self.repository, names)] if self.repository else []
+        return _with_steps(self.repository, names) if self.repository else sorted(names)
+
+    def content_hash(self, spec: Spec) -> str:
+        """Of the models, their members and the input files. Other models of the repository do not count."""
+        used = [self.repository / name for name in self.model_names(spec)] if self.repository else []
         for model in spec.models:
             named = (*(model.inputs or ()), *([model.input_data] if model.input_data else ()))
             used += [self.input_files / entry.file for entry in named if entry.file]
@@ -50,10 +55,20 @@ class Folders:
             raise Failure(Reason.STORAGE_ACCESS, f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
+def local_folder(source: Files, home: Path) -> Path | None:
+    """None unless this machine has it."""
+    return _resolved(source.path, home) if source.path and _resolved(source.path, home).is_dir() else None
+
+
+def _resolved(path: str, home: Path) -> Path:
+    # Not Path.expanduser, which raises for a user who does not exist.
+    return Path(os.path.realpath(home / os.path.expanduser(path)))  # noqa: PTH111
+
+
 def _folder(source: Files, field: str, home: Path) -> Path:
     if source.path is None:
         raise Failure(Reason.INVALID_SPEC, f"Only a cluster has this {field}. For `tritune run`, set {field}.path.")
-    folder = (home / Path(source.path).expanduser()).resolve()
+    folder = _resolved(source.path, home)
     if not folder.is_dir():
         message = f"{folder} is not a folder. Correct {field}.path, which is relative to the job's file."
         raise Failure(Reason.STORAGE_ACCESS, message)

@@ -14,10 +14,8 @@ from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.runtime.local import gpus, processes
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.server import LOOPBACK, LocalServer
+from tritune.runtime.local.server import LOOPBACK, LocalServer, RenderedInputs
 from tritune.runtime.local.toolchain import Toolchain
-from tritune.triton.inputs.plan import InputPlan
-from tritune.triton.inputs.render import render
 from tritune.tuning.runtime import ServerEnded, ServerRequest
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -40,7 +38,7 @@ class LocalRuntime:
             gpus=len(products),
             gpu_product=", ".join(sorted(set(products))) or None,
         )
-        self._rendered: dict[InputPlan, Path] = {}
+        self._inputs = RenderedInputs(folders.input_files, scratch)
         self._repository = spec.repository.uri or str(folders.repository)
         # The Python backend hands a model's path to a shell, unquoted, and reads it as ASCII.
         if folders.repository and shlex.quote(self._repository) != self._repository:
@@ -66,16 +64,17 @@ class LocalRuntime:
             locked = (*args, *(lock + key for lock in request.locks))
             async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
                 server = LocalServer(
-                    process,
+                    process=process,
                     facts=self.facts.model_copy(update={"args": args, "node": socket.gethostname()}),
                     http=f"{LOOPBACK}:{http}",
                     grpc=f"{LOOPBACK}:{grpc}",
-                    metrics=f"{LOOPBACK}:{metrics}",
+                    metrics_url=f"http://{LOOPBACK}:{metrics}/metrics",
                     key=key,
                     log_file=log,
+                    scratch=Path(folder),
                     repository=self._folders.repository,
                     perf_analyzer=self._toolchain.perf_analyzer,
-                    rendered=self._render,
+                    inputs=self._inputs,
                 )
                 await self._until_listening(server)
                 yield server
@@ -91,13 +90,6 @@ class LocalRuntime:
                 fix = "If it needs longer, raise spec.server.loadTimeoutSeconds."
                 raise Failure(Reason.TIMED_OUT, f"Triton did not listen within {seconds} s. {fix} It said:\n{last}")
             await asyncio.sleep(0.05)
-
-    async def _render(self, plan: InputPlan) -> Path:
-        if plan not in self._rendered:
-            path = self._scratch / f"inputs-{len(self._rendered)}.json"
-            await asyncio.to_thread(render, plan, path, self._folders.input_files)
-            self._rendered[plan] = path
-        return self._rendered[plan]
 
 
 def _free_ports(count: int) -> list[int]:

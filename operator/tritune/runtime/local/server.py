@@ -1,10 +1,10 @@
-"""A Triton process, and the perf_analyzer processes that call it."""
+"""A Triton that this machine reaches, and the perf_analyzer processes that call it."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,32 +14,48 @@ from tritune.api.results import Note, ServerFacts
 from tritune.runtime.local import processes
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.render import render
 from tritune.triton.perf_flags import INPUT_FILE, REPORT_FILE
 from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
 from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed
 
 LOOPBACK = "127.0.0.1"
 _SCRAPE_SECONDS = 0.5
-# gRPC and curl would otherwise send loopback traffic to the user's proxy.
-_DIRECT = {"no_proxy": LOOPBACK, "no_grpc_proxy": LOOPBACK}
 
 
 @dataclass
-class LocalServer:
-    process: asyncio.subprocess.Process
+class RenderedInputs:
+    """Renders each plan once."""
+
+    input_files: Path
+    scratch: Path
+    _paths: dict[InputPlan, Path] = field(default_factory=dict)
+
+    async def of(self, plan: InputPlan) -> Path:
+        if plan not in self._paths:
+            path = self.scratch / f"inputs-{len(self._paths)}.json"
+            await asyncio.to_thread(render, plan, path, self.input_files)
+            self._paths[plan] = path
+        return self._paths[plan]
+
+
+@dataclass(kw_only=True)
+class DirectServer:
+    """Known only by its ports, so it has no log and is never seen to end."""
+
     facts: ServerFacts
     http: str
     grpc: str
-    metrics: str
-    key: str
-    log_file: Path
+    metrics_url: str | None
+    key: str = ""
+    scratch: Path
     repository: Path | None
     perf_analyzer: Program
-    rendered: Callable[[InputPlan], Awaitable[Path]]
+    inputs: RenderedInputs
     warnings: Sequence[Note] = ()
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
-        inputs = [await self.rendered(call.inputs) for call in calls]
+        inputs = [await self.inputs.of(call.inputs) for call in calls]
         try:
             async with asyncio.TaskGroup() as tasks:
                 runs = [tasks.create_task(self._run(*pair, deadline)) for pair in zip(calls, inputs, strict=True)]
@@ -50,20 +66,20 @@ class LocalServer:
     async def observe(
         self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
     ) -> tuple[Sequence[LoadOutput], Observed]:
-        before = await self._scrape()
+        before = await self.scrape()
         during: list[Sample] = []
 
         async def watch() -> None:
             while True:
                 await asyncio.sleep(_SCRAPE_SECONDS)
-                during.extend((await self._scrape()).samples)
+                during.extend((await self.scrape()).samples)
 
         watcher = asyncio.create_task(watch())
         try:
             outputs = await self.generate(calls, deadline=deadline)
         finally:
             watcher.cancel()
-        after = await self._scrape()
+        after = await self.scrape()
         gap = before.gap or after.gap
         return outputs, Observed(gap=gap) if gap else Observed([*before.samples, *during, *after.samples])
 
@@ -72,6 +88,45 @@ class LocalServer:
             if self.repository:
                 return (self.repository / model / "config.pbtxt").read_text("utf-8", errors="replace")
         return None
+
+    async def log(self) -> str:
+        return ""
+
+    async def ending(self) -> Ending | None:
+        return None
+
+    async def scrape(self) -> Observed:
+        if self.metrics_url is None:
+            return Observed(gap="Triton's metrics were not read. Name them with --triton-metrics.")
+        timeout = aiohttp.ClientTimeout(total=10)
+        try:
+            async with aiohttp.request("GET", self.metrics_url, timeout=timeout) as response:
+                response.raise_for_status()
+                return Observed(parse_samples(await response.text(), time.time()))
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            return Observed(gap=f"Triton's metrics could not be read: {error!r}.")
+
+    async def _run(self, call: LoadCall, inputs: Path, deadline: float) -> LoadOutput:
+        # gRPC and curl would otherwise measure the user's proxy too.
+        hosts = ",".join(address.rpartition(":")[0].strip("[]") for address in (self.grpc, self.http) if address)
+        direct = {"no_proxy": hosts, "no_grpc_proxy": hosts}
+        with TemporaryDirectory(dir=self.scratch) as name:
+            folder = Path(name)
+            (folder / INPUT_FILE).symlink_to(inputs)
+            log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
+            async with processes.running(self.perf_analyzer, call.args, log=log, env=direct) as process:
+                with suppress(TimeoutError):
+                    code = await asyncio.wait_for(process.wait(), deadline)
+            text = report.read_text() if report.exists() else ""
+            return LoadOutput(code, processes.tail(log), text, started, time.time())
+
+
+@dataclass(kw_only=True)
+class LocalServer(DirectServer):
+    """A process of this run."""
+
+    process: asyncio.subprocess.Process
+    log_file: Path
 
     async def log(self) -> str:
         return processes.tail(self.log_file)
@@ -83,27 +138,10 @@ class LocalServer:
 
     async def listens(self) -> bool:
         """Whether Triton is up. The metrics port is the last that it opens."""
-        return (await self._scrape()).gap is None
+        return (await self.scrape()).gap is None
 
-    async def _run(self, call: LoadCall, inputs: Path, deadline: float) -> LoadOutput:
-        with TemporaryDirectory(dir=self.log_file.parent) as name:
-            folder = Path(name)
-            (folder / INPUT_FILE).symlink_to(inputs)
-            log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
-            async with processes.running(self.perf_analyzer, call.args, log=log, env=_DIRECT) as process:
-                with suppress(TimeoutError):
-                    code = await asyncio.wait_for(process.wait(), deadline)
-            text = report.read_text() if report.exists() else ""
-            return LoadOutput(code, processes.tail(log), text, started, time.time())
-
-    async def _scrape(self) -> Observed:
-        timeout = aiohttp.ClientTimeout(total=10)
-        try:
-            async with aiohttp.request("GET", f"http://{self.metrics}/metrics", timeout=timeout) as response:
-                response.raise_for_status()
-                samples = parse_samples(await response.text(), time.time())
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            return Observed(gap=f"Triton's metrics could not be read: {error!r}.")
-        if memory := await asyncio.to_thread(processes.tree_memory, self.process.pid):
-            samples.append(Sample(HOST_MEMORY, {}, time.time(), memory))
-        return Observed(samples)
+    async def scrape(self) -> Observed:
+        observed = await super().scrape()
+        if observed.gap or not (memory := await asyncio.to_thread(processes.tree_memory, self.process.pid)):
+            return observed
+        return Observed([*observed.samples, Sample(HOST_MEMORY, {}, time.time(), memory)])

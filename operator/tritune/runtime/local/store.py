@@ -1,10 +1,11 @@
 """A job's checkpoint as files: the same resources that a cluster would hold."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
+from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob
@@ -12,59 +13,92 @@ from tritune.api.part import Part
 from tritune.api.reasons import Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
+from tritune.report.record import Record
 
 Resource = TypeVar("Resource", bound=Part)
-Listener = Callable[[str, bool], None]
-"""Is told a line of progress, and whether it is a warning."""
+
+
+class Listener(Protocol):
+    """Is told how a run goes."""
+
+    def say(self, line: str, warning: bool = False) -> None:
+        """Never raises, so that a closed terminal cannot cut a clean-up short."""
+
+    def show(self, record: Record) -> None:
+        """Called at each change. The first call has what earlier runs left."""
 
 
 class CheckpointError(Exception):
     """The checkpoint cannot be used. The message names the cause and the fix."""
 
 
+def read_record(folder: Path) -> Record | None:
+    """None if no job has run there. Raises CheckpointError and OSError."""
+    if not (path := folder / "job.json").exists():
+        return None
+    # The job first: trials are written before the status that names them.
+    job = read_file(ProfileJob, path)
+    return Record(job, _trials(folder))
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether a run is going on there."""
+    try:
+        with FileLock(folder / "lock", blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
 class FileStore:
-    def __init__(self, folder: Path, job: ProfileJob, say: Listener, measured: Callable[[ProfileTrial], None]) -> None:
-        self._folder, self._job, self._say, self._measured = folder, job, say, measured
-        self._counts: dict[str, int] = {}
+    def __init__(self, folder: Path, job: ProfileJob, listener: Listener) -> None:
+        self._folder, self._job, self._listener = folder, job, listener
+        self._trials = {trial.metadata.name: trial for trial in _trials(folder)}
 
     def last_job(self) -> ProfileJob | None:
         path = self._folder / "job.json"
-        return _read(ProfileJob, path) if path.exists() else None
+        return read_file(ProfileJob, path) if path.exists() else None
 
     async def trials(self) -> Sequence[ProfileTrial]:
-        trials = [_read(ProfileTrial, path) for path in sorted(self._folder.glob("trials/*.json"))]
-        self._counts = {trial.metadata.name: len(trial.status.measurements) for trial in trials}
-        return trials
+        return list(self._trials.values())
 
     async def trial_names(self) -> set[str]:
         return {path.stem for path in self._folder.glob("trials/*.json")}
 
     async def save_trial(self, trial: ProfileTrial) -> None:
-        name, count = trial.metadata.name, len(trial.status.measurements)
-        _write(self._folder / "trials" / f"{name}.json", _json(trial))
-        if count > self._counts.get(name, 0):
-            self._counts[name] = count
-            self._measured(trial)
+        write_file(self._folder / "trials" / f"{trial.metadata.name}.json", _json(trial))
+        self._trials[trial.metadata.name] = trial
+        self._show()
 
     async def save_status(self, status: Status) -> None:
-        _write(self._folder / "job.json", _json(self._job.model_copy(update={"status": status})))
+        metadata = self._job.metadata.model_copy(update={"generation": status.observed_generation})
+        self._job = self._job.model_copy(update={"metadata": metadata, "status": status})
+        write_file(self._folder / "job.json", _json(self._job))
+        self._show()
 
     async def publish(self, configs: Mapping[str, str]) -> None:
         files = {self._folder / "best" / f"{model}.pbtxt": text for model, text in configs.items()}
         for path, text in files.items():
-            _write(path, text)
+            write_file(path, text)
         for stale in set(self._folder.glob("best/*.pbtxt")) - set(files):
             stale.unlink()
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
-        self._say(f"{reason}: {message}", warning)
+        self._listener.say(f"{reason}: {message}", warning)
+
+    def _show(self) -> None:
+        self._listener.show(Record(self._job, tuple(self._trials.values())))
+
+
+def _trials(folder: Path) -> tuple[ProfileTrial, ...]:
+    return tuple(read_file(ProfileTrial, path) for path in sorted(folder.glob("trials/*.json")))
 
 
 def _json(resource: Part) -> str:
     return resource.model_dump_json(indent=2, exclude_none=True) + "\n"
 
 
-def _read(kind: type[Resource], path: Path) -> Resource:
+def read_file(kind: type[Resource], path: Path) -> Resource:
     try:
         return kind.model_validate_json(path.read_bytes())
     except ValidationError as error:
@@ -73,7 +107,7 @@ def _read(kind: type[Resource], path: Path) -> Resource:
         ) from error
 
 
-def _write(path: Path, text: str) -> None:
+def write_file(path: Path, text: str) -> None:
     """The old file stays whole until the new one is."""
     partial = path.with_suffix(".partial")
     path.parent.mkdir(exist_ok=True)

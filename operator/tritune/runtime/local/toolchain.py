@@ -53,6 +53,18 @@ def find(tritonserver: Path | None = None, perf_analyzer: Path | None = None, *,
     return Toolchain(server or _cached_server(say), analyzer or _cached_analyzer(say))
 
 
+def find_analyzer(perf_analyzer: Path | None, *, say: Say) -> Program:
+    """As `find`, for a run that starts no server."""
+    return _own_analyzer(perf_analyzer, say) or _cached_analyzer(say)
+
+
+def already_cached(say: Say) -> tuple[Program, ...]:
+    """Those of NVIDIA's PyPI builds that are set up. Nothing is fetched."""
+    if not (cache_folder() / "programs").exists():
+        return ()
+    return _cached_analyzer(say), *([_cached_server(say)] if (cache_folder() / "python/bin/python").exists() else [])
+
+
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("tritune") / "triton-2.51"
 

@@ -1,0 +1,49 @@
+"""Where a command's job is: on the cluster, or in the checkpoint of a local run."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritune.cli.exits import Stop
+
+_KIND = re.compile(r"(?:profilejobs?(?:\.tritune\.dev)?|pj)/(?=[^/]+$)")
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
+FILE_ENDINGS = (".yaml", ".yml", ".json")
+
+
+@dataclass(frozen=True)
+class OnCluster:
+    name: str
+    namespace: str | None
+    context: str | None
+    kubeconfig: Path | None
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    file: Path
+    checkpoint: Path | None
+
+
+Address = OnCluster | OnDisk
+
+
+def address_of(
+    job: str, namespace: str | None, context: str | None, kubeconfig: Path | None, checkpoint: Path | None
+) -> Address:
+    kind = None if Path(job).is_file() else _KIND.match(job)
+    if not kind and (Path(job).is_file() or "/" in job or job.endswith(FILE_ENDINGS)):
+        if namespace or context or kubeconfig:
+            raise Stop(
+                f"{job} is a file, which stands for a local run, and --namespace, --context and --kubeconfig are for "
+                "a cluster. Leave them out, or name the job on the cluster: profilejob/NAME."
+            )
+        return OnDisk(Path(job), checkpoint)
+    name = job[kind.end() :] if kind else job
+    if not _NAME.fullmatch(name):
+        raise Stop(f"{job!r} is neither a file nor a job's name, which has only a-z, 0-9, '-' and '.'.")
+    if checkpoint:
+        raise Stop(f"--checkpoint-dir is for a local run, and {job} is no file. Give the job's FILE.")
+    if namespace and not _NAME.fullmatch(namespace):
+        raise Stop(f"{namespace!r} is not a namespace's name. Correct --namespace.")
+    return OnCluster(name, namespace, context, kubeconfig)

@@ -1,0 +1,115 @@
+"""Reading jobs from a cluster, with the user's kubeconfig."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from pathlib import Path
+
+import yaml
+from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.config import ConfigException, load_kube_config
+from pydantic import ValidationError
+
+from tritune.api.job import ProfileJob, describe
+from tritune.api.trial import ProfileTrial
+from tritune.cli.address import OnCluster
+from tritune.cli.exits import Stop
+from tritune.report.record import Record
+from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
+
+_POLL_SECONDS = 2
+_COMPLETION_SECONDS = 3
+
+
+async def records(address: OnCluster) -> AsyncGenerator[Record]:
+    """The job now, and again at each change."""
+    async with _connected(address) as (client, namespace):
+        path, first, version = path_of("profilejobs", namespace, address.name), None, None
+        while True:
+            try:
+                # A wrong address fails at once, while a job that is being followed outlasts a short outage.
+                job = await client.send("GET", path, retry=first is not None)
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.NOT_FOUND:
+                    raise
+                raise Stop(_absent(address.name, namespace, refusal, was_there=first is not None)) from refusal
+            first = first or Owner.of(job)
+            if Owner.of(job) != first:
+                raise Stop(
+                    f"The ProfileJob {address.name} was deleted, and another has its name. Run the command again."
+                )
+            if version != (version := job["metadata"]["resourceVersion"]):
+                yield _record(job, await client.items(first.path("profiletrials"), {"labelSelector": first.selector}))
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def job_names(address: OnCluster) -> list[str]:
+    async with asyncio.timeout(_COMPLETION_SECONDS), _connected(address) as (client, namespace):
+        return [entry["name"] for entry in await client.identities(path_of("profilejobs", namespace), "")]
+
+
+def _absent(name: str, namespace: str, refusal: Refused, *, was_there: bool) -> str:
+    if was_there:
+        return f"The ProfileJob {name} was deleted."
+    if f'"{name}"' not in refusal.message:
+        return "This cluster does not know ProfileJobs. Install tritune's chart, or choose another with --context."
+    return f"There is no file {name}, and no such ProfileJob in the namespace {namespace}. Check the name, or set -n."
+
+
+def _record(job: Json, trials: list[Json]) -> Record:
+    try:
+        return Record(ProfileJob.model_validate(job), tuple(map(ProfileTrial.model_validate, trials)))
+    except ValidationError as error:
+        fix = "Correct the job or, if the operator is newer than this command, upgrade the command."
+        raise Stop(f"A {error.title} of {job['metadata']['name']} cannot be read. {fix}\n{describe(error)}") from error
+
+
+@asynccontextmanager
+async def _connected(address: OnCluster) -> AsyncIterator[tuple[Client, str]]:
+    files = _kubeconfigs(address)
+    configuration = Configuration(host="")
+    try:
+        context = address.context or _current_context(files)
+        loader = await load_kube_config(os.pathsep.join(map(str, files)), context, configuration, persist_config=False)
+        namespace = address.namespace or loader.current_context["context"].get("namespace") or "default"
+        if not configuration.host:
+            raise ConfigException(f"the cluster of the context {context} has no server")
+        # A login plugin's token may expire during a watch.
+        configuration.refresh_api_key_hook = loader.load_and_set
+        api = ApiClient(configuration)
+    # The library does not check the file's shape, and fails in whichever way follows from it.
+    except (ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
+        listed = ", ".join(map(str, files))
+        raise Stop(f"Cannot use the kubeconfig {listed}: {error}. Check --kubeconfig and --context.") from error
+    try:
+        async with api:
+            yield Client(api), namespace
+    except Refused as refusal:
+        raise Stop(f"The cluster refused: {refusal}") from refusal
+    except (Unavailable, OSError, ValueError) as error:
+        fix = "Check --context, and that `kubectl get profilejobs` works."
+        raise Stop(
+            f"Cannot read from the cluster at {configuration.host}: {error.__cause__ or error}. {fix}"
+        ) from error
+
+
+def _kubeconfigs(address: OnCluster) -> list[Path]:
+    listed = [Path(part) for part in os.environ.get("KUBECONFIG", "").split(os.pathsep) if part]
+    wanted = [address.kubeconfig] if address.kubeconfig else listed or [Path.home() / ".kube/config"]
+    if found := [path for path in wanted if path.exists()]:
+        return found
+    raise Stop(
+        f"There is no file {address.name}, and no kubeconfig at {', '.join(map(str, wanted))} to look for the job "
+        "on a cluster. Give the FILE of a local run, or set --kubeconfig or KUBECONFIG."
+    )
+
+
+def _current_context(files: list[Path]) -> str:
+    """The first file that sets one wins, as for kubectl. The library would take the last."""
+    for file in files:
+        if context := (yaml.safe_load(file.read_bytes()) or {}).get("current-context"):
+            return str(context)
+    raise ConfigException("it has no current context")

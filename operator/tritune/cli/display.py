@@ -1,0 +1,65 @@
+"""Showing a job while it runs, on stderr: a line for each event and, in a terminal, a live picture below them."""
+
+import sys
+from contextlib import suppress
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from tritune.api.status import Phase
+from tritune.cli import output
+from tritune.cli.exits import Exit
+from tritune.report import live, terminal, words
+from tritune.report.record import Record
+
+_EXITS = {Phase.SUCCEEDED: Exit.SUCCESS, Phase.CONSTRAINTS_NOT_MET: Exit.CONSTRAINTS_NOT_MET}
+
+
+class Display:
+    """It draws only when something changes: a timer would take CPU from the model that is being measured."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._live: Live | None = None
+        self._counts: dict[str, int] | None = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty() and not self._console.is_dumb_terminal:
+            self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            if self._live:
+                self._live.stop()
+
+    def say(self, line: str, warning: bool = False) -> None:
+        if self._live is None:
+            output.say(line, warning)
+            return
+        with suppress(OSError):
+            self._console.print(Text(words.printable(line), style="yellow" if warning else ""), soft_wrap=True)
+
+    def show(self, record: Record) -> None:
+        """What was measured before the first call gets no line."""
+        counts = {trial.metadata.name: len(trial.status.measurements) for trial in record.trials}
+        seen = counts if self._counts is None else self._counts
+        self._counts = counts
+        new = [(t, entry) for t in record.trials for entry in t.status.measurements[seen.get(t.metadata.name, 0) :]]
+        for trial, entry in sorted(new, key=lambda pair: (pair[1].time, pair[1].index)):
+            self.say(terminal.measurement_line(trial, entry))
+        if self._live:
+            with suppress(OSError):
+                self._live.update(live.picture(record), refresh=True)
+
+
+def conclude(record: Record, form: str) -> Exit:
+    """Prints how the job ended."""
+    if form == "text":
+        output.emit_diff(terminal.ending(record))
+    else:
+        output.emit(output.serialised(output.resource(record.job), form))
+    return _EXITS.get(record.job.status.phase or Phase.FAILED, Exit.FAILED)

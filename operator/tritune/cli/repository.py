@@ -1,0 +1,29 @@
+"""The models of a repository on this machine, as far as their files tell."""
+
+from pathlib import Path
+
+from google.protobuf.text_format import ParseError
+
+from tritune.cli.exits import Stop
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+
+
+def is_model(folder: Path) -> bool:
+    if not folder.is_dir() or folder.name.startswith("."):
+        return False
+    return (folder / "config.pbtxt").is_file() or any(e.name.isdecimal() and e.is_dir() for e in folder.iterdir())
+
+
+def model_names(repository: Path) -> list[str]:
+    # A volume's root has lost+found, which only root may list.
+    return sorted(entry.name for entry in repository.iterdir() if entry.name != "lost+found" and is_model(entry))
+
+
+def written_config(folder: Path) -> ModelConfig | None:
+    if not (file := folder / "config.pbtxt").is_file():
+        return None
+    try:
+        return configs.parse(file.read_text("utf-8", errors="replace"))
+    except ParseError as error:
+        raise Stop(f"{file} is not a valid config, at line {error}") from error

@@ -1,0 +1,77 @@
+"""`tritune explain` and `tritune report`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from tritune.cli import output, records
+from tritune.cli.address import Address, OnDisk
+from tritune.cli.exits import Stop
+from tritune.report import analyzer_csv, csv, data, markdown
+from tritune.report.explain import explanation
+from tritune.report.record import NothingToReport, Record
+from tritune.runtime.local import toolchain
+
+
+def _page(record: Record) -> str:
+    # Only this form needs the template engine.
+    from tritune.report import html
+
+    return html.page(record)
+
+
+_FORMS: Mapping[str, Callable[[Record], str]] = {
+    "markdown": markdown.text,
+    "html": _page,
+    "json": lambda record: output.serialised(data.document(record), "json"),
+    "yaml": lambda record: output.serialised(data.document(record), "yaml"),
+    "csv": csv.measurements,
+}
+
+
+def explain(address: Address) -> None:
+    record = records.read(address)
+    output.emit(explanation(record, _programs(record) if isinstance(address, OnDisk) else None))
+
+
+def report(address: Address, form: str, path: Path | None) -> None:
+    if form == "analyzer-csv":
+        if path is None:
+            raise Stop("-o analyzer-csv is three files. Name a folder for them with --write.")
+        _write({path / name: text for name, text in analyzer_csv.files(records.read(address)).items()})
+        return
+    record = records.read(address)
+    if path is None and form == "html" and sys.stdout.isatty():
+        path = Path(f"{record.job.metadata.name}-report.html")
+    if path is None:
+        output.emit(_FORMS[form](record))
+    else:
+        _write({path: _FORMS[form](record)})
+
+
+def export(record: Record, folder: Path) -> None:
+    """Into Model Analyzer's export_path, laid out as it does. The run's own outcome stands if this fails."""
+    try:
+        tables = {folder / "results" / name: text for name, text in analyzer_csv.files(record).items()}
+        _write(tables | {folder / "reports" / f"{record.job.metadata.name}.html": _page(record)})
+    except (NothingToReport, OSError) as error:
+        output.say(f"export_path was not written: {error}", warning=True)
+
+
+def _write(files: Mapping[Path, str]) -> None:
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+        output.say(f"Wrote {path}.")
+
+
+def _programs(record: Record) -> dict[str, list[str]]:
+    """The words that start the programs of a local run. Those in tritune's cache need their environment."""
+    cached: dict[str, list[str]] = {}
+    with suppress(toolchain.ToolchainError):
+        for program in toolchain.already_cached(output.say):
+            cached[program.command[0]] = ["env", *(f"{k}={v}" for k, v in program.env.items()), *program.command]
+    server = next((search.server for search in record.job.status.searches or () if search.server), None)
+    paths = {"tritonserver": server.image, "perf_analyzer": server.load_image} if server else {}
+    return {name: cached.get(path, [path]) for name, path in paths.items() if path}

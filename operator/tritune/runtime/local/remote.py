@@ -1,0 +1,82 @@
+"""Measuring on a Triton that is already running."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, ServerFacts
+from tritune.api.spec import Spec
+from tritune.runtime.local.folders import Folders
+from tritune.runtime.local.loan import Loan
+from tritune.runtime.local.server import DirectServer, RenderedInputs
+from tritune.runtime.local.toolchain import Program
+from tritune.tuning.runtime import ServerRequest
+
+_LISTED_NAMES = 10
+
+
+@dataclass(frozen=True)
+class RunningTriton:
+    """Where it listens, and the program that loads it. A port that is not named is never guessed."""
+
+    grpc: str
+    http: str | None
+    metrics_url: str | None
+    perf_analyzer: Program
+
+
+class RemoteRuntime:
+    parallel_servers = 1
+    # Each candidate asks for a server, and gets this one with the job's models unloaded.
+    reuses_servers = False
+
+    def __init__(self, spec: Spec, folders: Folders, triton: RunningTriton, loan: Loan, scratch: Path) -> None:
+        """Raises Failure for a job that needs a server of its own."""
+        if not triton.http and any(spec.load_settings(model).protocol == "HTTP" for model in spec.models):
+            raise Failure(Reason.INVALID_SPEC, "load.protocol is HTTP. Name Triton's HTTP port with --triton-http.")
+        if Metric.HOST_MEMORY in _goal_metrics(spec):
+            message = "A running Triton does not tell its host memory. Take hostMemory out of the goal."
+            raise Failure(Reason.METRIC_UNAVAILABLE, message)
+        self._spec, self._loan = spec, loan
+        self.facts = ServerFacts(load_image=triton.perf_analyzer.command[0], node=triton.grpc)
+        self._server = DirectServer(
+            facts=self.facts,
+            grpc=triton.grpc,
+            http=triton.http or "",
+            metrics_url=triton.metrics_url,
+            scratch=scratch,
+            repository=folders.repository,
+            perf_analyzer=triton.perf_analyzer,
+            inputs=RenderedInputs(folders.input_files, scratch),
+        )
+
+    @asynccontextmanager
+    async def server(self, request: ServerRequest) -> AsyncIterator[DirectServer]:
+        others = await self._loan.make_room()
+        gpus = sum(sample.name == "nv_gpu_memory_total_bytes" for sample in (await self._server.scrape()).samples)
+        yield replace(
+            self._server, facts=self.facts.model_copy(update={"gpus": gpus}), warnings=[*self._doubts(others)]
+        )
+
+    def _doubts(self, others: list[str]) -> Iterator[Note]:
+        if others:
+            names = ", ".join(others[:_LISTED_NAMES]) + (" and more" if len(others) > _LISTED_NAMES else "")
+            message = f"Triton also serves {names}. Their memory counts in the figures, and their traffic lowers them."
+            yield Note(reason=Reason.SHARED_GPU, message=message)
+        if self._spec.server.args or self._spec.server.env:
+            message = "spec.server.args and spec.server.env cannot be applied to a Triton that is already running."
+            yield Note(reason=Reason.IGNORED, message=message)
+        if _goal_metrics(self._spec) & {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY}:
+            message = "A running Triton is not restarted, so memory that it keeps from one config counts for the next."
+            yield Note(reason=Reason.FEATURE_MISSING, message=message)
+
+
+def _goal_metrics(spec: Spec) -> set[Metric]:
+    metrics = set()
+    for model in spec.models:
+        constraints = spec.constraints if model.constraints is None else model.constraints
+        metrics |= {goal.metric for goal in (model.objectives or spec.objectives) + (constraints or ())}
+    return metrics
