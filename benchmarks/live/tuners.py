@@ -69,7 +69,7 @@ async def model_analyzer(case: Case) -> Answer:
                 "triton_launch_mode": "remote",
                 "triton_http_endpoint": server.http,
                 "triton_grpc_endpoint": server.grpc,
-                "triton_metrics_url": f"http://{server.metrics}/metrics",
+                "triton_metrics_url": server.metrics_url,
                 "dcgm_disable": True,
                 "skip_summary_reports": True,
                 "skip_detailed_reports": True,

@@ -98,7 +98,7 @@ def test_the_diff_is_of_the_members_that_changed(edit):
 
 def test_a_kept_baseline_has_an_empty_diff_and_a_running_job_has_none():
     assert diff.config_diff(sample("several")) == ""
-    with pytest.raises(NothingToReport, match="no best config. Running"):
+    with pytest.raises(NothingToReport, match=r"no best config\. Running"):
         diff.config_diff(sample("single", records.running))
 
 

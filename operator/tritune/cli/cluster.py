@@ -73,7 +73,8 @@ async def _connected(address: OnCluster) -> AsyncIterator[tuple[Client, str]]:
     configuration = Configuration(host="")
     try:
         context = address.context or _current_context(files)
-        loader = await load_kube_config(os.pathsep.join(map(str, files)), context, configuration, persist_config=False)
+        joined = os.pathsep.join(map(str, files))
+        loader = await load_kube_config(joined, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
         namespace = address.namespace or loader.current_context["context"].get("namespace") or "default"
         if not configuration.host:
             raise ConfigException(f"the cluster of the context {context} has no server")
