@@ -1,6 +1,7 @@
 """An API server that is away, throttles, ends its watches or revokes a token, and others who write too."""
 
 import json
+import subprocess
 import time
 from uuid import uuid4
 
@@ -8,7 +9,7 @@ import pytest
 
 from benchmarks.cluster import node
 from benchmarks.cluster.access import running_pod, samples
-from tests.cluster.cluster import OPERATOR, RELEASE, SYSTEM, eventually
+from tests.cluster.cluster import KUBECONFIG, OPERATOR, RELEASE, ROOT, SYSTEM, eventually
 from tests.models import one_point
 
 pytestmark = pytest.mark.long
@@ -70,7 +71,16 @@ def test_throttling(job, cluster_wide):
     rules = [{"subjects": [operator], "resourceRules": [everything]}]
     flow = {"priorityLevelConfiguration": {"name": name}, "matchingPrecedence": 10, "rules": rules}
     cluster_wide(group, "FlowSchema", name, spec=flow)
-    eventually(lambda: counted("apiserver_flowcontrol_rejected_requests_total", flow_schema=name) >= 4, "refusals")
+    eventually(lambda: counted("apiserver_flowcontrol_dispatched_requests_total", flow_schema=name), "the new flow")
+    # A level with no seats still runs one request at a time, so hold that one with a body that never ends.
+    hog = [
+        ROOT / ".tools/bin/kubectl",
+        f"--kubeconfig={KUBECONFIG}",
+        f"--as=system:serviceaccount:{SYSTEM.name}:{RELEASE}",
+    ]
+    hog += ["create", f"--raw=/api/v1/namespaces/{name}/events", "--filename=-"]
+    with subprocess.Popen(hog, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL):
+        eventually(lambda: counted("apiserver_flowcontrol_rejected_requests_total", flow_schema=name) >= 4, "refusals")
     SYSTEM.kubectl("delete", f"flowschema/{name}")
     job.until(phase="Succeeded")
     assert restarts() == 0
