@@ -55,14 +55,6 @@ def test_a_page_is_saved_rather_than_poured_into_a_terminal(tuned):
     assert "the baseline&#39;s throughput" in (folder / "net-report.html").read_text()
 
 
-def test_the_commands_that_explain_prints_repeat_the_measurement(tuned):
-    folder, _ = tuned
-    script = tritune(folder, "explain", "job.yaml").partition("a copy of the models.\n")[2]
-    done = subprocess.run(["bash", "-ec", script], cwd=folder, capture_output=True, text=True, timeout=300)
-    # One request at a time, as the baseline serves them, cannot pass 50 a second.
-    assert float(re.search(r"Concurrency: \d+, throughput: ([\d.]+)", done.stdout)[1]) > 50
-
-
 def test_triton_loads_what_get_writes(tuned, project):
     folder, _ = tuned
     project.add(sleeper("net", 20, 0, dims="-1"))

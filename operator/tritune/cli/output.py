@@ -29,7 +29,8 @@ def emit_diff(text: str) -> None:
 
 def say(line: str, warning: bool = False) -> None:
     with suppress(OSError):
-        typer.secho(printable(line), err=True, fg="yellow" if warning and not _wants_no_colour() else None)
+        text = printable(line)
+        typer.echo(typer.style(text, fg="yellow") if warning and not _wants_no_colour() else text, err=True)
 
 
 def serialised(document: Any, form: str) -> str:
