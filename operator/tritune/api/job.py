@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from tritune.api import patterns
 from tritune.api.part import Metadata, Part
 from tritune.api.spec import Spec
 from tritune.api.status import Status
@@ -45,6 +46,10 @@ def describe(error: ValidationError) -> str:
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
         if mistake["type"] == "too_short" and any(known.startswith(f"{path}[") for known in lines):
             continue  # only short because its items were refused
-        unknown = mistake["type"] == "extra_forbidden"
-        lines[path] = "unknown field" if unknown else mistake["msg"].removeprefix("Value error, ")
+        if mistake["type"] == "extra_forbidden":
+            lines[path] = "unknown field"
+        elif mistake["type"] == "string_pattern_mismatch":
+            lines[path] = patterns.IN_WORDS.get(mistake["ctx"]["pattern"], mistake["msg"])
+        else:
+            lines[path] = mistake["msg"].removeprefix("Value error, ")
     return "\n".join(f"{path}: {message}" if path else message for path, message in lines.items())

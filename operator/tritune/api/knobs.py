@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, StrictInt, StrictStr, model_validator
 
+from tritune.api import patterns
 from tritune.api.part import Part, require_distinct
 
 InstanceKind = Literal["GPU", "CPU", "MODEL"]
@@ -66,7 +67,7 @@ class BatchSizesKnob(Part):
 class FieldKnob(Part):
     """Values for any other field of the config."""
 
-    path: Annotated[str, Field(max_length=256, pattern=r"^[a-z0-9_]+(\.[a-z0-9_]+)*$")]
+    path: Annotated[str, Field(max_length=256, pattern=patterns.CONFIG_PATH)]
     """The field, with the names of config.pbtxt joined by dots: optimization.cuda.graphs."""
     values: FieldValues
     """The values, as config.pbtxt writes them but without quotes around a string: "true", 4, PRIORITY_MAX,

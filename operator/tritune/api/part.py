@@ -7,9 +7,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+from tritune.api import patterns
+
+ObjectName = Annotated[str, Field(max_length=253, pattern=patterns.OBJECT_NAME)]
 # A model's name is its folder's, so anything that stays inside the repository.
-ModelName = Annotated[str, Field(max_length=200, pattern=r"^[^/.\x00-\x1f][^/\x00-\x1f]*$")]
+ModelName = Annotated[str, Field(max_length=200, pattern=patterns.MODEL_NAME)]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
 
 

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictInt, model_validator
 
+from tritune.api import patterns
 from tritune.api.part import ObjectName, Part, Text, require_distinct
 from tritune.api.sources import ClaimSource, ConfigMapSource, DataKey
 
-Quantity = StrictInt | Annotated[str, Field(max_length=32, pattern=r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$")]
+Quantity = StrictInt | Annotated[str, Field(max_length=32, pattern=patterns.QUANTITY)]
 Arguments = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], Field(max_length=64)]
 
 
@@ -68,7 +69,7 @@ class VariableSource(Part):
 class Variable(Part):
     """An environment variable."""
 
-    name: Annotated[str, Field(max_length=256, pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
+    name: Annotated[str, Field(max_length=256, pattern=patterns.VARIABLE_NAME)]
     """Its name."""
     value: Annotated[str, Field(max_length=32_768)] | None = None
     """Its value, taken literally."""
@@ -100,7 +101,7 @@ class ScratchSource(Part):
 class Volume(Part):
     """A further volume for the server. Set exactly one source. All but emptyDir are read-only."""
 
-    mount_path: Annotated[Text, Field(pattern=r"^/.")]
+    mount_path: Annotated[Text, Field(pattern=patterns.MOUNT_PATH)]
     """Where the server sees it."""
     persistent_volume_claim: ClaimSource | None = None
     """A PersistentVolumeClaim."""

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from tritune.api import patterns
 from tritune.api.part import ObjectName, Part, Text
 
 
@@ -15,7 +16,7 @@ def _stay_inside(path: str) -> str:
 
 
 InnerPath = Annotated[Text, AfterValidator(_stay_inside)]
-DataKey = Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
+DataKey = Annotated[str, Field(max_length=253, pattern=patterns.DATA_KEY)]
 
 
 class ClaimSource(Part):
@@ -50,7 +51,7 @@ class ImageSource(Part):
 
     reference: Text
     """The image."""
-    path: Annotated[Text, Field(pattern=r"^/")] = "/models"
+    path: Annotated[Text, Field(pattern=patterns.ABSOLUTE_PATH)] = "/models"
     """The folder in the image."""
 
 
@@ -84,7 +85,7 @@ class Files(Part):
 class Repository(Files):
     """A Triton model repository. Set exactly one source. It is never written to."""
 
-    uri: Annotated[Text, Field(pattern=r"^(s3|gs|as)://.+")] | None = None
+    uri: Annotated[Text, Field(pattern=patterns.STORAGE_URI)] | None = None
     """In object storage: s3://, gs:// or as://, written as for Triton's --model-repository."""
     credentials: Credentials | None = None
     """Credentials for `uri`, unless they come from `server.serviceAccountName` or `server.env`."""

@@ -15,6 +15,11 @@ MAX_BYTES = 4 * 2**20
 # Counted with aliases expanded, which a short file can make endless.
 MAX_VALUES = 200_000
 _FIELD = re.compile(r"[\w/-]+(?:\.[\w/-]+|\[\d+\])*")
+_SLIPS = {
+    r" *\t": "is indented with a tab: use spaces",
+    r"[ -]*(?:[\w./-]+:)?[\xa0\u2000-\u200b\u202f\u3000]": "has a no-break or other special space: type a plain one",
+    "```": "is a Markdown fence: delete it",
+}
 
 
 class JobFileError(Stop):
@@ -73,14 +78,22 @@ def read_documents(path: Path) -> list[Document]:
         mark = error.problem_mark or error.context_mark
         began = f" on line {error.context_mark.line + 1}" if error.context_mark else ""
         context = f" ({error.context}{began})" if error.context else ""
-        raise JobFileError(
-            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{context}"
-        ) from error
+        line = mark.line + 1 if mark else 1
+        raise JobFileError(f"{path}:{line}: not valid YAML: {error.problem}{context}{_slip(content, line)}") from error
     except RecursionError as error:
         raise JobFileError(f"{path} is nested too deeply, or has an alias inside its own anchor.") from error
     # A value that does not fit its tag, such as `!!bool maybe`.
     except (ValueError, LookupError) as error:
         raise JobFileError(f"{path} is not valid YAML: a value cannot be read ({error}). Quote it.") from error
+
+
+def _slip(content: bytes, line: int) -> str:
+    """The parser often stumbles only on a line after the slip."""
+    for number, text in enumerate(content.decode(errors="replace").split("\n")[:line], 1):
+        for pattern, cause in _SLIPS.items():
+            if re.match(pattern, text):
+                return f". Line {number} {cause}."
+    return ""
 
 
 def _nodes(root: yaml.Node) -> dict[str, yaml.Node]:

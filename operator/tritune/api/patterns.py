@@ -1,0 +1,23 @@
+"""The patterns that text fields must match, each with what it asks in words."""
+
+OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+MODEL_NAME = r"^[^/.\x00-\x1f][^/\x00-\x1f]*$"
+CONFIG_PATH = r"^[a-z0-9_]+(\.[a-z0-9_]+)*$"
+DATA_KEY = r"^[-._a-zA-Z0-9]+$"
+ABSOLUTE_PATH = r"^/"
+MOUNT_PATH = r"^/."
+STORAGE_URI = r"^(s3|gs|as)://.+"
+QUANTITY = r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$"
+VARIABLE_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
+
+IN_WORDS = {
+    OBJECT_NAME: "use only a-z, 0-9, '-' and '.', with a letter or digit at each end",
+    MODEL_NAME: "give the name of the model's folder, with no slash, control character or leading dot",
+    CONFIG_PATH: "give the config's field names with dots between, such as optimization.cuda.graphs",
+    DATA_KEY: "use only ASCII letters, digits, '-', '_' and '.'",
+    ABSOLUTE_PATH: "start it with /",
+    MOUNT_PATH: "give a folder below /, such as /data",
+    STORAGE_URI: "start it with s3://, gs:// or as://",
+    QUANTITY: "write a quantity, such as 2, 500m or 4Gi",
+    VARIABLE_NAME: "use only ASCII letters, digits, '-', '_' and '.', and start with no digit",
+}
