@@ -81,10 +81,14 @@ def test_a_policy_that_refuses_a_pod_is_quoted(namespace, cluster_wide, componen
 
     def in_force():
         labels = f"--labels=app.kubernetes.io/component={component}"
-        with pytest.raises(Refusal) as refusal:  # by Pod Security, until then
+        try:
             namespace.kubectl("run", "probe", f"--image={TRITON_IMAGE}", labels, "--dry-run=server")
-        return "Fridays" in str(refusal.value)
+        except Refusal as refusal:
+            return "Fridays" in str(refusal)
+        return False
 
+    # Pod Security would refuse the probe before any policy saw it.
+    namespace.kubectl("label", f"namespace/{name}", "pod-security.kubernetes.io/enforce-")
     eventually(in_force, "the policy")
     job = namespace.start_sleeper()
     assert "not on Fridays" in job.until(phase="Failed", reason="PodRejected")["message"]

@@ -119,16 +119,21 @@ def test_perf_analyzers_own_error_comes_without_its_usage(triton, log, flags, pr
     assert len(failure.message.splitlines()) == 2, failure.message
 
 
-def test_a_load_that_will_never_answer_is_told_from_the_log(tmp_path):
-    write_model(tmp_path / "models", "hollow", CONFIG, "")
+@pytest.mark.parametrize(
+    ("name", "source", "proof"),
+    [("hollow", "", "hollow/1/model.py"), *((name, code(), "through a shell") for name in ("it's", "a(b)", "a<b"))],
+    ids=lambda value: value[:8],
+)
+def test_a_load_that_will_never_answer_is_told_from_the_log(tmp_path, name, source, proof):
+    write_model(tmp_path / "models", name, CONFIG, source)
     with ThreadPoolExecutor() as pool, serving(tmp_path / "models", tmp_path / "log") as server:
-        loading = pool.submit(server.load, "hollow")
+        loading = pool.submit(server.load, name)
         while not is_hopeless(server.log()):
             assert not loading.done()
             time.sleep(0.05)
         failure = diagnose("Loading took too long.", server.log(), fallback=Reason.TIMED_OUT)
     assert failure.reason == "ModelLoadFailed"
-    assert "hollow/1/model.py" in failure.message
+    assert proof in failure.message
 
 
 def ended(repository, tmp_path, *flags, env=None):

@@ -85,7 +85,7 @@ def test_the_script_leaves_credentials_out():
 
 @pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Triton from PyPI")
 def test_the_script_repeats_the_measurement_on_real_triton(tmp_path):
-    member = "it's $HOME"
+    member = "a*b#1"
     project = Project(tmp_path).add(sleeper(member, 40, 0), ensemble("pipeline", [member]))
     knobs = space(maxBatchSize=[1], instanceCount=[2], dynamicBatching=[False])
     model = {"name": "pipeline", "space": space(concurrency=[4]), "members": [{"name": member, "space": knobs}]}

@@ -39,7 +39,7 @@ def commands(spec: Spec, study: Study, config: Config, programs: Programs) -> st
         for entry in config.measurements
         if config.best and not entry.failure and words.loads(entry.models) == words.loads(config.best.point.load)
     ]
-    if not (taken and config.trial):
+    if not (taken and config.trial and config.texts):
         return None
     server = config.trial.status.server or ServerFacts()
     configs = {name: pbtxt.parse(text) for name, text in config.texts.items()}

@@ -17,7 +17,7 @@ _INSTANCE = re.compile(r"(for model (?:instance )?'[^']{1,200}?)(?:_\d+){1,2}'")
 _BANNER = re.compile(r"\A\s*=+\n== Triton Inference Server ==\n.*?(?=^[IWEF]\d{4} |\Z)", re.M | re.S)
 _DRIVER_NOTICE = re.compile(r"(or later, but)\n +")
 # The Python backend logs these as mere information.
-_STUB_FAILURE = re.compile("Failed to (?:pre)?initialize Python stub")
+_STUB_FAILURE = re.compile(r"Failed to (?:pre)?initialize Python stub|Expected \d+ arguments, found")
 _LOAD_PREFIX = re.compile(
     r"^(?:failed to load '[^']*' version \d+: |"
     r"ERROR: Failed to create instance: |Failed to initialize Python stub[^:]*: )"

@@ -44,9 +44,13 @@ HOST_OUT_OF_MEMORY = Symptom(
 )
 GARBLED_STUB_ARGUMENTS = Symptom(
     Reason.MODEL_LOAD_FAILED,
-    "The Python backend could not start the model's process, as happens with a space in the model's path",
-    "Rename the model's folder, or spec.repository.path, without spaces.",
-    _any(r"what\(\): +stol\b"),
+    "The Python backend could not start the model's process, since it passes the model's path through a shell",
+    "Rename the model's folder, or spec.repository.path, without spaces, quotes or any of ( ) < > & | ; $.",
+    _any(
+        r"what\(\): +stol\b",
+        r"Expected \d+ arguments, found \d+ arguments",
+        r"bash: .*line \d+: .*(?:triton_python_backend_stub|/\d+/model\.py: )",
+    ),
 )
 DRIVER_MISMATCH = Symptom(
     Reason.DRIVER_MISMATCH,
