@@ -16,7 +16,7 @@ ON_LOAD = {
     "stuck": "time.sleep(3600)",
 }
 ON_CALL = {
-    "fatal": "os.kill(os.getppid(), 9) or os.abort()",
+    "fatal": "os.abort()",
     "silent": "time.sleep(3600)",
 }
 
@@ -116,7 +116,7 @@ def test_each_deadly_candidate_is_recorded_with_its_cause_and_the_search_goes_on
     assert ends == {
         "greedy": "HostOutOfMemory",
         "stuck": "TimedOut",
-        "fatal": "InferenceFailed",
+        "fatal": "ServerCrashed",
         "silent": "TimedOut",
         "sound": "Measured",
     }

@@ -52,7 +52,7 @@ def diagnose(
     `exit_code` and `out_of_memory` say how the server ended, if it did.
     """
     if out_of_memory:
-        return _failure(HOST_OUT_OF_MEMORY, "the server was killed at its memory limit")
+        return _failure(HOST_OUT_OF_MEMORY, "one of its processes was killed at the memory limit")
     said, logged = log_lines.of_client(error), log_lines.of_server(log)
     explained = fallback is not Reason.TIMED_OUT and exit_code is None and not all(map(log_lines.is_summary, said))
     # The error is about this step for certain, while a warning may be about something that the server got over.

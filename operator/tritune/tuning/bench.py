@@ -134,9 +134,12 @@ class Bench:
             raise await self.timed_out(doing, self.timeout, "Config") from error
 
     async def failure(self, error: str, fallback: Reason, scope: Scope) -> CandidateFailure:
+        """The server may be stopped for it, and must be released next."""
         held = await self.hold()
         ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
         log = _since(held.log_before, await held.server.log())
+        if ending is None and await held.server.lost_a_process_for_memory():
+            ending = Ending(None, out_of_memory=True)
         return CandidateFailure(
             _diagnose(self._discreet.hide(error), self._discreet.hide(log), fallback, ending), scope
         )

@@ -110,6 +110,9 @@ class Server(Protocol):
     async def ending(self) -> Ending | None:
         """None while it runs. Raises Interrupted if it was taken away."""
 
+    async def lost_a_process_for_memory(self) -> bool:
+        """Whether the kernel killed any of its processes at its memory limit. Finding out may stop the server."""
+
 
 class Runtime(Protocol):
     parallel_servers: int

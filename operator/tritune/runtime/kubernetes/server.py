@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -120,6 +121,19 @@ class PodServer:
                 return None
             await asyncio.sleep(0.25)
         return ending
+
+    async def lost_a_process_for_memory(self) -> bool:
+        """Under cgroup v1 a container outlives a killed child, and its status tells of the kill only once it ends."""
+        owner, name = self._site.owner, self._pod["metadata"]["name"]
+        watch = self._client.states(owner.path("pods"), {"fieldSelector": f"metadata.name={name}"})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(STATUS_LAG_SECONDS), aclosing(watch) as states:
+                while pods := await anext(states):
+                    if ending := pod_state.ending_of(pods[0]):
+                        return ending.out_of_memory
+                    if "deletionTimestamp" not in pods[0]["metadata"]:
+                        await self._client.delete(owner.path("pods", name))
+        return False
 
     async def _ending_in_status(self) -> Ending | None:
         pod = await self._client.get(self._site.owner.path("pods", self._pod["metadata"]["name"]))

@@ -95,6 +95,10 @@ class DirectServer:
     async def ending(self) -> Ending | None:
         return None
 
+    async def lost_a_process_for_memory(self) -> bool:
+        """A local server has no limit of its own."""
+        return False
+
     async def scrape(self) -> Observed:
         if self.metrics_url is None:
             return Observed(gap="Triton's metrics were not read. Name them with --triton-metrics.")
