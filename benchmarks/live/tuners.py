@@ -71,19 +71,20 @@ async def model_analyzer(case: Case) -> Answer:
                 "triton_grpc_endpoint": server.grpc,
                 "triton_metrics_url": server.metrics_url,
                 "dcgm_disable": True,
-                "skip_summary_reports": True,
                 "skip_detailed_reports": True,
                 "export_path": name,
             }
             (folder / "config.yaml").write_text(json.dumps(settings))
             command = ["env", *(f"{key}={value}" for key, value in analyzer.env.items()), str(program)]
             command += ["profile", "-f", "config.yaml"]
-            began = time.monotonic()
+            began = time.time()
             await asyncio.to_thread(
                 subprocess.run, command, cwd=folder, stdout=sys.stderr, timeout=PEER_SECONDS, check=True
             )
-            seconds = time.monotonic() - began
-        with (folder / "results/metrics-model-inference.csv").open() as file:
+        # It writes this table after its search and before its reports, and not at all if they are skipped.
+        table = folder / "results/metrics-model-inference.csv"
+        seconds = table.stat().st_mtime - began
+        with table.open() as file:
             rows = list(csv.DictReader(file))
         passing = (row for row in rows if row["Satisfies Constraints"] == "Yes")
         best = max(passing, key=lambda row: float(row["Throughput (infer/sec)"]))
