@@ -69,3 +69,21 @@ def test_the_longest_dotted_name_works_and_expired_trials_leave_the_result(names
     assert job.children("profiletrials") == []
     assert job.status()["best"] == best
     assert namespace.get(f"configmap/{best['configMap']}")["data"] == {"sleeper.pbtxt": best["models"][0]["config"]}
+
+
+def test_a_job_does_not_wait_for_the_garbage_collector(namespace):
+    """It falls minutes behind when someone deletes many jobs. Here a dependent that cannot go holds it up."""
+    job = namespace.start_sleeper(load=ENDLESS)
+    job.until_measuring()
+    for load in job.children("jobs"):
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "blockOwnerDeletion": True}
+        owner |= {key: load["metadata"][key] for key in ("name", "uid")}
+        metadata = {"name": owner["name"], "ownerReferences": [owner], "finalizers": ["example.com/slow"]}
+        namespace.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata | {"labels": {"slow": "yes"}}})
+    try:
+        job.edit(suspend=True)
+        job.until(phase="Suspended")
+        assert job.children("pods,jobs") == []
+    finally:
+        for held in namespace.items("configmaps", "slow"):
+            namespace.patch(f"configmap/{held['metadata']['name']}", {"metadata": {"finalizers": None}})

@@ -76,7 +76,7 @@ async def remove(client: Client, owner: Owner, selector: str) -> None:
                 if not children:
                     return
                 for name in {child["metadata"]["name"] for child in children} - asked:
-                    await client.delete(owner.path(plural, name), foreground=plural == "jobs")
+                    await client.delete(owner.path(plural, name))
                     asked.add(name)
 
     for outcome in await asyncio.gather(drain("jobs"), drain("pods"), return_exceptions=True):

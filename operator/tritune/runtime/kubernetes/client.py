@@ -93,11 +93,11 @@ class Client:
                 raise
             return None
 
-    async def delete(self, path: str, *, foreground: bool = False) -> None:
-        # A Job's own default would orphan its pod.
-        options = {"propagationPolicy": "Foreground" if foreground else "Background"}
+    async def delete(self, path: str) -> None:
+        # A Job's own default would orphan its pod. Foreground would wait for the garbage collector, which may be
+        # many minutes behind.
         try:
-            await self.send("DELETE", path, options)
+            await self.send("DELETE", path, {"propagationPolicy": "Background"})
         except Refused as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
