@@ -89,6 +89,18 @@ def samples(path: str) -> list[Sample]:
     return [sample for family in text_string_to_metric_families(exposition) for sample in family.samples]
 
 
+def api_writes() -> float:
+    """By anyone, to the kinds that the operator writes. Not Leases, since the cluster renews its own."""
+    written = {"profilejobs", "profiletrials", "pods", "jobs", "secrets", "configmaps", "events"}
+    return sum(
+        sample.value
+        for sample in samples("/metrics")
+        if sample.name == "apiserver_request_total"
+        and sample.labels["verb"] not in ("GET", "LIST", "WATCH", "CONNECT")
+        and sample.labels["resource"] in written
+    )
+
+
 def operator_metric(name: str, **labels: str) -> float:
     pod = running_pod(OPERATOR)["metadata"]["name"]
     found = samples(f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{pod}:8080/proxy/metrics")

@@ -1,21 +1,21 @@
-"""What the cluster adds to perf_analyzer's own time, and how much memory the operator takes."""
+"""What the cluster adds to perf_analyzer's own time, and what a busy server costs the operator and the API server."""
 
 import statistics
 import sys
 import time
 
 from benchmarks.cluster import sleeper
-from benchmarks.cluster.access import items, operator_peak_mb, scratch_namespace
+from benchmarks.cluster.access import api_writes, items, operator_metric, operator_peak_mb, scratch_namespace
 from tritune.api.trial import ProfileTrial
 
 MAX_ADDED_SECONDS = 4
 MAX_RESIDENT_MB = 200
+CPU = "process_cpu_seconds_total"
 SPACE = sleeper.listed(maxBatchSize=[2, 4, 8], instanceCount=[1], concurrency=[4, 8, 16])
 
 
 def run_job(namespace: str) -> tuple[float, list[ProfileTrial]]:
     """The seconds from creating the job to its end, and its trials."""
-    sleeper.Sleeper(per_call=0.02, per_item=0.001).store(namespace)
     began = time.monotonic()
     sleeper.run_to_the_end(namespace, sleeper.job("job", SPACE, search={"strategy": "Brute"}))
     seconds = time.monotonic() - began
@@ -27,7 +27,10 @@ def run_job(namespace: str) -> tuple[float, list[ProfileTrial]]:
 
 def main() -> int:
     with scratch_namespace("overhead") as namespace:
+        sleeper.Sleeper(per_call=0.02, per_item=0.001).store(namespace)
+        cpu, writes = operator_metric(CPU), api_writes()
         seconds, trials = run_job(namespace)
+        cpu, writes = operator_metric(CPU) - cpu, api_writes() - writes
     times = [
         (entry.wall_seconds, entry.generator_seconds)
         for trial in trials
@@ -40,6 +43,7 @@ def main() -> int:
     print(f"added to a measurement:   mean {statistics.mean(added):.2f} s, worst {max(added):.2f} s")
     print(f"with server starts, model loads and warm-ups spread over them: {(seconds - own) / len(times):.2f} s")
     print(f"operator's peak memory:   {peak:.0f} MB resident")
+    print(f"while the job ran:        {cpu / seconds:.1%} of a core, and {writes / seconds:.1f} API writes a second")
     met = statistics.mean(added) <= MAX_ADDED_SECONDS and peak < MAX_RESIDENT_MB
     print(f"targets (mean {MAX_ADDED_SECONDS} s added, {MAX_RESIDENT_MB} MB): {'met' if met else 'MISSED'}")
     return 0 if met else 1

@@ -14,12 +14,12 @@ from benchmarks.cluster.access import (
     OPERATOR_NAMESPACE,
     RELEASE,
     Refusal,
+    api_writes,
     eventually,
     items,
     kubectl,
     operator_metric,
     operator_peak_mb,
-    samples,
     scratch_namespace,
 )
 from benchmarks.cluster.population import populate
@@ -30,7 +30,6 @@ TARGETS = {"peak MB": 300, "ready s": 30, "new job s": 2, "idle writes": 0, "fre
 SPACE = sleeper.listed(maxBatchSize=[2, 4], instanceCount=[1], concurrency=[4, 8])
 BRUTE = {"strategy": "Brute"}
 NOWHERE = {"nodeSelector": {"pool": "absent"}}
-WRITTEN = {"profilejobs", "profiletrials", "pods", "jobs", "secrets", "configmaps", "events"}
 
 
 def timed(act: Callable[[], Any], look: Callable[[], Any]) -> float:
@@ -52,21 +51,10 @@ def knows_of(count: int) -> bool:
     return False
 
 
-def writes() -> float:
-    """By anyone, to the kinds that the operator writes. Not Leases, since the cluster renews its own."""
-    return sum(
-        sample.value
-        for sample in samples("/metrics")
-        if sample.name == "apiserver_request_total"
-        and sample.labels["verb"] not in ("GET", "LIST", "WATCH", "CONNECT")
-        and sample.labels["resource"] in WRITTEN
-    )
-
-
 def idle_cost() -> dict[str, float]:
     def look() -> tuple[float, float, str]:
         lease = items(OPERATOR_NAMESPACE, "leases")[0]["metadata"]["resourceVersion"]
-        return writes(), operator_metric("process_cpu_seconds_total"), lease
+        return api_writes(), operator_metric("process_cpu_seconds_total"), lease
 
     time.sleep(10)
     before = look()
