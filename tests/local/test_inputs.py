@@ -249,21 +249,22 @@ def test_a_request_may_have_no_input(record, model):
     assert [inputs for _, _, inputs in record(model, 2)] == [{}, {}]
 
 
-def finished_sequences(requests):
+def finished_sequences(record, count, **fields):
     sequences = defaultdict(list)
-    for sequence, _, inputs in requests:
+    # Without --sync, the request that ends the last sequence may overtake the one before it.
+    for sequence, _, inputs in record("stateful", count, "--sync", **fields):
         sequences[sequence].append(inputs["id"]["data"][0][0])
     # perf_analyzer cuts the last one short.
     return list(sequences.values())[:-1]
 
 
 def test_generated_sequences_have_twenty_steps(record):
-    assert [len(steps) for steps in finished_sequences(record("stateful", 45))] == [20, 20]
+    assert [len(steps) for steps in finished_sequences(record, 45)] == [20, 20]
 
 
 def test_the_streams_of_a_file_arrive_as_sequences(record, tmp_path):
     write_lines(tmp_path / "streams.json", [{"data": [[{"id": [n]} for n in steps] for steps in ([1, 2, 3], [8, 9])]}])
-    sequences = finished_sequences(record("stateful", 100, input_data={"file": "streams.json"}))
+    sequences = finished_sequences(record, 100, input_data={"file": "streams.json"})
     assert set(map(tuple, sequences)) == {(1, 2, 3), (8, 9)}
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritune.api.metrics import Metric
-from tritune.triton.perf_report import read_report
+from tritune.triton.perf_report import read_report, request_failed
 
 SAMPLES = Path(__file__).with_name("samples")
 REPORT = (SAMPLES / "perf_analyzer-2.60.csv").read_text()
@@ -47,6 +47,27 @@ def test_only_the_windows_that_were_merged_count():
 @pytest.mark.parametrize("report", ["", REPORT.splitlines()[0], REPORT.replace("116.672", "nan"), REPORT[:300]])
 def test_a_report_without_a_whole_row_is_no_result(report):
     assert read_report(report, LOG) is None
+
+
+NO_START = (
+    "Thread [0] had error: inference request for sequence 41 to model 's' must specify the START flag on the first "
+    "request of the sequence\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("log", "failed"),
+    [
+        (LOG, False),
+        (LOG + NO_START, False),
+        ("Request concurrency: 1\nFailed to retrieve results from inference request.\n" + NO_START, True),
+        ("Request concurrency: 1\nFailed to maintain requested inference load.\n" + NO_START, True),
+        (LOG + NO_START + "Thread [1] had error: Socket closed\n", True),
+    ],
+    ids=["clean", "at the end", "in a window", "in a window, with --sync", "beside another error"],
+)
+def test_a_sequence_that_perf_analyzer_ends_out_of_order_is_no_failed_request(log, failed):
+    assert request_failed(log) is failed
 
 
 @given(st.integers(0, len(REPORT)), st.text(), st.text())

@@ -31,7 +31,9 @@ _TIMES = {
 _NUMBER = r"(\d{1,18}(?:\.\d+)?(?:e[-+]?\d\d?)?)"
 _WINDOW = re.compile(rf"Pass \[\d+\] throughput: {_NUMBER} infer/sec\. \w+ latency: {_NUMBER} usec")
 _NO_RESULT = ("Failed to obtain stable measurement", "No valid requests recorded")
-_REQUEST_FAILED = ("had error", "Failed to maintain")
+_GAVE_UP = ("Failed to maintain", "Failed to retrieve results")
+# After its last window perf_analyzer ends each open sequence at once, and that request may overtake a step in flight.
+_OVERTAKEN = "must specify the START flag"
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def only_lacked_time(log: str) -> bool:
 
 
 def request_failed(log: str) -> bool:
-    return any(words in log for words in _REQUEST_FAILED)
+    errors = (line for line in log.splitlines() if "had error" in line)
+    return any(words in log for words in _GAVE_UP) or any(_OVERTAKEN not in line for line in errors)
 
 
 def _numbers(report: str) -> dict[str, float]:
