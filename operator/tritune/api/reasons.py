@@ -19,6 +19,7 @@ class Reason(StrEnum):
     KEPT_BASELINE = "KeptBaseline"
     CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
     # Waiting
+    QUEUED = "Queued"
     UNSCHEDULABLE = "Unschedulable"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     VOLUME_UNAVAILABLE = "VolumeUnavailable"

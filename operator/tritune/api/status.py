@@ -209,6 +209,8 @@ class Status(Part):
     """What is happening, or the cause and what to do."""
     progress: str | None = None
     """The stage and the measurements so far, in a few words."""
+    queue_position: int | None = None
+    """Its place in the line for GPUs, from 1, while it waits there."""
     conditions: tuple[Condition, ...] | None = None
     """Ready, Reconciling, Stalled and Finished."""
     run: Run | None = None

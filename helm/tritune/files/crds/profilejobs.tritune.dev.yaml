@@ -1629,6 +1629,9 @@ spec:
               progress:
                 description: The stage and the measurements so far, in a few words.
                 type: string
+              queuePosition:
+                description: Its place in the line for GPUs, from 1, while it waits there.
+                type: integer
               conditions:
                 description: Ready, Reconciling, Stalled and Finished.
                 type: array
