@@ -43,7 +43,10 @@ def test_every_field_has_one_type(kind):
     assert untyped == []
 
 
-@pytest.mark.parametrize(("kind", "columns"), [("ProfileJob", crds.JOB_COLUMNS), ("ProfileTrial", crds.TRIAL_COLUMNS)])
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [("ProfileJob", crds.JOB_COLUMNS), ("ProfileTrial", crds.TRIAL_COLUMNS), ("ProfilePolicy", crds.POLICY_COLUMNS)],
+)
 def test_columns_point_at_fields_of_their_type(kind, columns):
     types = {path: node.get("type") for path, node in nodes(SCHEMAS[kind])} | {".metadata.creationTimestamp": "date"}
     assert [types.get(column["jsonPath"]) for column in columns] == [column["type"] for column in columns]
@@ -51,10 +54,22 @@ def test_columns_point_at_fields_of_their_type(kind, columns):
 
 @pytest.mark.parametrize("place", ADDITIONS)
 def test_no_rule_is_lost_to_a_renamed_class_or_field(place):
-    definitions = crds.ProfileJob.model_json_schema()
+    roots = {kind.__name__: kind.model_json_schema() for kind in (crds.ProfileJob, crds.ProfilePolicy)}
+    definitions = roots | roots["ProfileJob"]["$defs"] | roots["ProfilePolicy"]["$defs"]
     name, _, field = place.partition(".")
-    definition = definitions if name == "ProfileJob" else definitions["$defs"][name]
-    assert not field or field in definition["properties"]
+    assert name in definitions
+    assert not field or field in definitions[name]["properties"]
+
+
+def test_a_policys_template_has_every_field_and_rule_of_a_jobs_spec_and_requires_none():
+    job = SCHEMAS["ProfileJob"]["properties"]["spec"]
+    template = SCHEMAS["ProfilePolicy"]["properties"]["spec"]["properties"]["template"]["properties"]["spec"]
+
+    def rules(schema):
+        return {path: {key: node[key] for key in node if key.startswith("x-")} for path, node in nodes(schema)}
+
+    assert rules(template) == rules(job)
+    assert "required" not in template
 
 
 def test_a_union_that_the_api_server_cannot_check_is_refused():

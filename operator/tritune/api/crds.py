@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from tritune.api import GROUP, VERSION
 from tritune.api.job import ProfileJob
+from tritune.api.policy import ProfilePolicy
 from tritune.api.rules import ADDITIONS
 from tritune.api.schema import Schema, structural
 from tritune.api.trial import ProfileTrial
@@ -45,24 +46,36 @@ TRIAL_COLUMNS = [
     _column("Age", "date", ".metadata.creationTimestamp", wide=True),
     _column("Message", "string", ".status.message", wide=True),
 ]
+POLICY_COLUMNS = [
+    _column("Reason", "string", ".status.reason"),
+    *(
+        _column(count.title(), "integer", f".status.counts.{count}")
+        for count in ("selected", "tuned", "tuning", "failed", "unusable", "stale")
+    ),
+    _column("Age", "date", ".metadata.creationTimestamp"),
+    _column("Schedule", "string", ".spec.schedule", wide=True),
+    _column("Message", "string", ".status.message", wide=True),
+]
 
 
-def _definition(model: type[BaseModel], short_name: str, version: Schema) -> Schema:
-    singular = model.__name__.lower()
+def _definition(
+    model: type[BaseModel], plural: str, short_name: str, version: Schema, scope: str = "Namespaced"
+) -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{singular}s.{GROUP}"},
+        "metadata": {"name": f"{plural}.{GROUP}"},
         "spec": {
             "group": GROUP,
-            "scope": "Namespaced",
+            "scope": scope,
             "names": {
                 "kind": model.__name__,
                 "listKind": f"{model.__name__}List",
-                "singular": singular,
-                "plural": f"{singular}s",
+                "singular": model.__name__.lower(),
+                "plural": plural,
                 "shortNames": [short_name],
-                "categories": ["tritune"],
+                # `kubectl get tritune` must go on working for one who has rights in a namespace only.
+                **({"categories": ["tritune"]} if scope == "Namespaced" else {}),
             },
             "versions": [
                 {"name": VERSION, "served": True, "storage": True}
@@ -74,10 +87,18 @@ def _definition(model: type[BaseModel], short_name: str, version: Schema) -> Sch
 
 
 def definitions() -> list[Schema]:
+    with_status: Schema = {"subresources": {"status": {}}}
     return [
-        _definition(ProfileJob, "pj", {"additionalPrinterColumns": JOB_COLUMNS, "subresources": {"status": {}}}),
+        _definition(ProfileJob, "profilejobs", "pj", {"additionalPrinterColumns": JOB_COLUMNS} | with_status),
         # No status subresource, so that a checkpoint is one write.
-        _definition(ProfileTrial, "pt", {"additionalPrinterColumns": TRIAL_COLUMNS}),
+        _definition(ProfileTrial, "profiletrials", "pt", {"additionalPrinterColumns": TRIAL_COLUMNS}),
+        _definition(
+            ProfilePolicy,
+            "profilepolicies",
+            "pp",
+            {"additionalPrinterColumns": POLICY_COLUMNS} | with_status,
+            "Cluster",
+        ),
     ]
 
 

@@ -81,7 +81,16 @@ _INNER_PATH = _rules(
 
 ADDITIONS: dict[str, Schema] = {
     "ProfileJob.status": {"default": {"observedGeneration": -1}},  # so that GitOps tools wait for a new job
+    "ProfilePolicy.status": {"default": {"observedGeneration": -1}},
     "Status.conditions": _keyed_by("type"),
+    "PolicyStatus.conditions": _keyed_by("type"),
+    "Selector": {"x-kubernetes-map-type": "atomic"},
+    "Requirement": _rules(
+        (
+            "(has(self.values) && size(self.values) > 0) == (self.operator in ['In', 'NotIn'])",
+            "In and NotIn need values, and Exists and DoesNotExist take none",
+        )
+    ),
     "Spec.models": _keyed_by("name"),
     "Model.inputs": _keyed_by("name"),
     "Model.members": _keyed_by("name"),
@@ -110,3 +119,5 @@ ADDITIONS: dict[str, Schema] = {
     "Constraint.min": _BOUND,
     "Constraint.max": _BOUND,
 }
+# A policy's template is held to the rules of a job's spec.
+ADDITIONS |= {f"Template{place}": rule for place, rule in ADDITIONS.items() if place.partition(".")[0] == "Spec"}

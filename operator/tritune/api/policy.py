@@ -1,0 +1,110 @@
+"""ProfilePolicy."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tritune.api.part import Metadata, Part
+from tritune.api.policy_status import PolicyStatus
+from tritune.api.sources import Repository
+from tritune.api.spec import Model, Spec
+
+EVERY_MODEL = "*"
+_LABEL = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL}", re.ASCII)
+_VALUE = re.compile(f"({_LABEL})?", re.ASCII)
+
+
+def _require_label(key: str, *values: str) -> None:
+    rule = "use at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+    if not _KEY.fullmatch(key):
+        raise ValueError(f"{key!r} is not a label's key: after an optional prefix and '/', {rule}")
+    for value in values:
+        if not _VALUE.fullmatch(value):
+            raise ValueError(f"{value!r} is not a label's value: {rule}")
+
+
+class Requirement(Part):
+    """A test of one label."""
+
+    key: Annotated[str, Field(max_length=317)]
+    """The label."""
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    """The test."""
+    values: Annotated[tuple[Annotated[str, Field(max_length=63)], ...], Field(max_length=256)] = ()
+    """The values, for In and NotIn."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.values) != (self.operator in ("In", "NotIn")):
+            raise ValueError("In and NotIn need values, and Exists and DoesNotExist take none")
+        _require_label(self.key, *self.values)
+        return self
+
+    def as_query(self) -> str:
+        if self.values:
+            return f"{self.key} {self.operator.lower()} ({','.join(self.values)})"
+        return self.key if self.operator == "Exists" else f"!{self.key}"
+
+
+class Selector(Part):
+    """A label selector, as Kubernetes defines it."""
+
+    match_labels: Annotated[dict[str, str], Field(max_length=64)] | None = None
+    """Labels that must all be there."""
+    match_expressions: Annotated[tuple[Requirement, ...], Field(max_length=64)] = ()
+    """Tests that must all hold."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, value in (self.match_labels or {}).items():
+            _require_label(key, value)
+        return self
+
+    def as_query(self) -> str:
+        pairs = (f"{key}={value}" for key, value in (self.match_labels or {}).items())
+        return ",".join((*pairs, *(test.as_query() for test in self.match_expressions)))
+
+
+class TemplateSpec(Spec):
+    """A ProfileJob's spec, less what each Deployment supplies."""
+
+    repository: Repository | None = None  # type: ignore[assignment]
+    """The model repository, in place of each Deployment's own."""
+    models: Annotated[tuple[Model, ...], Field(max_length=32)] = ()
+    """Settings for the models of these names, wherever they are found. The name "*" stands for every model."""
+
+
+class Template(Part):
+    """What the jobs have in common."""
+
+    spec: TemplateSpec = TemplateSpec()
+    """A ProfileJob's spec, with no field required. What it sets wins over what is copied from a Deployment."""
+
+
+class PolicySpec(Part):
+    """Which Deployments to keep tuned, how, and how often."""
+
+    namespace_selector: Selector = Selector()
+    """The namespaces to look in. Default: all."""
+    selector: Selector = Selector()
+    """The Deployments, by their own labels. Default: all that run Triton."""
+    schedule: Annotated[str, Field(min_length=1, max_length=256)] | None = None
+    """When to measure afresh, as five cron fields or a word such as @weekly. Default: only on a change."""
+    time_zone: Annotated[str, Field(min_length=1, max_length=64)] = "UTC"
+    """The schedule's time zone, such as Europe/Berlin. Default UTC."""
+    template: Template = Template()
+    """What the jobs have in common."""
+
+
+class ProfilePolicy(Part):
+    """Keeps one ProfileJob for each Triton Deployment that it selects. It never changes a Deployment."""
+
+    api_version: Literal["tritune.dev/v1alpha1"]
+    kind: Literal["ProfilePolicy"]
+    metadata: Metadata
+    spec: PolicySpec
+    """Which Deployments to keep tuned, how, and how often."""
+    status: PolicyStatus = PolicyStatus()
+    """The state of each Deployment and model."""
