@@ -549,6 +549,44 @@ spec:
                               1 && self.max <= 16384) && (!has(self.values) || self.values.all(value, value >= 1 && value
                               <= 16384))
                             message: must be from 1 to 16384
+                        requestRate:
+                          description: Open-loop load, in place of concurrency. A rate that a config does not achieve fails
+                            that point.
+                          type: object
+                          properties:
+                            min:
+                              description: Lowest rate of the range, in requests a second. Default 1.
+                              type: number
+                              minimum: 0.01
+                              maximum: 1000000
+                            max:
+                              description: 'Highest rate of the range. Default: as much as a config achieves.'
+                              type: number
+                              minimum: 0.01
+                              maximum: 1000000
+                            values:
+                              description: The rates, in place of a range. With one, all configs are compared at that rate.
+                              type: array
+                              minItems: 1
+                              maxItems: 64
+                              items:
+                                type: number
+                                minimum: 0.01
+                                maximum: 1000000
+                            arrivals:
+                              description: Poisson is random, as the requests of many clients are. Constant is evenly spaced.
+                              type: string
+                              enum:
+                              - Poisson
+                              - Constant
+                          x-kubernetes-validations:
+                          - rule: '!has(self.values) || !has(self.min) && !has(self.max)'
+                            message: set values or a range
+                          - rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                            message: min is above max
+                      x-kubernetes-validations:
+                      - rule: '(has(self.concurrency) ? 1 : 0) + (has(self.requestRate) ? 1 : 0) <= 1'
+                        message: set at most one of concurrency, requestRate
                     members:
                       description: The models that a BLS model calls, and any member of an ensemble that needs its own settings.
                       type: array
@@ -929,6 +967,24 @@ spec:
                             || self.max.endsWith(''us'') || self.max.endsWith(''s'')) && !self.max.endsWith(''/s'') && !(self.max.endsWith(''
                             ms'') || self.max.endsWith('' us'') || self.max.endsWith('' s''))) || duration(self.min) <= duration(self.max))'
                           message: min is above max
+                    capacity:
+                      description: The capacity to plan for this model, replacing the job's.
+                      type: object
+                      required:
+                      - targetRate
+                      properties:
+                        targetRate:
+                          description: Inferences a second that all replicas together must serve.
+                          type: number
+                          maximum: 1000000000.0
+                          minimum: 0
+                          exclusiveMinimum: true
+                        gpuHourPrice:
+                          description: What one GPU costs for an hour, in any currency. A server with no GPU counts as one.
+                          type: number
+                          maximum: 1000000000.0
+                          minimum: 0
+                          exclusiveMinimum: true
                     weight:
                       description: With `colocate`, this model's share of the goal.
                       type: number
@@ -1152,6 +1208,43 @@ spec:
                       || self.max.endsWith(''s'')) && !self.max.endsWith(''/s'') && !(self.max.endsWith('' ms'') || self.max.endsWith(''
                       us'') || self.max.endsWith('' s''))) || duration(self.min) <= duration(self.max))'
                     message: min is above max
+              capacity:
+                description: Measures the rate that one replica sustains, before and after tuning, and how many a target rate
+                  needs.
+                type: object
+                required:
+                - targetRate
+                properties:
+                  targetRate:
+                    description: Inferences a second that all replicas together must serve.
+                    type: number
+                    maximum: 1000000000.0
+                    minimum: 0
+                    exclusiveMinimum: true
+                  gpuHourPrice:
+                    description: What one GPU costs for an hour, in any currency. A server with no GPU counts as one.
+                    type: number
+                    maximum: 1000000000.0
+                    minimum: 0
+                    exclusiveMinimum: true
+              gate:
+                description: Fails a run whose result is worse than the last good one.
+                type: object
+                properties:
+                  maxRegressionPercent:
+                    description: How much worse it may be.
+                    type: number
+                    minimum: 0
+                    maximum: 99
+                  job:
+                    description: 'The ProfileJob of this namespace whose last good result it is compared with. Default: this
+                      one.'
+                    type: string
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    maxLength: 253
+              checkOnly:
+                description: Measures the current config against the constraints. No other is tried, and no ConfigMap is written.
+                type: boolean
               search:
                 description: How the space is searched.
                 type: object
@@ -1878,11 +1971,20 @@ spec:
                                   description: The model that requests are sent to.
                                   type: string
                                 concurrency:
-                                  description: Requests in flight.
+                                  description: Requests in flight. 0 under a request rate.
                                   type: integer
                                 clientBatchSize:
                                   description: Inferences in one request.
                                   type: integer
+                                requestRate:
+                                  description: Requests sent in a second, if the load is open-loop.
+                                  type: number
+                                arrivals:
+                                  description: How those requests are spaced.
+                                  type: string
+                                  enum:
+                                  - Poisson
+                                  - Constant
                                 metrics:
                                   description: Throughput, p99 latency, memory and the goal's metrics.
                                   type: object
@@ -2036,11 +2138,20 @@ spec:
                                   description: The model that requests are sent to.
                                   type: string
                                 concurrency:
-                                  description: Requests in flight.
+                                  description: Requests in flight. 0 under a request rate.
                                   type: integer
                                 clientBatchSize:
                                   description: Inferences in one request.
                                   type: integer
+                                requestRate:
+                                  description: Requests sent in a second, if the load is open-loop.
+                                  type: number
+                                arrivals:
+                                  description: How those requests are spaced.
+                                  type: string
+                                  enum:
+                                  - Poisson
+                                  - Constant
                                 metrics:
                                   description: Throughput, p99 latency, memory and the goal's metrics.
                                   type: object
@@ -2108,6 +2219,31 @@ spec:
                           meetsConstraints:
                             description: Whether it keeps the constraints.
                             type: boolean
+                    gate:
+                      description: The gate's comparison, once it is made.
+                      type: object
+                      required:
+                      - passed
+                      - ratio
+                      - job
+                      - observedGeneration
+                      - message
+                      properties:
+                        passed:
+                          description: Whether it is within the margin.
+                          type: boolean
+                        ratio:
+                          description: How many times as good it is on the objectives. For throughput alone, the ratio.
+                          type: number
+                        job:
+                          description: The ProfileJob whose result it was compared with.
+                          type: string
+                        observedGeneration:
+                          description: The generation of that job which found that result.
+                          type: integer
+                        message:
+                          description: The comparison in a sentence, with the figures.
+                          type: string
                     idle:
                       description: GPU and memory figures of the server with no model loaded.
                       type: object
@@ -2253,6 +2389,15 @@ spec:
                         concurrency:
                           description: Requests in flight when the figures were taken.
                           type: integer
+                        requestRate:
+                          description: Requests sent in a second, in place of a concurrency.
+                          type: number
+                        arrivals:
+                          description: How those requests were spaced.
+                          type: string
+                          enum:
+                          - Poisson
+                          - Constant
                         clientBatchSize:
                           description: Inferences in one request.
                           type: integer
@@ -2366,6 +2511,101 @@ spec:
                                   type: number
                                 high:
                                   description: Its upper end.
+                                  type: number
+                        capacity:
+                          description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.
+                          type: object
+                          required:
+                          - sustainedRate
+                          - replicas
+                          - autoscalerTarget
+                          - metrics
+                          properties:
+                            sustainedRate:
+                              description: Inferences a second, on one replica.
+                              type: number
+                            replicas:
+                              description: Replicas that the target rate needs.
+                              type: integer
+                            autoscalerTarget:
+                              description: What an autoscaler should keep each replica at.
+                              type: object
+                              required:
+                              - rate
+                              - requestsInFlight
+                              properties:
+                                rate:
+                                  description: Inferences a second.
+                                  type: number
+                                requestsInFlight:
+                                  description: Mean requests that are queued or running.
+                                  type: number
+                            costPerMillion:
+                              description: The cost of a million inferences at the sustained rate, in the currency of gpuHourPrice.
+                              type: number
+                            metrics:
+                              description: The figures at the sustained rate.
+                              type: object
+                              properties:
+                                throughput:
+                                  description: Inferences a second, end to end.
+                                  type: number
+                                latencyMeanMs:
+                                  description: Mean latency of a request, as the client sees it.
+                                  type: number
+                                latencyP50Ms:
+                                  description: Median latency of a request.
+                                  type: number
+                                latencyP90Ms:
+                                  description: 90th percentile of latency.
+                                  type: number
+                                latencyP95Ms:
+                                  description: 95th percentile of latency.
+                                  type: number
+                                latencyP99Ms:
+                                  description: 99th percentile of latency.
+                                  type: number
+                                clientTimeMs:
+                                  description: Mean time that the client spends sending and receiving.
+                                  type: number
+                                networkTimeMs:
+                                  description: Mean time on the network and in Triton's front end.
+                                  type: number
+                                responseWaitMs:
+                                  description: Mean time that the client waits for the response.
+                                  type: number
+                                queueTimeMs:
+                                  description: Mean time in Triton's queue.
+                                  type: number
+                                computeTimeMs:
+                                  description: 'Mean time in the backend: input, inference and output.'
+                                  type: number
+                                computeInputTimeMs:
+                                  description: Mean time that the backend spends on inputs.
+                                  type: number
+                                computeInferTimeMs:
+                                  description: Mean time that the backend spends on inference.
+                                  type: number
+                                computeOutputTimeMs:
+                                  description: Mean time that the backend spends on outputs.
+                                  type: number
+                                meanBatchSize:
+                                  description: Inferences in one execution of the model.
+                                  type: number
+                                gpuMemoryMiB:
+                                  description: Peak memory in use, summed over the server's GPUs.
+                                  type: number
+                                gpuFreeMemoryMiB:
+                                  description: GPU memory left free at the peak.
+                                  type: number
+                                gpuUtilizationPercent:
+                                  description: Mean utilisation of the server's GPUs.
+                                  type: number
+                                gpuPowerWatts:
+                                  description: Mean power, summed over the server's GPUs.
+                                  type: number
+                                hostMemoryMiB:
+                                  description: Peak host memory of the server alone.
                                   type: number
                         members:
                           description: The configs of the models that it calls.
@@ -2443,6 +2683,15 @@ spec:
                         concurrency:
                           description: Requests in flight when the figures were taken.
                           type: integer
+                        requestRate:
+                          description: Requests sent in a second, in place of a concurrency.
+                          type: number
+                        arrivals:
+                          description: How those requests were spaced.
+                          type: string
+                          enum:
+                          - Poisson
+                          - Constant
                         clientBatchSize:
                           description: Inferences in one request.
                           type: integer
@@ -2556,6 +2805,101 @@ spec:
                                   type: number
                                 high:
                                   description: Its upper end.
+                                  type: number
+                        capacity:
+                          description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.
+                          type: object
+                          required:
+                          - sustainedRate
+                          - replicas
+                          - autoscalerTarget
+                          - metrics
+                          properties:
+                            sustainedRate:
+                              description: Inferences a second, on one replica.
+                              type: number
+                            replicas:
+                              description: Replicas that the target rate needs.
+                              type: integer
+                            autoscalerTarget:
+                              description: What an autoscaler should keep each replica at.
+                              type: object
+                              required:
+                              - rate
+                              - requestsInFlight
+                              properties:
+                                rate:
+                                  description: Inferences a second.
+                                  type: number
+                                requestsInFlight:
+                                  description: Mean requests that are queued or running.
+                                  type: number
+                            costPerMillion:
+                              description: The cost of a million inferences at the sustained rate, in the currency of gpuHourPrice.
+                              type: number
+                            metrics:
+                              description: The figures at the sustained rate.
+                              type: object
+                              properties:
+                                throughput:
+                                  description: Inferences a second, end to end.
+                                  type: number
+                                latencyMeanMs:
+                                  description: Mean latency of a request, as the client sees it.
+                                  type: number
+                                latencyP50Ms:
+                                  description: Median latency of a request.
+                                  type: number
+                                latencyP90Ms:
+                                  description: 90th percentile of latency.
+                                  type: number
+                                latencyP95Ms:
+                                  description: 95th percentile of latency.
+                                  type: number
+                                latencyP99Ms:
+                                  description: 99th percentile of latency.
+                                  type: number
+                                clientTimeMs:
+                                  description: Mean time that the client spends sending and receiving.
+                                  type: number
+                                networkTimeMs:
+                                  description: Mean time on the network and in Triton's front end.
+                                  type: number
+                                responseWaitMs:
+                                  description: Mean time that the client waits for the response.
+                                  type: number
+                                queueTimeMs:
+                                  description: Mean time in Triton's queue.
+                                  type: number
+                                computeTimeMs:
+                                  description: 'Mean time in the backend: input, inference and output.'
+                                  type: number
+                                computeInputTimeMs:
+                                  description: Mean time that the backend spends on inputs.
+                                  type: number
+                                computeInferTimeMs:
+                                  description: Mean time that the backend spends on inference.
+                                  type: number
+                                computeOutputTimeMs:
+                                  description: Mean time that the backend spends on outputs.
+                                  type: number
+                                meanBatchSize:
+                                  description: Inferences in one execution of the model.
+                                  type: number
+                                gpuMemoryMiB:
+                                  description: Peak memory in use, summed over the server's GPUs.
+                                  type: number
+                                gpuFreeMemoryMiB:
+                                  description: GPU memory left free at the peak.
+                                  type: number
+                                gpuUtilizationPercent:
+                                  description: Mean utilisation of the server's GPUs.
+                                  type: number
+                                gpuPowerWatts:
+                                  description: Mean power, summed over the server's GPUs.
+                                  type: number
+                                hostMemoryMiB:
+                                  description: Peak host memory of the server alone.
                                   type: number
                         members:
                           description: The configs of the models that it calls.

@@ -662,6 +662,46 @@ spec:
                                       >= 1 && self.max <= 16384) && (!has(self.values) || self.values.all(value, value >=
                                       1 && value <= 16384))
                                     message: must be from 1 to 16384
+                                requestRate:
+                                  description: Open-loop load, in place of concurrency. A rate that a config does not achieve
+                                    fails that point.
+                                  type: object
+                                  properties:
+                                    min:
+                                      description: Lowest rate of the range, in requests a second. Default 1.
+                                      type: number
+                                      minimum: 0.01
+                                      maximum: 1000000
+                                    max:
+                                      description: 'Highest rate of the range. Default: as much as a config achieves.'
+                                      type: number
+                                      minimum: 0.01
+                                      maximum: 1000000
+                                    values:
+                                      description: The rates, in place of a range. With one, all configs are compared at that
+                                        rate.
+                                      type: array
+                                      minItems: 1
+                                      maxItems: 64
+                                      items:
+                                        type: number
+                                        minimum: 0.01
+                                        maximum: 1000000
+                                    arrivals:
+                                      description: Poisson is random, as the requests of many clients are. Constant is evenly
+                                        spaced.
+                                      type: string
+                                      enum:
+                                      - Poisson
+                                      - Constant
+                                  x-kubernetes-validations:
+                                  - rule: '!has(self.values) || !has(self.min) && !has(self.max)'
+                                    message: set values or a range
+                                  - rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
+                                    message: min is above max
+                              x-kubernetes-validations:
+                              - rule: '(has(self.concurrency) ? 1 : 0) + (has(self.requestRate) ? 1 : 0) <= 1'
+                                message: set at most one of concurrency, requestRate
                             members:
                               description: The models that a BLS model calls, and any member of an ensemble that needs its
                                 own settings.
@@ -1051,6 +1091,25 @@ spec:
                                     || self.max.endsWith('' us'') || self.max.endsWith('' s''))) || duration(self.min) <=
                                     duration(self.max))'
                                   message: min is above max
+                            capacity:
+                              description: The capacity to plan for this model, replacing the job's.
+                              type: object
+                              required:
+                              - targetRate
+                              properties:
+                                targetRate:
+                                  description: Inferences a second that all replicas together must serve.
+                                  type: number
+                                  maximum: 1000000000.0
+                                  minimum: 0
+                                  exclusiveMinimum: true
+                                gpuHourPrice:
+                                  description: What one GPU costs for an hour, in any currency. A server with no GPU counts
+                                    as one.
+                                  type: number
+                                  maximum: 1000000000.0
+                                  minimum: 0
+                                  exclusiveMinimum: true
                             weight:
                               description: With `colocate`, this model's share of the goal.
                               type: number
@@ -1278,6 +1337,44 @@ spec:
                               ms'') || self.max.endsWith('' us'') || self.max.endsWith('' s''))) || duration(self.min) <=
                               duration(self.max))'
                             message: min is above max
+                      capacity:
+                        description: Measures the rate that one replica sustains, before and after tuning, and how many a
+                          target rate needs.
+                        type: object
+                        required:
+                        - targetRate
+                        properties:
+                          targetRate:
+                            description: Inferences a second that all replicas together must serve.
+                            type: number
+                            maximum: 1000000000.0
+                            minimum: 0
+                            exclusiveMinimum: true
+                          gpuHourPrice:
+                            description: What one GPU costs for an hour, in any currency. A server with no GPU counts as one.
+                            type: number
+                            maximum: 1000000000.0
+                            minimum: 0
+                            exclusiveMinimum: true
+                      gate:
+                        description: Fails a run whose result is worse than the last good one.
+                        type: object
+                        properties:
+                          maxRegressionPercent:
+                            description: How much worse it may be.
+                            type: number
+                            minimum: 0
+                            maximum: 99
+                          job:
+                            description: 'The ProfileJob of this namespace whose last good result it is compared with. Default:
+                              this one.'
+                            type: string
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            maxLength: 253
+                      checkOnly:
+                        description: Measures the current config against the constraints. No other is tried, and no ConfigMap
+                          is written.
+                        type: boolean
                       search:
                         description: How the space is searched.
                         type: object

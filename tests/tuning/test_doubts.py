@@ -6,7 +6,7 @@ from tritune.triton.figures import Activity
 from tritune.triton.perf_report import Report, Window
 from tritune.triton.samples import Sample
 from tritune.tuning.doubts import doubts, idle_doubts, noise
-from tritune.tuning.pace import Pace
+from tritune.tuning.pace import Effort, Pace
 
 
 def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):
@@ -44,4 +44,6 @@ def test_windows_that_agree_by_chance_do_not_hide_that_there_were_few_batches():
 
 @pytest.mark.parametrize(("latency", "least", "most"), [(0.001, 1, 2), (0.1, 2, 3), (10, 100, 120)])
 def test_a_measurement_is_as_long_as_its_latency_asks(latency, least, most):
-    assert least <= 3.6 * Pace(latency, latency, latency).window(confirming=False) <= most
+    assert (
+        least <= 3.6 * Pace(latency, latency, latency).window(Traffic(name="m", concurrency=1), Effort.SEARCH) <= most
+    )

@@ -1,11 +1,11 @@
-"""Objectives and constraints."""
+"""What a job asks of its result: objectives, constraints, a gate and a capacity."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tritune.api.metrics import METRICS, Metric, parse_bound
-from tritune.api.part import Part
+from tritune.api.metrics import GROWS_WITH_LOAD, METRICS, Metric, parse_bound
+from tritune.api.part import ObjectName, Part
 
 
 def _keep_for_the_unit_check(bound: Any) -> Any:
@@ -48,6 +48,10 @@ class Constraint(Part):
     def highest(self) -> float | None:
         return None if self.max is None else parse_bound(self.metric, self.max)
 
+    @property
+    def limits_latency(self) -> bool:
+        return self.max is not None and self.metric in GROWS_WITH_LOAD
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         lowest, highest = self.lowest, self.highest
@@ -56,6 +60,24 @@ class Constraint(Part):
         if lowest is not None and highest is not None and lowest > highest:
             raise ValueError(f"min {self.min} is above max {self.max}")
         return self
+
+
+class Gate(Part):
+    """Fails the run if its confirmed result is worse on the objectives than an earlier one."""
+
+    max_regression_percent: Annotated[float, Field(ge=0, le=99)] = 10
+    """How much worse it may be."""
+    job: ObjectName | None = None
+    """The ProfileJob of this namespace whose last good result it is compared with. Default: this one."""
+
+
+class Capacity(Part):
+    """Asks how many replicas a rate needs, under Poisson arrivals and the latency limits among the constraints."""
+
+    target_rate: Annotated[float, Field(gt=0, le=1e9)]
+    """Inferences a second that all replicas together must serve."""
+    gpu_hour_price: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """What one GPU costs for an hour, in any currency. A server with no GPU counts as one."""
 
 
 Objectives = Annotated[tuple[Objective, ...], Field(min_length=1, max_length=20)]

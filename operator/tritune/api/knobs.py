@@ -8,6 +8,9 @@ from tritune.api import patterns
 from tritune.api.part import Part, require_distinct
 
 InstanceKind = Literal["GPU", "CPU", "MODEL"]
+Arrivals = Literal["Poisson", "Constant"]
+LOWEST_RATE, HIGHEST_RATE = 0.01, 1_000_000
+Rate = Annotated[float, Field(strict=True, ge=LOWEST_RATE, le=HIGHEST_RATE)]
 Count = Annotated[StrictInt, Field(ge=0, le=100_000_000)]
 BatchSizes = Annotated[tuple[Annotated[StrictInt, Field(ge=1)], ...], Field(max_length=32)]
 FieldValues = Annotated[
@@ -37,10 +40,37 @@ class NumberKnob(Part):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.require_one_of("min", "values", or_none=self.max is not None)
-        self.require_one_of("max", "values", or_none=True)
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError(f"min {self.min} is above max {self.max}")
+        _check_range(self)
         return self
+
+
+class RateKnob(Part):
+    """Requests that are sent on a schedule, whether or not earlier ones have been answered."""
+
+    min: Rate | None = None
+    """Lowest rate of the range, in requests a second. Default 1."""
+    max: Rate | None = None
+    """Highest rate of the range. Default: as much as a config achieves."""
+    values: Annotated[tuple[Rate, ...], Field(min_length=1, max_length=64)] | None = None
+    """The rates, in place of a range. With one, all configs are compared at that rate."""
+    arrivals: Arrivals = "Poisson"
+    """Poisson is random, as the requests of many clients are. Constant is evenly spaced."""
+
+    @property
+    def is_fixed(self) -> bool:
+        return len(set(self.values)) == 1 if self.values else self.min is not None and self.min == self.max
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.require_one_of("min", "values", or_none=True)
+        _check_range(self)
+        return self
+
+
+def _check_range(knob: NumberKnob | RateKnob) -> None:
+    knob.require_one_of("max", "values", or_none=True)
+    if knob.min is not None and knob.max is not None and knob.min > knob.max:
+        raise ValueError(f"min {knob.min} is above max {knob.max}")
 
 
 class KindKnob(Part):
@@ -123,3 +153,10 @@ class Space(ConfigSpace):
     """Inferences in one request. Default 1."""
     concurrency: NumberKnob | None = None
     """Requests in flight. Default 1 to 1024."""
+    request_rate: RateKnob | None = None
+    """Open-loop load, in place of concurrency. A rate that a config does not achieve fails that point."""
+
+    @model_validator(mode="after")
+    def _check_load(self) -> Self:
+        self.require_one_of("concurrency", "request_rate", or_none=True)
+        return self

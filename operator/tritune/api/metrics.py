@@ -81,6 +81,16 @@ METRICS: Mapping[Metric, MetricInfo] = {
     Metric.HOST_MEMORY: MetricInfo(Unit.MEMORY, False, "host", "Peak host memory of the server alone"),
 }
 
+LATENCIES = (
+    Metric.LATENCY_MEAN,
+    Metric.LATENCY_P50,
+    Metric.LATENCY_P90,
+    Metric.LATENCY_P95,
+    Metric.LATENCY_P99,
+    Metric.RESPONSE_WAIT,
+)
+GROWS_WITH_LOAD = (*LATENCIES, Metric.QUEUE_TIME)
+
 Readings = Mapping[Metric, float]
 """Figures in the unit of their status key. One that could not be had is absent, never zero."""
 

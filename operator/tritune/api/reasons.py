@@ -12,12 +12,14 @@ class Reason(StrEnum):
     BASELINE = "Baseline"
     SEARCHING = "Searching"
     CONFIRMING = "Confirming"
+    SIZING = "Sizing"
     PUBLISHED = "Published"
     SUSPENDED = "Suspended"
     # Outcomes
     IMPROVED = "Improved"
     KEPT_BASELINE = "KeptBaseline"
     CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
+    REGRESSED = "Regressed"
     # Waiting
     QUEUED = "Queued"
     UNSCHEDULABLE = "Unschedulable"
@@ -26,6 +28,7 @@ class Reason(StrEnum):
     QUOTA_EXCEEDED = "QuotaExceeded"
     POD_STARTING = "PodStarting"
     INTERRUPTED = "Interrupted"
+    AWAITING_REFERENCE = "AwaitingReference"
     # The job
     INVALID_SPEC = "InvalidSpec"
     INVALID_INPUT = "InvalidInput"
@@ -34,6 +37,7 @@ class Reason(StrEnum):
     CONFIG_MAP_CONFLICT = "ConfigMapConflict"
     METRIC_UNAVAILABLE = "MetricUnavailable"
     UNSUPPORTED_VERSION = "UnsupportedVersion"
+    NO_REFERENCE = "NoReference"
     TOO_LARGE = "TooLarge"
     INTERNAL_ERROR = "InternalError"
     # The server and the model
@@ -54,6 +58,7 @@ class Reason(StrEnum):
     SERVER_CRASHED = "ServerCrashed"
     INFERENCE_FAILED = "InferenceFailed"
     LOAD_GENERATOR_FAILED = "LoadGeneratorFailed"
+    RATE_NOT_ACHIEVED = "RateNotAchieved"
     TIMED_OUT = "TimedOut"
     TOO_MANY_ATTEMPTS = "TooManyAttempts"
     # Why a point was not measured, or the search stopped
@@ -78,6 +83,7 @@ class Reason(StrEnum):
     FEATURE_MISSING = "FeatureMissing"
     IGNORED = "Ignored"
     DECOUPLED = "Decoupled"
+    NO_CAPACITY = "NoCapacity"
 
 
 class Failure(Exception):

@@ -1,10 +1,10 @@
 """The parts that a job's status and its trials share."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import WithJsonSchema
 
-from tritune.api.knobs import InstanceKind
+from tritune.api.knobs import Arrivals, InstanceKind
 from tritune.api.metrics import METRICS, status_key
 from tritune.api.part import Part
 
@@ -67,9 +67,25 @@ class Traffic(Part):
     name: str
     """The model that requests are sent to."""
     concurrency: int
-    """Requests in flight."""
+    """Requests in flight. 0 under a request rate."""
     client_batch_size: int = 1
     """Inferences in one request."""
+    request_rate: float | None = None
+    """Requests sent in a second, if the load is open-loop."""
+    arrivals: Arrivals | None = None
+    """How those requests are spaced."""
+
+    @property
+    def level(self) -> float:
+        """The request rate, or else the concurrency."""
+        return self.request_rate or self.concurrency
+
+    @property
+    def in_words(self) -> str:
+        return f"{self.request_rate:g} requests/s" if self.request_rate else f"concurrency {self.concurrency}"
+
+    def at(self, level: float) -> Self:
+        return self.model_copy(update={"request_rate": float(level)} if self.arrivals else {"concurrency": int(level)})
 
 
 class ServerFacts(Part):

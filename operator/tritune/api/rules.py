@@ -101,6 +101,8 @@ ADDITIONS: dict[str, Schema] = {
     **{f"Space.{knob}": _within(*limits) for knob, limits in LIMITS.items()},
     # Members are too many for the cost of checking every listed value.
     "NumberKnob": _rules(*_KNOB),
+    "RateKnob": _rules(("!has(self.values) || !has(self.min) && !has(self.max)", "set values or a range"), _KNOB[1]),
+    "Space": _rules(_one_of("concurrency", "requestRate", or_none=True)),
     "Repository": _rules(_one_of(*_FILE_SOURCES, "uri")),
     "Files": _rules(_one_of(*_FILE_SOURCES)),
     "Volume": _rules(_one_of("persistentVolumeClaim", "configMap", "secret", "emptyDir")),

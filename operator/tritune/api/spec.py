@@ -1,12 +1,13 @@
 """A ProfileJob's spec."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tritune.api.goals import Constraints, Objective, Objectives
+from tritune.api.goals import Capacity, Constraint, Constraints, Gate, Objective, Objectives
 from tritune.api.inputs import Input, InputData
-from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.knobs import ConfigSpace, RateKnob, Space
 from tritune.api.metrics import Metric
 from tritune.api.part import ModelName, Part, require_distinct
 from tritune.api.pods import Arguments, PodFields, Server
@@ -71,8 +72,14 @@ class Model(Part):
     """Objectives for this model, replacing the job's."""
     constraints: Constraints | None = None
     """Constraints for this model, replacing the job's."""
+    capacity: Capacity | None = None
+    """The capacity to plan for this model, replacing the job's."""
     weight: Annotated[float, Field(gt=0, le=1000)] = 1
     """With `colocate`, this model's share of the goal."""
+
+    @property
+    def request_rate(self) -> RateKnob | None:
+        return self.space.request_rate if self.space else None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -120,6 +127,12 @@ class Spec(Part):
     """What makes one config better than another. Default: throughput."""
     constraints: Constraints | None = None
     """Bounds that the winner must keep."""
+    capacity: Capacity | None = None
+    """Measures the rate that one replica sustains, before and after tuning, and how many a target rate needs."""
+    gate: Gate | None = None
+    """Fails a run whose result is worse than the last good one."""
+    check_only: bool = False
+    """Measures the current config against the constraints. No other is tried, and no ConfigMap is written."""
     search: Search = Search()
     """How the space is searched."""
     server: Server = Server()
@@ -137,8 +150,35 @@ class Spec(Part):
     @model_validator(mode="after")
     def _check(self) -> Self:
         require_distinct("the model", (model.name for model in self.models))
+        for model in self.models:
+            if self.capacity_of(model) and not any(bound.limits_latency for bound in self.constraints_of(model)):
+                raise ValueError(
+                    f"capacity needs a latency limit for {model.name!r}: "
+                    "add a constraint such as {metric: latencyP99, max: 100ms}"
+                )
+        if self.colocate:
+            _require_all_or_none("a space.requestRate", (model.request_rate for model in self.models))
+            _require_all_or_none("a capacity", map(self.capacity_of, self.models))
         return self
+
+    def objectives_of(self, model: Model) -> tuple[Objective, ...]:
+        objectives, rate = model.objectives or self.objectives, model.request_rate
+        # Every config that achieves a fixed rate has the same throughput.
+        if rate and rate.is_fixed and all(objective.metric is Metric.THROUGHPUT for objective in objectives):
+            return (Objective(metric=Metric.LATENCY_P99),)
+        return objectives
+
+    def constraints_of(self, model: Model) -> tuple[Constraint, ...]:
+        return (self.constraints if model.constraints is None else model.constraints) or ()
+
+    def capacity_of(self, model: Model) -> Capacity | None:
+        return model.capacity or self.capacity
 
     def load_settings(self, model: Model) -> LoadSettings:
         shared = self.load.model_dump(include=set(LoadSettings.model_fields), exclude_none=True)
         return LoadSettings.model_validate(shared | (model.load.to_json() if model.load else {}))
+
+
+def _require_all_or_none(what: str, parts: Iterable[Part | None]) -> None:
+    if len({part is None for part in parts}) > 1:
+        raise ValueError(f"colocated models are under load together: give {what} to all of them, or to none")

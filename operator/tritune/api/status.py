@@ -4,6 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+from tritune.api.knobs import Arrivals
 from tritune.api.part import Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
 
@@ -78,6 +79,31 @@ class ConfigResult(Part):
     """The complete config.pbtxt. A best config that breaks a constraint is only in its trial."""
 
 
+class AutoscalerTarget(Part):
+    """What an autoscaler should keep each replica at: use the one that fits its metric. Both leave room for the
+    10 % by which a HorizontalPodAutoscaler lets a metric stray."""
+
+    rate: float
+    """Inferences a second."""
+    requests_in_flight: float
+    """Mean requests that are queued or running."""
+
+
+class CapacityResult(Part):
+    """What a config sustains under Poisson arrivals, within the latency limits."""
+
+    sustained_rate: float
+    """Inferences a second, on one replica."""
+    replicas: int
+    """Replicas that the target rate needs."""
+    autoscaler_target: AutoscalerTarget
+    """What an autoscaler should keep each replica at."""
+    cost_per_million: float | None = None
+    """The cost of a million inferences at the sustained rate, in the currency of gpuHourPrice."""
+    metrics: Figures
+    """The figures at the sustained rate."""
+
+
 class ModelResult(ConfigResult):
     """One model's config, with its confirmed figures."""
 
@@ -89,6 +115,10 @@ class ModelResult(ConfigResult):
     """The result in a sentence, or the cause and what to do."""
     concurrency: int | None = None
     """Requests in flight when the figures were taken."""
+    request_rate: float | None = None
+    """Requests sent in a second, in place of a concurrency."""
+    arrivals: Arrivals | None = None
+    """How those requests were spaced."""
     client_batch_size: int | None = None
     """Inferences in one request."""
     metrics: Figures | None = None
@@ -97,6 +127,8 @@ class ModelResult(ConfigResult):
     """How many times better than the baseline it is on the objectives. For throughput alone, the ratio."""
     intervals: Intervals | None = None
     """95 % confidence intervals."""
+    capacity: CapacityResult | None = None
+    """What one replica sustains, if spec.capacity asks and some rate keeps the latency limits."""
     members: tuple[ConfigResult, ...] | None = None
     """The configs of the models that it calls."""
     trial: str | None = None
@@ -145,6 +177,21 @@ class Spent(Part):
     """That time multiplied by the GPUs held."""
 
 
+class GateResult(Part):
+    """How the confirmed result compares with the last good one."""
+
+    passed: bool
+    """Whether it is within the margin."""
+    ratio: float
+    """How many times as good it is on the objectives. For throughput alone, the ratio."""
+    job: str
+    """The ProfileJob whose result it was compared with."""
+    observed_generation: int
+    """The generation of that job which found that result."""
+    message: str
+    """The comparison in a sentence, with the figures."""
+
+
 class SearchStatus(Part):
     """The search for one model, or for all colocated ones."""
 
@@ -162,6 +209,8 @@ class SearchStatus(Part):
     """The best few configs, each at its best load, as the search read them."""
     curve: tuple[Point, ...] | None = None
     """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
+    gate: GateResult | None = None
+    """The gate's comparison, once it is made."""
     idle: Figures | None = None
     """GPU and memory figures of the server with no model loaded."""
     server: ServerFacts | None = None

@@ -6,6 +6,8 @@ from typing import Literal
 from tritune.api.part import Metadata, Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
 
+Stage = Literal["Search", "Confirm", "Capacity"]
+
 
 class Config(Part):
     """One model's complete config."""
@@ -49,8 +51,8 @@ class Measurement(Part):
     """Its place among all of the job's measurements of these models."""
     run: int
     """The run that made it."""
-    stage: Literal["Search", "Confirm"]
-    """Confirm measures the winner and the baseline again, on a fresh server."""
+    stage: Stage
+    """Confirm measures the winner and the baseline again, on a fresh server. Capacity finds the rate they sustain."""
     time: datetime
     """When it ended."""
     models: tuple[ModelMeasurement, ...]

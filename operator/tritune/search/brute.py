@@ -34,12 +34,12 @@ SKIPS = {
 
 
 def lanes(problem: Problem) -> dict[Load, list[Load]]:
-    """The planned loads, by the lowest of each lane. Within a lane only unlisted concurrencies differ."""
+    """The planned loads, by the lowest of each lane. Within a lane only unlisted levels differ."""
     choices = [
         [
-            Traffic(name=target.name, concurrency=concurrency, client_batch_size=size)
+            target.traffic(level, size)
             for size in target.client_batch_size.values
-            for concurrency in target.concurrency.values[: None if target.concurrency.listed else 1]
+            for level in target.levels.values[: None if target.levels.listed else 1]
         ]
         for target in problem.targets
     ]
@@ -47,7 +47,7 @@ def lanes(problem: Problem) -> dict[Load, list[Load]]:
     return {
         start: _abreast(
             [
-                [traffic] if target.concurrency.listed else [_at(traffic, c) for c in target.concurrency.values]
+                [traffic] if target.levels.listed else list(map(traffic.at, target.levels.values))
                 for target, traffic in zip(problem.targets, start, strict=True)
             ]
         )
@@ -59,10 +59,6 @@ def _abreast(ladders: Sequence[Sequence[Item]]) -> list[tuple[Item, ...]]:
     """Climb all together; a shorter ladder stays at its top."""
     rungs = range(max(map(len, ladders)))
     return [tuple(ladder[min(rung, len(ladder) - 1)] for ladder in ladders) for rung in rungs]
-
-
-def _at(traffic: Traffic, concurrency: int) -> Traffic:
-    return Traffic(name=traffic.name, concurrency=concurrency, client_batch_size=traffic.client_batch_size)
 
 
 class Brute:
@@ -180,29 +176,38 @@ class Brute:
             Sweep(self.problem, _pinned(target, traffic), candidate, traffic.client_batch_size)
             for target, traffic in zip(self.problem.targets, start, strict=True)
         ]
-        seen: list[dict[int, Readings]] = [{} for _ in sweeps]
+        seen: list[dict[float, Readings]] = [{} for _ in sweeps]
         ranks: list[Rank] = []
         load, last = start, False
         while True:
             point = Point(candidate, load)
+            figures: tuple[Readings, ...]
             if self.evidence.has_failed(point):
-                return Reason.LARGER_THAN_FAILED, ranks
-            if (mean := self.evidence.means.get(point)) is None:
+                # Every ladder of rates ends in a failure, and the best rate lies between that rung and the last.
+                if not (ranks and self.problem.is_open_loop) or candidate in self.evidence.failed_configs:
+                    return Reason.LARGER_THAN_FAILED, ranks
+                figures = tuple({} for _ in load)
+            elif (mean := self.evidence.means.get(point)) is None:
                 return point, ranks
-            ranks.append(rank_key(self.problem, mean.readings))
-            for known, traffic, readings in zip(seen, load, mean.readings, strict=True):
-                known.setdefault(traffic.concurrency, readings)
+            else:
+                ranks.append(rank_key(self.problem, figures := mean.readings))
+            for known, traffic, readings in zip(seen, load, figures, strict=True):
+                known.setdefault(traffic.level, readings)
             if last:
                 reasons = (sweep.stop_reason(known) for sweep, known in zip(sweeps, seen, strict=True))
                 return next(filter(None, reasons), Reason.PLATEAU), ranks
-            wanted = [sweep.next_concurrency(known) for sweep, known in zip(sweeps, seen, strict=True)]
+            wanted = [sweep.next_level(known) for sweep, known in zip(sweeps, seen, strict=True)]
             last = not any(wanted)
             load = tuple(
-                _at(traffic, concurrency or sweep.best_concurrency(known))
-                for traffic, concurrency, sweep, known in zip(start, wanted, sweeps, seen, strict=True)
+                traffic.at(level or sweep.best_level(known))
+                for traffic, level, sweep, known in zip(start, wanted, sweeps, seen, strict=True)
             )
 
 
 def _pinned(target: Target, traffic: Traffic) -> Target:
-    """Each listed concurrency is a lane of its own."""
-    return replace(target, concurrency=Axis((traffic.concurrency,))) if target.concurrency.listed else target
+    """Each listed level is a lane of its own."""
+    if not target.levels.listed:
+        return target
+    if target.rates:
+        return replace(target, rates=replace(target.rates, axis=Axis((traffic.level,))))
+    return replace(target, concurrency=Axis((traffic.concurrency,)))

@@ -51,6 +51,19 @@ class Confirmation:
         return self.rank(point).score - self.rank(baseline).score, error
 
     def next_step(self) -> Confirm | Decision:
+        step = self._choose()
+        if isinstance(step, Decision) and step.best and self._is_near_the_pass_mark(step.best):
+            return Confirm(step.best)
+        return step
+
+    def _is_near_the_pass_mark(self, point: Point) -> bool:
+        confirms, mark = self.confirms(point), self.problem.pass_mark
+        if mark is None or len(confirms) >= MAX_PAIRS or self.evidence.has_failed(point):
+            return False
+        rank = self.rank(point)
+        return rank.keeps_constraints and abs(rank.score - mark) < GAIN_ERRORS * self.noise.of_score(confirms)
+
+    def _choose(self) -> Confirm | Decision:
         is_baseline = {c.point: c.point.candidate == self.problem.baseline for c in self.contenders}
         own, own_misses = self._standing([c for c in self.contenders if is_baseline[c.point]])
         rival, rival_misses = self._standing([c for c in self.contenders if not is_baseline[c.point]])

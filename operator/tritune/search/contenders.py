@@ -4,16 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tritune.api.metrics import Metric
+from tritune.api.metrics import GROWS_WITH_LOAD, Metric
 from tritune.search import space
 from tritune.search.evidence import averaged
-from tritune.search.problem import Point, Problem
+from tritune.search.problem import Point, Problem, Target
 from tritune.search.ranking import Rank, bounds, rank_key
 from tritune.search.steps import Observation
-from tritune.search.sweep import GROWS_WITH_LOAD
 
 BACK_OFF = 0.03
 """The share of load given up beyond what a broken limit calls for. As much again for each that fell before."""
+STEEPER_UNDER_A_RATE = 2.5
+"""Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
     cheapest = min(ties, key=lambda contender: (cost(contender), -contender.rank.score)).point.candidate
     return min(
         (contender for contender in ties if contender.point.candidate == cheapest),
-        key=lambda contender: sum(t.concurrency * t.client_batch_size for t in contender.point.load),
+        key=lambda contender: sum(t.level * t.client_batch_size for t in contender.point.load),
     )
 
 
@@ -61,11 +62,10 @@ def successors(
     load = list(fallen.point.load)
     for bound in broken:
         target, traffic = problem.targets[bound.target], fallen.point.load[bound.target]
-        # Latency grows at most in proportion to load.
-        wanted = math.floor(traffic.concurrency * math.exp(bound.room(readings) - BACK_OFF * (1 + falls)))
-        lower = [c for c in target.concurrency.values if c <= wanted] if target.concurrency.listed else [wanted]
-        concurrency = min(space.nearest_concurrency(target, max(lower, default=1)), load[bound.target].concurrency)
-        load[bound.target] = traffic.model_copy(update={"concurrency": concurrency})
+        # Latency grows at most in proportion to concurrency.
+        drop = bound.room(readings) / (STEEPER_UNDER_A_RATE if target.rates else 1)
+        level = _at_most(target, traffic.level * math.exp(drop - BACK_OFF * (1 + falls)))
+        load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
     left = [contender for contender in left if not _is_above(contender.point, fallen.point)]
     if point == fallen.point or any(contender.point == point for contender in left):
@@ -73,12 +73,19 @@ def successors(
     return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]
 
 
+def _at_most(target: Target, wanted: float) -> float:
+    """Or the lowest level, if none is so low."""
+    if target.levels.listed:
+        wanted = max((level for level in target.levels.values if level <= wanted), default=0)
+    return space.nearest_level(target, wanted if target.rates else math.floor(wanted))
+
+
 def _expected(point: Point, above: Contender, others: Sequence[Contender]) -> float:
     """A score between those of the loads either side. With none below, it falls in proportion to the load."""
 
     def drop(lower: Point) -> float:
         pairs = zip(above.point.load, lower.load, strict=True)
-        return max(math.log(high.concurrency / low.concurrency) for high, low in pairs)
+        return max(math.log(high.level / low.level) for high, low in pairs)
 
     below = [other for other in others if _is_above(point, other.point)]
     slope = min(((above.rank.score - other.rank.score) / drop(other.point) for other in below), default=1)
@@ -87,6 +94,6 @@ def _expected(point: Point, above: Contender, others: Sequence[Contender]) -> fl
 
 def _is_above(point: Point, other: Point) -> bool:
     return point.candidate == other.candidate and all(
-        ours.client_batch_size == theirs.client_batch_size and ours.concurrency >= theirs.concurrency
+        ours.client_batch_size == theirs.client_batch_size and ours.level >= theirs.level
         for ours, theirs in zip(point.load, other.load, strict=True)
     )

@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 
-from tritune.api.reasons import Reason
-from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.auto import Auto
 from tritune.search.brute import Brute
 from tritune.search.confirmation import Confirmation, Decision
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
-from tritune.search.steps import Confirm, Measure, Observation, Step
+from tritune.search.race import Race
+from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
 from tritune.search.verdict import verdict
-
-BUDGET_SPENT = Note(
-    reason=Reason.BUDGET_SPENT, message="The budget ran out before the search ended. A larger one may find more."
-)
 
 
 def next_step(problem: Problem, history: Sequence[Observation], *, remaining: int) -> Step:
@@ -23,11 +18,9 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
-    strategy = Auto(searched) if problem.strategy == "Auto" else Brute(searched)
+    strategy = _strategy(searched, history, remaining)
     if not confirming:
-        first = Point(problem.baseline, space.lowest_load(problem))
-        untried = first not in evidence.repeats and not evidence.has_failed(first) and space.has_load(problem, first)
-        if untried and (remaining > 0 or all(mean.point.candidate != problem.baseline for mean in evidence.eligible)):
+        if first := _first_point(strategy.guide.evidence if isinstance(strategy, Race) else evidence, remaining):
             return Measure(first)
         if remaining > 0 and (point := strategy.next_point()):
             return Measure(point)
@@ -36,3 +29,18 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     if isinstance(step, Confirm):
         return step
     return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, strategy.pruned())
+
+
+def _strategy(searched: Evidence, history: Sequence[Observation], remaining: int) -> Auto | Brute | Race:
+    if searched.problem.strategy == "Brute":
+        return Brute(searched)
+    return Race(searched, history, remaining) if searched.problem.is_open_loop else Auto(searched)
+
+
+def _first_point(evidence: Evidence, remaining: int) -> Point | None:
+    """The baseline is measured whatever the budget."""
+    problem = evidence.problem
+    first = Point(problem.baseline, space.lowest_load(problem))
+    untried = first not in evidence.repeats and not evidence.has_failed(first) and space.has_load(problem, first)
+    due = remaining > 0 or all(mean.point.candidate != problem.baseline for mean in evidence.eligible)
+    return first if untried and due else None

@@ -88,7 +88,7 @@ def _other_knobs(settings: Settings, smaller: Settings) -> tuple[object, ...]:
 
 def _is_at_least(load: Load, other: Load) -> bool:
     return all(
-        ours.concurrency >= theirs.concurrency and ours.client_batch_size >= theirs.client_batch_size
+        ours.level >= theirs.level and ours.client_batch_size >= theirs.client_batch_size
         for ours, theirs in zip(load, other, strict=True)
     )
 

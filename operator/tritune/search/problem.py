@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from tritune.api.goals import Constraint, Objective
-from tritune.api.knobs import InstanceKind
+from tritune.api.knobs import Arrivals, InstanceKind
 from tritune.api.results import Settings, Traffic
 
-Value = TypeVar("Value")
+Value = TypeVar("Value", covariant=True)
 Candidate = tuple[Settings, ...]
 """Settings for each of a problem's `configs`, in their order."""
 Load = tuple[Traffic, ...]
@@ -38,6 +38,26 @@ class ConfigAxes:
     fields: Mapping[str, Axis[str]] = field(default_factory=dict)
     """Knobs of which nothing is known, by `FieldSetting.path`."""
 
+    @classmethod
+    def pinned(cls, settings: Settings) -> "ConfigAxes":
+        """With no choice but the baseline."""
+        return cls(
+            baseline=settings,
+            max_batch_size=Axis((settings.max_batch_size,)),
+            instance_count=Axis((settings.instance_count,)),
+            instance_kind=Axis((settings.instance_kind,)),
+            dynamic_batching=Axis((settings.dynamic_batching,)),
+            max_queue_delay_microseconds=Axis((settings.max_queue_delay_microseconds,)),
+            preferred_batch_sizes=Axis((settings.preferred_batch_sizes,)),
+        )
+
+
+@dataclass(frozen=True)
+class Rates:
+    axis: Axis[float]
+    """Unless listed, the doubling ladder of a range, in which any rate may be measured."""
+    arrivals: Arrivals
+
 
 @dataclass(frozen=True)
 class Target:
@@ -52,6 +72,20 @@ class Target:
     objectives: tuple[Objective, ...]
     constraints: tuple[Constraint, ...] = ()
     weight: float = 1
+    rates: Rates | None = None
+    """Open-loop load, in place of the concurrency."""
+
+    @property
+    def levels(self) -> Axis[float]:
+        return self.rates.axis if self.rates else self.concurrency
+
+    @property
+    def arrivals(self) -> Arrivals | None:
+        return self.rates.arrivals if self.rates else None
+
+    def traffic(self, level: float, client_batch_size: int) -> Traffic:
+        kind = Traffic(name=self.name, concurrency=0, client_batch_size=client_batch_size, arrivals=self.arrivals)
+        return kind.at(level)
 
 
 @dataclass(frozen=True)
@@ -63,6 +97,14 @@ class Problem:
     seed: int = 0
     gpus: int = 1
     """A GPU instance count is for each of these."""
+    check_only: bool = False
+    """Whether the baseline is all there is, on purpose."""
+    pass_mark: float | None = None
+    """The score under which a gate fails the result, so that one near it is measured again."""
+
+    @property
+    def is_open_loop(self) -> bool:
+        return any(target.rates for target in self.targets)
 
     @property
     def baseline(self) -> Candidate:

@@ -58,6 +58,18 @@ def _part_way(config: ConfigAxes, batch_share: float, instance_share: float) -> 
     return space.settings_from(config, [*fields, kind, dynamic, preferred, delay, instances, batch])
 
 
+def neighbours(problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
+    """With one knob moved to its next value, up or down."""
+    origin = list(map(space.nearest_values, problem.configs, candidate))
+    for index, config in enumerate(problem.configs):
+        for place, axis in reversed(list(enumerate(space.axes_of(config)))):
+            here = axis.values.index(origin[index][place])
+            for value in (*axis.values[here + 1 : here + 2], *axis.values[max(here - 1, 0) : here]):
+                values = [list(own) for own in origin]
+                values[index][place] = value
+                yield tuple(map(space.settings_from, problem.configs, values))
+
+
 def variations(
     problem: Problem, parents: Sequence[Candidate], rng: np.random.Generator, count: int
 ) -> Iterator[Candidate]:

@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any
 
-from tritune.api.results import FieldSetting, Settings, Traffic
+from tritune.api.results import FieldSetting, Settings
 from tritune.search.problem import Axis, Candidate, ConfigAxes, Load, Point, Problem, Target
 
 # Slowest first: a walk of the grid climbs the batch sizes for each instance count.
@@ -144,16 +144,16 @@ def _has_settings(config: ConfigAxes, settings: Settings) -> bool:
 def has_load(problem: Problem, point: Point) -> bool:
     return all(
         traffic.client_batch_size in client_batch_sizes(target, point.candidate)
-        and nearest_concurrency(target, traffic.concurrency) == traffic.concurrency
+        and nearest_level(target, traffic.level) == traffic.level
         for target, traffic in zip(problem.targets, point.load, strict=True)
     )
 
 
 def has_shape(problem: Problem, point: Point) -> bool:
-    """Whether a point, perhaps of an earlier run, speaks of the same models."""
+    """Whether a point, perhaps of an earlier run, speaks of the same models under the same kind of load."""
     return [settings.name for settings in point.candidate] == [settings.name for settings in problem.baseline] and [
-        traffic.name for traffic in point.load
-    ] == [target.name for target in problem.targets]
+        (traffic.name, traffic.arrivals) for traffic in point.load
+    ] == [(target.name, target.arrivals) for target in problem.targets]
 
 
 def nearest_concurrency(target: Target, wanted: float) -> int:
@@ -163,11 +163,21 @@ def nearest_concurrency(target: Target, wanted: float) -> int:
     return min(max(round(wanted), values[0]), values[-1])
 
 
+def nearest_level(target: Target, wanted: float) -> float:
+    if target.rates is None:
+        return nearest_concurrency(target, wanted)
+    values = target.rates.axis.values
+    if target.rates.axis.listed:
+        return min(values, key=lambda value: abs(math.log(value / max(wanted, values[0]))))
+    return wanted if wanted in values else min(max(round_rate(wanted), values[0]), values[-1])
+
+
+def round_rate(rate: float) -> float:
+    return float(f"{rate:.3g}")
+
+
 def lowest_load(problem: Problem) -> Load:
-    return tuple(
-        Traffic(name=t.name, concurrency=t.concurrency.values[0], client_batch_size=t.client_batch_size.values[0])
-        for t in problem.targets
-    )
+    return tuple(t.traffic(t.levels.values[0], t.client_batch_size.values[0]) for t in problem.targets)
 
 
 def instances(problem: Problem, settings: Settings) -> int:

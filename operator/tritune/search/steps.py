@@ -10,6 +10,10 @@ from tritune.api.results import Note, Traffic
 from tritune.api.status import Outcome
 from tritune.search.problem import Candidate, Point
 
+BUDGET_SPENT = Note(
+    reason=Reason.BUDGET_SPENT, message="The budget ran out before the search ended. A larger one may find more."
+)
+
 
 @dataclass(frozen=True)
 class Observation:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tritune.api.metrics import METRICS, Metric, Unit
+from tritune.api.metrics import LATENCIES, METRICS, Metric, Unit
 from tritune.search.evidence import Evidence
 from tritune.search.fitting import Fitting, paired_normals
 from tritune.search.layout import Array, Layout
@@ -14,7 +14,6 @@ from tritune.search.ranking import SMALLEST_FIGURE, bounds, objective_shares
 from tritune.search.residuals import Likeness, Places, Residuals
 from tritune.search.serving import Flow, ServingModel
 from tritune.search.steps import Observation
-from tritune.search.sweep import LATENCIES
 
 Figure = tuple[int, Metric]
 """A target's index, and one of its metrics."""

@@ -28,14 +28,19 @@ def verdict(confirmation: Confirmation, decision: Decision, stopped: Note, prune
     warnings = tuple(_drift(confirmation, decision.baseline)) if decision.baseline else ()
     gain = interval = None
     if broken := _broken(problem, best.readings):
-        outcome, message = Outcome.CONSTRAINTS_NOT_MET, f"No config keeps the constraints. The nearest miss: {broken}."
+        lead = "No config keeps the constraints. The nearest miss"
+        lead = "The config breaks a constraint" if problem.check_only else lead
+        outcome, message = Outcome.CONSTRAINTS_NOT_MET, f"{lead}: {broken}."
+    elif problem.check_only:
+        said = "keeps the constraints" if bounds(problem) else "works, and has no constraints to keep"
+        outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, f"The config {said}. No other was tried."
     elif decision.best == decision.baseline:
         outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, "No config is better than the baseline beyond the noise."
         if decision.rival:
             ratio, (low, high) = _gain(confirmation, decision.rival, decision.best)
             message += f" The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
     elif baseline is None:
-        outcome, message = Outcome.IMPROVED, "The winner works, and the baseline could not be measured."
+        outcome, message = Outcome.IMPROVED, f"The winner works, and the baseline {_why_no_baseline(confirmation)}."
     elif confirmation.rank(best.point).completeness != confirmation.rank(baseline.point).completeness:
         outcome, message = Outcome.IMPROVED, "The winner has no gain to show: an objective could not be had for both."
     else:
@@ -103,6 +108,12 @@ def _drift(confirmation: Confirmation, baseline: Point) -> Iterator[Note]:
                 f"{show(Metric.THROUGHPUT, after)} when confirmed, so the search may have ranked configs wrongly. "
                 "Check whether something else uses the GPU or the node.",
             )
+
+
+def _why_no_baseline(confirmation: Confirmation) -> str:
+    failures = confirmation.evidence.failed_loads.get(confirmation.problem.baseline, ())
+    behind = any(failure.reason is Reason.RATE_NOT_ACHIEVED for failure in failures)
+    return "does not achieve the rate" if behind else "could not be measured"
 
 
 def _nothing_measured(confirmation: Confirmation) -> str:

@@ -28,12 +28,13 @@ _FIELDS = {
     ),
     "-s|--stability-percentage|-r|--max-trials": "load.stabilityPercent",
     "--percentile": "load.stabilityPercentile",
-    "-t|-c|-d|--concurrency-range|--binary-search|--request-rate-range|--request-intervals"
-    "|--periodic-concurrency-range": "space.concurrency",
+    "-t|-c|-d|--concurrency-range|--binary-search|--periodic-concurrency-range": "space.concurrency",
+    "--request-rate-range|--request-intervals": "space.requestRate",
     "-l|--latency-threshold": "spec.constraints",
     "-z|--shape|--input-data|--data-directory|--string-data|--string-length": "spec.models[].inputs",
     "-u|-f|--service-kind|--shared-memory|--profile-export-file": None,
 }
+_UNDER_A_RATE = {"--request-distribution": "space.requestRate.arrivals", "--sync": "space.concurrency"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,8 @@ def arguments(client: Client, address: str, traffic: Traffic, windows: Windows) 
         "-i": "http" if client.http else "grpc",
         "-u": address,
         "-b": traffic.client_batch_size,
-        "--concurrency-range": f"{traffic.concurrency}:{traffic.concurrency}",
+        "--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}",
+        "--request-distribution": traffic.arrivals and traffic.arrivals.lower(),
         "--input-data": INPUT_FILE,
         "-f": REPORT_FILE,
         "-p": windows.milliseconds,
@@ -76,14 +78,15 @@ def arguments(client: Client, address: str, traffic: Traffic, windows: Windows) 
         "--percentile": windows.percentile,
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
-    # -v prints each window, from which the noise is judged.
-    return (*words, "-v", *(("--streaming",) if client.streaming else ()), *client.args)
+    # -v prints each window, from which the noise is judged. Without --async a rate waits for its answers.
+    switches = {"-v": True, "--streaming": client.streaming, "--async": traffic.arrivals}
+    return (*words, *(switch for switch, is_on in switches.items() if is_on), *client.args)
 
 
-def check_user_flags(args: Iterable[str]) -> None:
+def check_user_flags(args: Iterable[str], *, open_loop: bool = False) -> None:
     for arg in args:
         flag = arg.partition("=")[0] if arg.startswith("--") else arg[:2]
-        for pattern, field in _FIELDS.items():
+        for pattern, field in (_FIELDS | (_UNDER_A_RATE if open_loop else {})).items():
             if re.fullmatch(pattern, flag):
                 advice = f"use {field}" if field else "tritune decides how the server is reached and what is written"
                 raise Failure(Reason.INVALID_SPEC, f"Remove {flag} from load.args: {advice}.")

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from tritune.api.knobs import ConfigSpace, NumberKnob, Space
+from tritune.api.knobs import HIGHEST_RATE, ConfigSpace, NumberKnob, Space
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, Settings
-from tritune.search.problem import Axis, ConfigAxes
+from tritune.search.problem import Axis, ConfigAxes, Rates
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.fields import PARAMETER_PREFIX, set_field
@@ -67,6 +67,17 @@ def config_axes(
 
 def concurrency_axis(space: Space) -> Axis[int]:
     return _ladder(space.concurrency, 1, MAX_CONCURRENCY)
+
+
+def rates(space: Space) -> Rates | None:
+    if (knob := space.request_rate) is None:
+        return None
+    if knob.values:
+        return Rates(_listed(sorted(knob.values)), knob.arrivals)
+    high = knob.max or HIGHEST_RATE
+    low = knob.min or min(1, high)
+    rungs = {high, *(low * 2**power for power in range(32))}
+    return Rates(Axis(tuple(sorted(float(rung) for rung in rungs if rung <= high))), knob.arrivals)
 
 
 def client_batch_axis(space: Space, *, field: str, largest: int) -> Axis[int]:

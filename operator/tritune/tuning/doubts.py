@@ -30,21 +30,22 @@ def doubts(
     report: Report, traffic: Traffic, activity: Activity, members: Sequence[str], *, stability_percent: int
 ) -> Iterator[Note]:
     def note(reason: Reason, message: str) -> Note:
-        return Note(reason=reason, message=f"{traffic.name!r} at concurrency {traffic.concurrency}: {message}")
+        return Note(reason=reason, message=f"{traffic.name!r} at {traffic.in_words}: {message}")
 
     rates = [window.throughput for window in report.windows]
-    if rates and max(rates) > min(rates) * (1 + stability_percent / 100):
+    # Random arrivals differ between windows by design.
+    if traffic.arrivals != "Poisson" and rates and max(rates) > min(rates) * (1 + stability_percent / 100):
         spread = f"throughput went from {min(rates):.4g} to {max(rates):.4g}/s between windows"
         yield note(Reason.UNSTABLE, f"{spread}. Look for other work on the node, or raise load.windowMilliseconds.")
     sent, served = report.requests, report.served_requests
     if sent is not None and sent < FEW_REQUESTS:
         yield note(Reason.FEW_REQUESTS, f"the p99 rests on {sent} requests. Raise load.windowMilliseconds.")
-    # The two sides count at different moments, so they may differ by what is in flight.
-    if sent and served is not None and abs(sent - served) > 0.1 * sent + 2 * traffic.concurrency:
-        counts = f"the client counted {sent} requests and the server {served}"
-        yield note(Reason.COUNT_MISMATCH, f"{counts}. Something else may be calling the server.")
     pace = Pace.of(report.readings, traffic)
     in_flight = pace.latency / pace.request_gap
+    # The two sides count at different moments, so they may differ by what is in flight.
+    if sent and served is not None and abs(sent - served) > 0.1 * sent + 2 * (traffic.concurrency or 1 + in_flight):
+        counts = f"the client counted {sent} requests and the server {served}"
+        yield note(Reason.COUNT_MISMATCH, f"{counts}. Something else may be calling the server.")
     if sent and sent > 10 * traffic.concurrency and in_flight < _BUSY_SHARE * traffic.concurrency:
         busy = f"perf_analyzer kept only {in_flight:.1f} requests in flight, so the server may do more"
         yield note(Reason.CLIENT_LIMITED, f"{busy}. Give it more CPU in spec.load.resources.")

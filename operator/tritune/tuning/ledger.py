@@ -1,7 +1,7 @@
 """A search's trials: its checkpoint, and the history that it is a function of."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tritune.api.job import child_name, digest
 from tritune.api.metrics import Metric, to_readings
@@ -33,8 +33,10 @@ class Ledger:
         self._trials = {key: trial for key, trial in self._trials.items() if trial.metadata.name in names}
 
     def history(self) -> list[Observation]:
-        usable = [(candidate, entry) for candidate, entry in self._entries() if self._serves_the_goal(entry)]
-        return [self._observation(*pair) for pair in sorted(usable, key=lambda pair: pair[1].index)]
+        return self._observations(lambda entry: entry.stage != "Capacity" and self._serves_the_goal(entry))
+
+    def capacity_history(self) -> list[Observation]:
+        return self._observations(lambda entry: entry.stage == "Capacity" and entry.run == self._run)
 
     def of_this_run(self) -> list[tuple[Candidate, Measurement]]:
         return [(candidate, entry) for candidate, entry in self._entries() if entry.run == self._run]
@@ -84,6 +86,10 @@ class Ledger:
     def _entries(self) -> list[tuple[Candidate, Measurement]]:
         return [(candidate, entry) for candidate, trial in self._trials.items() for entry in trial.status.measurements]
 
+    def _observations(self, is_wanted: Callable[[Measurement], bool]) -> list[Observation]:
+        wanted = [(candidate, entry) for candidate, entry in self._entries() if is_wanted(entry)]
+        return [self._observation(*pair) for pair in sorted(wanted, key=lambda pair: pair[1].index)]
+
     def _serves_the_goal(self, entry: Measurement) -> bool:
         """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
         if entry.failure and entry.failure.reason not in set(Reason):  # from a later release
@@ -118,7 +124,11 @@ class Ledger:
         if not measured:
             failure = next(entry.failure for entry in reversed(measurements) if entry.failure)
             return {"phase": "Failed", "attempts": 0, "reason": failure.reason, "message": failure.message}
-        best = max(measured, key=lambda entry: rank_key(problem, _readings(entry)))
+
+        def is_comparable(entry: Measurement) -> bool:
+            return entry.stage != "Capacity" and entry.models[0].arrivals == problem.targets[0].arrivals
+
+        best = max(measured, key=lambda entry: (is_comparable(entry), rank_key(problem, _readings(entry))))
         return {
             "phase": "Measured",
             "attempts": 0,

@@ -15,10 +15,10 @@ from tritune.triton.figures import Activity
 from tritune.triton.perf_flags import MERGED_WINDOWS, Windows
 from tritune.triton.perf_report import Report
 from tritune.triton.server_flags import unknown_flag
-from tritune.tuning import doubts
+from tritune.tuning import backlog, doubts
 from tritune.tuning.bench import Bench, CandidateFailure, Scope
 from tritune.tuning.discretion import printable
-from tritune.tuning.pace import FEW_REQUESTS, Pace, expected_pace, warming_concurrency
+from tritune.tuning.pace import FEW_REQUESTS, Effort, Pace, expected_pace, warming_concurrency
 from tritune.tuning.runtime import LoadCall, LoadOutput, Observed, Server
 from tritune.tuning.subject import Caller, Subject
 
@@ -61,16 +61,16 @@ class Measurer:
         for output in await server.generate(calls, deadline=self._bench.timeout):
             await self._result(output, "The first answer", self._bench.timeout, "Config")
 
-    async def measure(self, point: Point, history: Sequence[Observation], *, confirming: bool) -> Taken:
+    async def measure(self, point: Point, history: Sequence[Observation], effort: Effort) -> Taken:
         subject = self._subject
         if await self._bench.load(subject.texts(point.candidate), fresh=subject.needs_fresh_servers):
             await self.warm(point.candidate)
         paces = [expected_pace(subject.problem, history, point, index) for index in range(len(point.load))]
         began, generator_seconds = time.monotonic(), 0.0
-        # Colocated loads must end together, so none of them may go on until it is stable.
-        strict, second_chance = len(point.load) == 1, True
+        # Colocated loads must end together, so none may go on until it is stable. Nor may a backlog grow for long.
+        strict, second_chance = len(point.load) == 1 and not point.load[0].request_rate, True
         for _ in range(MOST_TRIES):
-            windows = self._windows(point, paces, confirming=confirming, strict=strict)
+            windows = self._windows(point, paces, effort, strict=strict)
             calls, outputs, reports, observed = await self._run(point, windows, paces)
             generator_seconds += max(output.ended - output.started for output in outputs)
             paces = [_seen_pace(*parts) for parts in zip(reports, outputs, point.load, windows, strict=True)]
@@ -78,9 +78,11 @@ class Measurer:
             if len(complete) < len(reports):
                 strict = strict and not _had_time(outputs[0], windows[0], paces[0])
                 continue
-            wanted = self._windows(point, paces, confirming=confirming, strict=strict)
+            wanted = self._windows(point, paces, effort, strict=strict)
             if any(new.milliseconds > 2 * old.milliseconds for new, old in zip(wanted, windows, strict=True)):
                 continue
+            for traffic, report, own in zip(point.load, complete, windows, strict=True):
+                backlog.require_achieved(traffic, report, own)
             taken = self._taken(point, calls, outputs, complete, windows, observed)
             lacking = self._lacking(taken)
             if second_chance and (lacking or any(note.reason in doubts.PASSING for note in taken.warnings)):
@@ -93,20 +95,19 @@ class Measurer:
         message = f"{MOST_TRIES} tries gave no result, the last with windows of {windows[0].seconds_each:.1f} s."
         raise CandidateFailure(Failure(Reason.UNSTABLE, f"{message} Set a longer load.windowMilliseconds."), "Load")
 
-    def _windows(self, point: Point, paces: Sequence[Pace], *, confirming: bool, strict: bool) -> list[Windows]:
+    def _windows(self, point: Point, paces: Sequence[Pace], effort: Effort, *, strict: bool) -> list[Windows]:
         callers = [self._subject.callers[traffic.name] for traffic in point.load]
-        milliseconds = max(
-            caller.settings.window_milliseconds or round(1000 * pace.window(confirming=confirming))
-            for caller, pace in zip(callers, paces, strict=True)
-        )
+        milliseconds = max(_milliseconds(*parts, effort) for parts in zip(callers, paces, point.load, strict=True))
         if not strict:
-            return [Windows(milliseconds, percentile=caller.settings.stability_percentile) for caller in callers]
+            # perf_analyzer draws a schedule for this many unstretched windows, and starts it again when it runs out.
+            most = MERGED_WINDOWS + bool(point.load[0].request_rate)
+            return [Windows(milliseconds, most=most, percentile=c.settings.stability_percentile) for c in callers]
         (caller,), (pace,) = callers, paces
         windows = Windows(milliseconds, most=MOST_WINDOWS, percentile=caller.settings.stability_percentile)
         # Requests all start at once, so some of the first round wait a batch longer than any later one. While that
         # round is over 1 % of the requests it sets the p99; judged on the p99, its window is left out.
         rounds = MERGED_WINDOWS * windows.seconds_each / pace.latency if pace.latency else FEW_REQUESTS
-        tail_matters = confirming or self._subject.goal_metrics & _TAILS
+        tail_matters = effort is not Effort.SEARCH or self._subject.goal_metrics & _TAILS
         if rounds < FEW_REQUESTS and tail_matters and point.load[0].concurrency > 1 and not caller.client.streaming:
             windows = replace(windows, percentile=windows.percentile or 99)
         return [replace(windows, stability_percent=_stability_percent(caller, pace, windows))]
@@ -119,7 +120,8 @@ class Measurer:
         # After the last window the requests in flight must end. Until a latency is known, that may take any time.
         latency = max(pace.latency for pace in paces)
         draining = 60 + 50 * latency if latency else self._bench.timeout
-        deadline = windows[0].most * windows[0].seconds_each + draining
+        sending = windows[0].most * windows[0].seconds_each
+        deadline = sending * (backlog.MOST_OVERLOAD if point.load[0].request_rate else 1) + draining
         need_host_memory = Metric.HOST_MEMORY in self._subject.goal_metrics
         outputs, observed = await server.observe(calls, deadline=deadline, need_host_memory=need_host_memory)
         reports = [await self._result(output, "The measurement", deadline, "Load") for output in outputs]
@@ -187,6 +189,12 @@ class Measurer:
             for goal in target.objectives + target.constraints
             if goal.metric not in to_readings(model.metrics or {})
         }
+
+
+def _milliseconds(caller: Caller, pace: Pace, traffic: Traffic, effort: Effort) -> int:
+    given, needed = caller.settings.window_milliseconds, round(1000 * pace.window(traffic, effort))
+    # A window that was chosen for a concurrency says nothing of how long a queue takes to build.
+    return max(given or 0, needed) if traffic.request_rate else given or needed
 
 
 def _stability_percent(caller: Caller, pace: Pace, windows: Windows) -> int:

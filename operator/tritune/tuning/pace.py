@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
@@ -10,6 +11,7 @@ from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Observation
 from tritune.triton.perf_flags import MERGED_WINDOWS, WINDOW_STRETCH
 
+_MEASURED = MERGED_WINDOWS * WINDOW_STRETCH
 SHORTEST_WINDOW = 0.35
 # Answers come in bursts, one for each batch. With 6 bursts a window, one more or less moves the result by 5 %.
 BURSTS = 6
@@ -18,6 +20,19 @@ LONG_WINDOW = 5.0
 FEWEST_BURSTS = 3
 # Under 100 requests, the 99th percentile is simply the slowest one.
 FEW_REQUESTS = 100
+# Under a rate, latency is made by queues that take many batches to build and to drain.
+BURSTS_UNDER_A_RATE = 25
+REQUESTS_UNDER_A_RATE = 300
+# perf_analyzer gives up on a window without an answer, and random arrivals leave long gaps.
+FEWEST_GAPS = 8
+
+
+class Effort(IntEnum):
+    """How many times as long as in the search a measurement takes."""
+
+    SEARCH = 1
+    CONFIRM = 2
+    SETTLE = 5
 
 
 @dataclass(frozen=True)
@@ -36,19 +51,27 @@ class Pace:
         burst = min(latency, readings.get(Metric.COMPUTE_TIME, 0) / 1000) or latency
         return cls(burst, latency, traffic.client_batch_size / readings[Metric.THROUGHPUT])
 
-    def window(self, *, confirming: bool) -> float:
+    def window(self, traffic: Traffic, effort: Effort) -> float:
+        if traffic.request_rate:
+            gap = 1 / traffic.request_rate
+            enough = max(BURSTS_UNDER_A_RATE * self.burst, REQUESTS_UNDER_A_RATE * gap / _MEASURED)
+            least = max(FEWEST_GAPS * gap, FEWEST_BURSTS * self.burst)
+            return max(effort * max(SHORTEST_WINDOW, min(enough, LONG_WINDOW)), least)
         bursts = max(min(BURSTS * self.burst, LONG_WINDOW), FEWEST_BURSTS * self.burst)
         seconds = max(SHORTEST_WINDOW, bursts, self.latency)
-        if not confirming:
+        if effort is Effort.SEARCH:
             return seconds
         # A fifth to spare, since the rate is itself a reading.
-        for_the_tail = 1.2 * FEW_REQUESTS * self.request_gap / (MERGED_WINDOWS * WINDOW_STRETCH)
+        for_the_tail = 1.2 * FEW_REQUESTS * self.request_gap / _MEASURED
         return max(2 * seconds, min(for_the_tail, 2 * LONG_WINDOW))
 
 
 def expected_pace(problem: Problem, history: Sequence[Observation], point: Point, target: int) -> Pace:
     """A guess from the most similar measurement. If it is far too short, the measurement is repeated."""
     traffic = point.load[target]
+    if traffic.request_rate:
+        return _pace_under_a_rate(history, point, target)
+    history = [seen for seen in history if not seen.point.load[target].request_rate]
     batch, instances = _parallelism(problem, point, target)
 
     def distance(other: Observation) -> tuple[bool, float]:
@@ -66,6 +89,15 @@ def expected_pace(problem: Problem, history: Sequence[Observation], point: Point
     burst = pace.burst * math.sqrt(batch / _parallelism(problem, nearest.point, target)[0])
     latency = burst * max(1, _items(traffic) / (batch * instances))
     return Pace(burst, latency, latency / traffic.concurrency)
+
+
+def _pace_under_a_rate(history: Sequence[Observation], point: Point, target: int) -> Pace:
+    """Batches grow with the load, so it is that of the same config at the nearest throughput."""
+    traffic = point.load[target]
+    wanted = traffic.level * traffic.client_batch_size
+    own = (seen for seen in history if seen.readings and seen.point.candidate == point.candidate)
+    nearest = min(own, key=lambda seen: abs(math.log(seen.readings[target][Metric.THROUGHPUT] / wanted)), default=None)
+    return Pace.of(nearest.readings[target], nearest.point.load[target]) if nearest else Pace()
 
 
 def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:

@@ -25,14 +25,17 @@ MAX_BRUTE_CANDIDATES = 512
 MAX_BRUTE_LOADS = 256
 # The status holds each config twice, and a resource holds 1.5 MiB.
 MAX_CONFIG_BYTES = 450_000
-_LOAD_KNOBS = {"concurrency", "client_batch_size"}
+_LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size"}
+# The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
+_OUTSIDE_THE_BASIS = ("models", "objectives", "constraints", "capacity", "gate", "check_only", "search", "colocate")
 
 
 def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
     """Finds the mistakes for which no server is needed."""
     server_flags.check_user_flags(spec.server.args or ())
     for field, model in models.items():
-        perf_flags.check_user_flags(spec.load_settings(model).args or ())
+        open_loop = bool(model.request_rate or spec.capacity_of(model))
+        perf_flags.check_user_flags(spec.load_settings(model).args or (), open_loop=open_loop)
         for entry, place in discovery.entries(model, field):
             discovery.base_config(entry, place)
 
@@ -45,7 +48,7 @@ async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
         server_flags.require_release(held.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
-    tuned, on_spaces = _config_axes(models, bases)
+    tuned, on_spaces = _config_axes(spec, models, bases)
     targets, callers = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
@@ -53,9 +56,8 @@ async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[
         async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
             version = _version(model, field, await held.control.served_versions(model.name))
         callers[model.name] = _caller(spec, model, field, target, version, bases, members)
-    problem = Problem(
-        tuple(tuned.values()), tuple(targets), spec.search.strategy, spec.search.seed, max(1, held.facts.gpus)
-    )
+    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, held.facts.gpus)
+    problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
     _check_size(problem)
     subject = Subject(problem, bases, callers, _basis(spec, bases, callers, held.facts))
     return subject, [*on_files, *on_spaces, *_remarks(subject, held.facts)]
@@ -63,19 +65,19 @@ async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[
 
 def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Subject, list[Note]]:
     """What `study` would find if Triton served these configs, less what only a server can tell."""
-    tuned, notes = _config_axes(models, bases)
+    tuned, notes = _config_axes(spec, models, bases)
     targets, callers = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
         targets.append(target := _target(spec, model, field, bases, tuned, members))
         callers[model.name] = _caller(spec, model, field, target, model.version or 1, bases, members)
-    problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy)
+    problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy, check_only=spec.check_only)
     _check_size(problem)
     return Subject(problem, bases, callers, basis=""), notes
 
 
 def _config_axes(
-    models: Mapping[str, Model], bases: Mapping[str, ModelConfig]
+    spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]
 ) -> tuple[dict[str, ConfigAxes], list[Note]]:
     listed: dict[str, tuple[Model | Member, str]] = {
         entry.name: (entry, place)
@@ -90,6 +92,8 @@ def _config_axes(
             if space.model_dump(exclude_none=True, exclude=_LOAD_KNOBS):
                 message = f"{field}.space: {name!r} is an ensemble, which has no settings. Give its members a space."
                 notes.append(Note(reason=Reason.IGNORED, message=message))
+        elif spec.check_only:
+            tuned[name] = ConfigAxes.pinned(configs.settings_of(base))
         elif isinstance(entry, Model) or entry.tune:
             callers = (other.max_batch_size for other in bases.values() if name in configs.steps_of(other))
             tuned[name], left_out = axes.config_axes(
@@ -116,9 +120,10 @@ def _target(
         path=tuple(name for name in (*members, model.name) if name in tuned),
         concurrency=axes.concurrency_axis(space),
         client_batch_size=client_batch,
-        objectives=model.objectives or spec.objectives,
-        constraints=(spec.constraints if model.constraints is None else model.constraints) or (),
+        objectives=spec.objectives_of(model),
+        constraints=spec.constraints_of(model),
         weight=model.weight,
+        rates=axes.rates(space),
     )
 
 
@@ -177,7 +182,7 @@ def _check_size(problem: Problem) -> None:
         return
     loads = 1
     for target in problem.targets:
-        loads *= len(target.concurrency.values) * len(target.client_batch_size.values)
+        loads *= len(target.levels.values) * len(target.client_batch_size.values)
     sizes = (("configs", candidate_count(problem), MAX_BRUTE_CANDIDATES), ("loads a config", loads, MAX_BRUTE_LOADS))
     for what, size, limit in sizes:
         if size > limit:
@@ -191,9 +196,7 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, C
 
     return digest(
         {
-            "spec": given(
-                spec, without=("models", "objectives", "constraints", "search", "colocate", *OUTSIDE_THE_RUN)
-            ),
+            "spec": given(spec, without=(*_OUTSIDE_THE_BASIS, *OUTSIDE_THE_RUN)),
             "configs": {name: configs.to_text(base) for name, base in bases.items()},
             "callers": {
                 name: [

@@ -1,12 +1,13 @@
 """From a verdict and a history to what the status shows of them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tritune.api import status
 from tritune.api.metrics import Metric, rounded, to_figures
-from tritune.api.reasons import Failure
-from tritune.api.status import ConfigResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
+from tritune.api.reasons import Failure, Reason
+from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
+from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints
 from tritune.search.steps import Estimate, Observation, Verdict
 from tritune.triton import config as configs
@@ -41,6 +42,39 @@ def of_verdict(verdict: Verdict, best: Estimate, subject: Subject, ledger: Ledge
     return Findings(tuple(winners), tuple(baseline))
 
 
+def regressed(findings: Findings, gate: GateResult) -> Findings:
+    """The figures without the configs, which must not be deployed."""
+    said = {"outcome": Outcome.FAILED, "reason": Reason.REGRESSED, "message": gate.message, "config": None}
+    best = []
+    for model in findings.best:
+        members = tuple(member.model_copy(update={"config": None}) for member in model.members or ())
+        best.append(model.model_copy(update={**said, "members": members}))
+    return replace(findings, best=tuple(best))
+
+
+def of_configs(candidate: Candidate, subject: Subject, ledger: Ledger, *, with_texts: bool = True) -> list[ModelResult]:
+    """Each target's result, without figures."""
+    texts = subject.texts(candidate)
+
+    def config_result(name: str) -> ConfigResult:
+        config = configs.parse(texts[name])
+        return ConfigResult(
+            name=name,
+            max_batch_size=config.max_batch_size,
+            instance_count=None if configs.is_ensemble(config) else configs.settings_of(config).instance_count,
+            config=texts[name] if with_texts else None,
+        )
+
+    return [
+        ModelResult(
+            **config_result(target.name).model_dump(),
+            members=tuple(map(config_result, subject.callers[target.name].members)),
+            trial=ledger.name(candidate),
+        )
+        for target in subject.problem.targets
+    ]
+
+
 def points(observations: Iterable[Observation], subject: Subject, ledger: Ledger) -> tuple[status.Point, ...] | None:
     shown = _SHOWN | subject.goal_metrics
     listed = tuple(
@@ -59,31 +93,23 @@ def points(observations: Iterable[Observation], subject: Subject, ledger: Ledger
 
 
 def _results(estimate: Estimate, subject: Subject, ledger: Ledger, *, with_configs: bool) -> list[ModelResult]:
-    texts = subject.texts(estimate.point.candidate)
-
-    def config_result(name: str) -> ConfigResult:
-        config = configs.parse(texts[name])
-        return ConfigResult(
-            name=name,
-            max_batch_size=config.max_batch_size,
-            instance_count=None if configs.is_ensemble(config) else configs.settings_of(config).instance_count,
-            config=texts[name] if with_configs else None,
-        )
-
+    bare = of_configs(estimate.point.candidate, subject, ledger, with_texts=with_configs)
+    parts = zip(bare, estimate.point.load, estimate.readings, estimate.intervals, strict=True)
     return [
-        ModelResult(
-            **config_result(traffic.name).model_dump(),
-            concurrency=traffic.concurrency,
-            client_batch_size=traffic.client_batch_size,
-            metrics=to_figures(readings),
-            intervals=Intervals(
-                throughput=_interval(intervals.get(Metric.THROUGHPUT)),
-                latency_p99_ms=_interval(intervals.get(Metric.LATENCY_P99)),
-            ),
-            members=tuple(map(config_result, subject.callers[traffic.name].members)),
-            trial=ledger.name(estimate.point.candidate),
+        result.model_copy(
+            update={
+                "concurrency": traffic.concurrency or None,
+                "request_rate": traffic.request_rate,
+                "arrivals": traffic.arrivals,
+                "client_batch_size": traffic.client_batch_size,
+                "metrics": to_figures(readings),
+                "intervals": Intervals(
+                    throughput=_interval(intervals.get(Metric.THROUGHPUT)),
+                    latency_p99_ms=_interval(intervals.get(Metric.LATENCY_P99)),
+                ),
+            }
         )
-        for traffic, readings, intervals in zip(estimate.point.load, estimate.readings, estimate.intervals, strict=True)
+        for result, traffic, readings, intervals in parts
     ]
 
 

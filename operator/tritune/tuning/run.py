@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.spec import Model, Spec
 from tritune.api.status import ModelResult, Outcome, Phase, Result, Run, Status
+from tritune.tuning.gate import find_reference
 from tritune.tuning.progress import Progress
-from tritune.tuning.results import Findings
+from tritune.tuning.results import Findings, of_failure
 from tritune.tuning.runtime import Runtime, Store
 from tritune.tuning.status import published_configs
 from tritune.tuning.tuner import Tuner, label_of
@@ -28,11 +30,17 @@ async def run_job(job: ProfileJob, runtime: Runtime, store: Store, *, run: Run) 
     groups = groups_of(job.spec)
     progress = Progress(job, run, store, map(label_of, groups))
     await progress.save()
+    try:
+        reference = await find_reference(job, store, partial(progress.wait, label_of(groups[0])))
+    except Failure as failure:
+        return await _publish(job, [of_failure((model.name for model in job.spec.models), failure)], store, progress)
     slots = asyncio.Semaphore(runtime.parallel_servers)
 
     async def tune(models: Mapping[str, Model]) -> Findings:
         async with slots:
-            return await Tuner(job, models, run=run.number, runtime=runtime, store=store, progress=progress).tune()
+            return await Tuner(
+                job, models, run=run.number, runtime=runtime, store=store, progress=progress, reference=reference
+            ).tune()
 
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -56,7 +64,7 @@ async def _publish(job: ProfileJob, findings: Sequence[Findings], store: Store, 
     if phase is not Phase.SUCCEEDED and published_configs(job.status):
         # Deployments may be reading the earlier result.
         return await progress.finish(phase, note, None)
-    if texts := published_configs(Status(best=best)):
+    if not job.spec.check_only and (texts := published_configs(Status(best=best))):
         try:
             _require_one_config_each(best.models)
             best = best.model_copy(update={"config_map": await store.publish(texts)})

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.status import Status
@@ -143,6 +144,9 @@ class Store(Protocol):
 
     async def publish(self, configs: Mapping[str, str]) -> str | None:
         """Store each model's config.pbtxt, and return the ConfigMap's name if there is one. May raise Failure."""
+
+    async def other_job(self, name: str) -> ProfileJob | None:
+        """A job beside this one. None if it may yet be created. Raises Failure if it is no use to wait for it."""
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
         """Tell the user, as an event. Never raises."""

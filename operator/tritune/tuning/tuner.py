@@ -1,8 +1,8 @@
-"""Tuning one model, or all colocated ones: preflight, baseline, search and confirm."""
+"""Tuning one model, or all colocated ones: preflight, baseline, search, confirm, gate and size."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from tritune.api.job import ProfileJob
@@ -10,7 +10,7 @@ from tritune.api.metrics import to_figures
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.spec import Model
-from tritune.api.trial import Measurement, ModelMeasurement
+from tritune.api.status import Outcome
 from tritune.search import ranking
 from tritune.search.driver import next_step
 from tritune.search.steps import Confirm, Measure, Observation, Verdict
@@ -19,19 +19,19 @@ from tritune.tuning import preflight, results
 from tritune.tuning.bench import Bench, CandidateFailure
 from tritune.tuning.budget import Meter
 from tritune.tuning.doubts import idle_doubts
+from tritune.tuning.gate import Reference
 from tritune.tuning.ledger import Ledger
 from tritune.tuning.measuring import Measurer
+from tritune.tuning.pace import Effort
 from tritune.tuning.progress import Progress
 from tritune.tuning.results import Findings
 from tritune.tuning.runtime import Interrupted, Runtime, Store
-from tritune.tuning.status import now
+from tritune.tuning.sizer import Sizer
 from tritune.tuning.subject import Subject
+from tritune.tuning.taking import Taker
 
 TOP_CONFIGS = 5
 CURVE_POINTS = 12
-# A crash of the operator counts as an attempt too, so this leaves room for a few.
-MAX_ATTEMPTS = 5
-UNDO_SECONDS = 2
 LONGEST_BACKOFF = 300
 
 
@@ -49,10 +49,11 @@ class Tuner:
         runtime: Runtime,
         store: Store,
         progress: Progress,
+        reference: Reference | None = None,
     ) -> None:
         """`models` are by their place in the job."""
         self._job, self._models, self._run, self._store, self._progress = job, models, run, store, progress
-        self._label = label_of(models)
+        self._label, self._reference = label_of(models), reference
         shares = 1 if job.spec.colocate else len(job.spec.models)
         self._meter = Meter(job.spec.search, shares, progress.search(self._label).spent)
         self._warn = partial(progress.warn, self._label)
@@ -91,11 +92,13 @@ class Tuner:
             await Measurer(self._bench, subject).warm(subject.problem.baseline)
         except CandidateFailure as failure:
             raise self._blame_inputs(failure) from failure
-        return subject
+        if self._reference is None:
+            return subject
+        return replace(subject, problem=replace(subject.problem, pass_mark=self._reference.pass_mark(subject.problem)))
 
     async def _search(self, subject: Subject) -> Findings:
         ledger = Ledger(self._store, await self._store.trials(), subject, job=self._job.metadata.name, run=self._run)
-        confirming = False
+        taker, confirming = Taker(self._bench, subject, ledger, run=self._run), False
         while True:
             await ledger.forget_deleted()
             history = ledger.history()
@@ -104,12 +107,16 @@ class Tuner:
             step = await asyncio.to_thread(self._decide, subject, ledger, history, remaining)
             if isinstance(step, Verdict):
                 await self._bench.release()
-                return await self._conclude(step, subject, ledger, self._meter.reached(searched))
+                findings = await self._conclude(step, subject, ledger, self._meter.reached(searched))
+                return await self._finish(step, findings, subject, ledger, taker)
             await self._announce(step, subject, history)
             if isinstance(step, Confirm) and not confirming:
                 confirming = True
                 await self._bench.release()
-            await self._take(step, subject, ledger, history)
+            if isinstance(step, Confirm):
+                await taker.take(step.point, "Confirm", Effort.CONFIRM, history)
+            else:
+                await taker.take(step.point, "Search", Effort.SEARCH, history)
             self._interruptions = 0
 
     def _decide(
@@ -134,56 +141,27 @@ class Tuner:
             stage, message = Reason.SEARCHING, f"Trying other configs for {self._label}."
         await self._progress.enter(self._label, stage, message)
 
-    async def _take(
-        self, step: Measure | Confirm, subject: Subject, ledger: Ledger, history: Sequence[Observation]
-    ) -> None:
-        candidate, attempts = step.point.candidate, ledger.attempts(step.point.candidate)
-        entry = partial(
-            Measurement,
-            index=ledger.next_index(),
-            run=self._run,
-            stage="Confirm" if isinstance(step, Confirm) else "Search",
-        )
-        measure = partial(
-            Measurer(self._bench, subject).measure, step.point, history, confirming=isinstance(step, Confirm)
-        )
-        try:
-            if attempts >= MAX_ATTEMPTS:
-                message = f"The run was cut off {attempts} times while it tried this config, which may be the cause."
-                raise CandidateFailure(Failure(Reason.TOO_MANY_ATTEMPTS, message), "Config")
-            await ledger.set_attempts(candidate, attempts + 1)
-            try:
-                taken = await measure()
-            except CandidateFailure:
-                # An earlier config may have left the server short of memory.
-                if not self._bench.reused:
-                    raise
-                await self._bench.release()
-                taken = await measure()
-        except CandidateFailure as failure:
-            await self._bench.release()
-            load = tuple(ModelMeasurement(**traffic.model_dump()) for traffic in step.point.load)
-            note = Note(reason=failure.reason, message=failure.message)
-            await ledger.record(
-                candidate, entry(time=now(), models=load, failure=note, failure_scope=failure.scope), None
-            )
-        except Interrupted:
-            await ledger.set_attempts(candidate, attempts)
-            raise
-        except asyncio.CancelledError:
-            # A suspend, an edit or an orderly stop. If this cannot be written in time, the attempt counts.
-            with suppress(Exception):
-                await asyncio.wait_for(ledger.set_attempts(candidate, attempts), UNDO_SECONDS)
-            raise
-        except Failure as failure:
-            await ledger.abandon(candidate, failure)
-            raise
-        else:
-            facts = (await self._bench.hold()).facts
-            details = vars(taken) | {"warnings": taken.warnings or None}
-            # A server whose flags are unknown was running before the job.
-            fresh = bool(facts.args) and not self._bench.reused
-            await ledger.record(candidate, entry(time=now(), fresh_server=fresh, node=facts.node, **details), facts)
+    async def _finish(
+        self, verdict: Verdict, findings: Findings, subject: Subject, ledger: Ledger, taker: Taker
+    ) -> Findings:
+        """The gate, then the capacity. Neither is for a result that is not published."""
+        if verdict.best is None or verdict.outcome is Outcome.CONSTRAINTS_NOT_MET:
+            return findings
+        gate = self._reference and self._reference.judge(subject.problem, verdict.best.readings)
+        self._progress.record(self._label, gate=gate)
+        if gate and not gate.passed:
+            return results.regressed(findings, gate)
+        if not (asked := list(filter(None, map(self._job.spec.capacity_of, self._models.values())))):
+            return findings
+
+        async def announce() -> None:
+            self._progress.record(self._label, spent=self._meter.spent(len(ledger.of_this_run())))
+            await self._progress.enter(self._label, Reason.SIZING, f"Measuring the rate that {self._label} sustains.")
+
+        sizer = Sizer(subject, ledger, taker, asked, announce=announce, warn=self._warn)
+        findings = await sizer.size(findings, verdict.best.point.candidate)
+        self._progress.record(self._label, spent=self._meter.spent(len(ledger.of_this_run())))
+        return findings
 
     async def _conclude(self, verdict: Verdict, subject: Subject, ledger: Ledger, cap: Note | None) -> Findings:
         await ledger.close(verdict.pruned)

@@ -208,11 +208,20 @@ spec:
                     description: The model that requests are sent to.
                     type: string
                   concurrency:
-                    description: Requests in flight.
+                    description: Requests in flight. 0 under a request rate.
                     type: integer
                   clientBatchSize:
                     description: Inferences in one request.
                     type: integer
+                  requestRate:
+                    description: Requests sent in a second, if the load is open-loop.
+                    type: number
+                  arrivals:
+                    description: How those requests are spaced.
+                    type: string
+                    enum:
+                    - Poisson
+                    - Constant
                   metrics:
                     description: The figures. One that could not be had is absent.
                     type: object
@@ -391,11 +400,13 @@ spec:
                       description: The run that made it.
                       type: integer
                     stage:
-                      description: Confirm measures the winner and the baseline again, on a fresh server.
+                      description: Confirm measures the winner and the baseline again, on a fresh server. Capacity finds the
+                        rate they sustain.
                       type: string
                       enum:
                       - Search
                       - Confirm
+                      - Capacity
                     time:
                       description: When it ended.
                       type: string
@@ -414,11 +425,20 @@ spec:
                             description: The model that requests are sent to.
                             type: string
                           concurrency:
-                            description: Requests in flight.
+                            description: Requests in flight. 0 under a request rate.
                             type: integer
                           clientBatchSize:
                             description: Inferences in one request.
                             type: integer
+                          requestRate:
+                            description: Requests sent in a second, if the load is open-loop.
+                            type: number
+                          arrivals:
+                            description: How those requests are spaced.
+                            type: string
+                            enum:
+                            - Poisson
+                            - Constant
                           metrics:
                             description: The figures. One that could not be had is absent.
                             type: object
@@ -655,11 +675,20 @@ spec:
                               description: The model that requests are sent to.
                               type: string
                             concurrency:
-                              description: Requests in flight.
+                              description: Requests in flight. 0 under a request rate.
                               type: integer
                             clientBatchSize:
                               description: Inferences in one request.
                               type: integer
+                            requestRate:
+                              description: Requests sent in a second, if the load is open-loop.
+                              type: number
+                            arrivals:
+                              description: How those requests are spaced.
+                              type: string
+                              enum:
+                              - Poisson
+                              - Constant
                     count:
                       description: How many there are.
                       type: integer

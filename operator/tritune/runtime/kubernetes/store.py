@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 from pydantic import ValidationError
 
-from tritune.api.job import child_name, describe, digest
+from tritune.api.job import ProfileJob, child_name, describe, digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
@@ -50,6 +50,13 @@ class KubernetesStore:
         if job is None or job["metadata"]["uid"] != self._owner.uid or "deletionTimestamp" in job["metadata"]:
             raise JobGone
         return job
+
+    async def other_job(self, name: str) -> ProfileJob | None:
+        body = await self._client.get(self._owner.path("profilejobs", name))
+        try:
+            return ProfileJob.model_validate(body) if body else None
+        except ValidationError as error:
+            raise Failure(Reason.NO_REFERENCE, f"The ProfileJob {name} is not valid. {describe(error)}") from error
 
     async def trials(self) -> Sequence[ProfileTrial]:
         found = await self._client.items(self._owner.path("profiletrials"), {"labelSelector": self._owner.selector})

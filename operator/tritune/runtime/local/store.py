@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob
 from tritune.api.part import Part
-from tritune.api.reasons import Reason
+from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.report.record import Record
@@ -58,6 +58,16 @@ class FileStore:
     def last_job(self) -> ProfileJob | None:
         path = self._folder / "job.json"
         return read_file(ProfileJob, path) if path.exists() else None
+
+    async def other_job(self, name: str) -> ProfileJob:
+        folder = self._folder.parent / name
+        if (path := folder / "job.json").exists():
+            # Asked first, so that a run which ends just now is not taken for one that was cut off.
+            running, job = is_in_use(folder), read_file(ProfileJob, path)
+            if running or (job.status.phase and job.status.phase.finished):
+                return job
+        fix = "Run it to its end with that folder as its --checkpoint-dir, or correct spec.gate.job."
+        raise Failure(Reason.NO_REFERENCE, f"The job {name} has no finished run in {folder}. {fix}")
 
     async def trials(self) -> Sequence[ProfileTrial]:
         return list(self._trials.values())

@@ -1,0 +1,131 @@
+"""Auto under a request rate: a closed-loop search names the favourites, and they race under the real load.
+
+A closed-loop measurement is several times shorter and cannot flood the server. It only guides: none is published.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tritune.api.goals import Constraint
+from tritune.api.metrics import Metric
+from tritune.api.results import Note
+from tritune.search import proposals, space
+from tritune.search.auto import Auto
+from tritune.search.contenders import Contender, favourite
+from tritune.search.evidence import Evidence
+from tritune.search.noise import Noise
+from tritune.search.odds import Odds
+from tritune.search.problem import Candidate, Point, Target
+from tritune.search.ranking import Rank
+from tritune.search.rate_walk import RateWalk, moved, seeks_rate, snapped
+from tritune.search.steps import BUDGET_SPENT, Observation, Pruned
+
+HEADROOM = 1.4
+"""Random arrivals queue steeply once a server is used beyond the inverse of this."""
+RUNNERS_UP = 2
+MOST_CONFIGS = 12
+CHALLENGE = 1.08
+"""A challenger is tried at this multiple of the leader's rate, since to match it gains nothing."""
+GUESSES = (1, 0.6, 0.3)
+"""Multiples of the first guess that are put up for confirmation if the budget left no time to measure any."""
+
+
+class Race:
+    def __init__(self, evidence: Evidence, history: Sequence[Observation], remaining: int) -> None:
+        """`history` has the closed-loop measurements too."""
+        self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
+        closed = replace(self.problem, targets=tuple(map(_closed_loop, self.problem.targets)))
+        self.guide = Auto(Evidence(closed, (seen for seen in history if not seen.confirming)))
+
+    @property
+    def ending(self) -> Note:
+        return BUDGET_SPENT if self.guide.next_point() else self.guide.ending
+
+    def next_point(self) -> Point | None:
+        # The guide gets at most half of what is left.
+        may_guide = self.remaining > len(self.guide.evidence.history)
+        if (may_guide or not self._starts) and (point := self.guide.next_point()):
+            return point
+        favourites = (self.problem.baseline, *list(self._starts)[:1])
+        for candidate in (candidate for candidate in favourites if candidate in self._starts):
+            if point := RateWalk(self.evidence, self._starts[candidate]).next_point():
+                return point
+        if not self._measured:
+            return next(filter(None, (RateWalk(self.evidence, s).next_point() for s in self._shortlist)), None)
+        leader = favourite(self.problem, self._measured).point
+        return RateWalk(self.evidence, leader).next_point() or next(self._challenges(leader), None)
+
+    def contenders(self) -> list[Contender]:
+        raced = {seen.point.candidate for seen in self.evidence.history}
+        unraced = [c for c in (self.problem.baseline, *list(self._starts)[:1]) if c in self._starts and c not in raced]
+        return self._measured + [guess for candidate in dict.fromkeys(unraced) for guess in self._guesses(candidate)]
+
+    def pruned(self) -> tuple[Pruned, ...]:
+        return ()
+
+    @cached_property
+    def _measured(self) -> list[Contender]:
+        repeats = self.evidence.repeats
+        noise = Noise(self.problem, repeats.values())
+        return [
+            Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in self.evidence.eligible
+        ]
+
+    @cached_property
+    def _guided(self) -> dict[Candidate, Contender]:
+        """Each config that works, at its best closed-loop load, the best first."""
+        best: dict[Candidate, Contender] = {}
+        contenders = [c for c in self.guide.contenders() if c.point.candidate not in self.evidence.failed_configs]
+        for contender in sorted(contenders, key=lambda each: each.rank, reverse=True):
+            best.setdefault(contender.point.candidate, contender)
+        return best
+
+    @cached_property
+    def _starts(self) -> dict[Candidate, Point]:
+        """The first rate to try for each."""
+        starts = {}
+        for candidate, contender in self._guided.items():
+            readings = self.guide.evidence.means[contender.point].readings
+            load = tuple(
+                target.traffic(own.get(Metric.THROUGHPUT, 0) / t.client_batch_size / HEADROOM, t.client_batch_size)
+                for target, t, own in zip(self.problem.targets, contender.point.load, readings, strict=True)
+            )
+            starts[candidate] = Point(candidate, snapped(self.problem, load))
+        return starts
+
+    @property
+    def _shortlist(self) -> list[Point]:
+        return list(self._starts.values())[: 1 + RUNNERS_UP]
+
+    def _challenges(self, leader: Point) -> Iterator[Point]:
+        """One measurement for each of the guide's runners-up and the leader's neighbours."""
+        raced = {seen.point.candidate for seen in self.evidence.history}
+        if len(raced) >= MOST_CONFIGS:
+            return
+        leads_within_limits = favourite(self.problem, self._measured).rank.keeps_constraints
+        higher = seeks_rate(self.problem) and leads_within_limits
+        load = moved(self.problem, leader.load, CHALLENGE) if higher else leader.load
+        odds = Odds(self.guide.evidence)
+        for candidate in (
+            *(s.candidate for s in self._shortlist),
+            *proposals.neighbours(self.problem, leader.candidate),
+        ):
+            point = Point(candidate, load)
+            works = odds.of(candidate) and not self.evidence.smaller_failure(candidate)
+            if candidate not in raced and works and space.has_load(self.problem, point):
+                yield point
+
+    def _guesses(self, candidate: Candidate) -> Iterator[Contender]:
+        guided, start = self._guided[candidate], self._starts[candidate]
+        loads = (snapped(self.problem, tuple(t.at(t.level * share) for t in start.load)) for share in GUESSES)
+        for place, load in enumerate(dict.fromkeys(loads)):
+            # Whether it keeps the constraints is for its confirmation to say.
+            yield Contender(Point(candidate, load), Rank(True, 0, 0, guided.rank.score - place), tie=0)
+
+
+def _closed_loop(target: Target) -> Target:
+    """The same goal, for a server that could serve the lowest rate with room to spare."""
+    least = target.levels.values[0] * target.client_batch_size.values[0] * HEADROOM
+    enough = Constraint(metric=Metric.THROUGHPUT, min=f"{least:.3f}/s")
+    return replace(target, rates=None, constraints=(*target.constraints, enough))

@@ -1,0 +1,55 @@
+"""From the rate that a config sustains to replicas, an autoscaler's target and a cost."""
+
+import math
+from collections.abc import Sequence
+
+from tritune.api.goals import Capacity
+from tritune.api.metrics import Metric, rounded, to_figures
+from tritune.api.status import AutoscalerTarget, CapacityResult, ModelResult
+from tritune.search.steps import Observation
+from tritune.tuning.budget import HOUR
+
+AUTOSCALER_TOLERANCE = 1.1
+"""A HorizontalPodAutoscaler adds no replica until its metric is this many times its target."""
+
+
+def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> list[CapacityResult]:
+    """For each target. Colocated ones share their replicas and their cost."""
+    # Random arrivals may fall short of their rate, and only what was served is known to keep the limits.
+    rates = [
+        min(traffic.level * traffic.client_batch_size, readings[Metric.THROUGHPUT])
+        for traffic, readings in zip(sustained.point.load, sustained.readings, strict=True)
+    ]
+    rates = list(map(rounded, rates))
+    replicas = max(math.ceil(own.target_rate / rate) for own, rate in zip(asked, rates, strict=True))
+    gpu_hours = gpus * 1e6 / sum(rates) / HOUR
+    plans = []
+    for own, rate, traffic, readings in zip(asked, rates, sustained.point.load, sustained.readings, strict=True):
+        target = rate / AUTOSCALER_TOLERANCE
+        latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
+        in_flight = target / traffic.client_batch_size * latency  # Little's law
+        plans.append(
+            CapacityResult(
+                sustained_rate=rate,
+                replicas=replicas,
+                autoscaler_target=AutoscalerTarget(rate=rounded(target), requests_in_flight=rounded(in_flight)),
+                cost_per_million=own.gpu_hour_price and float(f"{own.gpu_hour_price * gpu_hours:.4g}"),
+                metrics=to_figures(readings),
+            )
+        )
+    return plans
+
+
+def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity) -> str:
+    """`baseline` is None if it is itself the best."""
+    if (after := best.capacity) is None:
+        return "No rate of Poisson arrivals keeps the latency limits."
+    said = f"One replica sustains {after.sustained_rate:g}/s, so {asked.target_rate:g}/s needs {after.replicas}"
+    if baseline is None:
+        return f"{said}."
+    if (before := baseline.capacity) is None:
+        return f"{said}. With the baseline, no rate keeps the latency limits."
+    said = f"{said}, against {before.replicas} with the baseline."
+    if after.replicas > before.replicas and not best.request_rate:
+        return f"{said} To tune for Poisson arrivals, set space.requestRate."
+    return said
