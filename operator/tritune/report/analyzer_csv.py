@@ -11,7 +11,6 @@ from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 
 _GPU = ("GPU Memory Usage (MB)", "GPU Utilization (%)", "GPU Power Usage (W)")
-_POINT = ("Batch", "Concurrency", "Model Config Path", "Instance Group")
 _INFERENCE = ("Max Batch Size", "Satisfies Constraints", "Throughput (infer/sec)", "p99 Latency (ms)")
 
 Row = dict[str, object]
@@ -23,6 +22,9 @@ def files(record: Record) -> dict[str, str]:
     rows = [row for study in studies for row in _rows(study)]
     idle = [{"Model": "triton-server", **_gpu(to_readings(study.search.idle or {}))} for study in studies]
 
+    kinds = sorted({_load_column(study) for study in studies})
+    point = ("Batch", *kinds, "Model Config Path", "Instance Group")
+
     def file(columns: Sequence[str], rows: Sequence[Row]) -> str:
         return sheet(columns, ([row.get(column) for column in columns] for row in rows))
 
@@ -30,10 +32,14 @@ def files(record: Record) -> dict[str, str]:
         return [row for row in rows if any(row[column] is not None for column in _GPU)]
 
     return {
-        "metrics-model-inference.csv": file(("Model", *_POINT, *_INFERENCE), rows),
-        "metrics-model-gpu.csv": file(("Model", "GPU UUID", *_POINT, "Satisfies Constraints", *_GPU), on_gpu(rows)),
+        "metrics-model-inference.csv": file(("Model", *point, *_INFERENCE), rows),
+        "metrics-model-gpu.csv": file(("Model", "GPU UUID", *point, "Satisfies Constraints", *_GPU), on_gpu(rows)),
         "metrics-server-only.csv": file(("Model", "GPU UUID", *_GPU), on_gpu(idle)[:1]),
     }
+
+
+def _load_column(study: Study) -> str:
+    return "Request Rate" if study.goal.is_open_loop else "Concurrency"
 
 
 def _rows(study: Study) -> Iterator[Row]:
@@ -53,7 +59,7 @@ def _rows(study: Study) -> Iterator[Row]:
             yield {
                 **shared,
                 "Batch": ",".join(str(traffic.client_batch_size) for traffic in seen.point.load),
-                "Concurrency": ",".join(str(traffic.concurrency) for traffic in seen.point.load),
+                _load_column(study): ",".join(f"{traffic.level:.10g}" for traffic in seen.point.load),
                 "Satisfies Constraints": "Yes" if meets_constraints(study.goal, seen.readings) else "No",
                 "Throughput (infer/sec)": _combined(seen, Metric.THROUGHPUT, sum),
                 "p99 Latency (ms)": _combined(seen, Metric.LATENCY_P99, fmean),

@@ -135,7 +135,7 @@ class _Plot:
         figures = seen.readings[self._target]
         across, up = figures[self._across], figures[self._up]
         text = (
-            f"Config {tables.label(config)} at concurrency {words.loads(seen.point.load)}: "
+            f"Config {tables.label(config)} at {words.named_loads(seen.point.load)}: "
             f"{words.quantity(self._up, up)}, {words.quantity(self._across, across)}"
         )
         return Dot(self._place_x(across), self._place_y(up), meets_constraints(self._study.goal, seen.readings), text)

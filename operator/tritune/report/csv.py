@@ -21,7 +21,7 @@ _COLUMNS = (
     *("maxBatchSize", "instanceCount", "instanceKind", "dynamicBatching", "maxQueueDelayMicroseconds"),
     *("preferredBatchSizes", "fields", "concurrency", "clientBatchSize", "meetsConstraints"),
     *map(status_key, Metric),
-    *("requests", "warnings", "failure", "message"),
+    *("requests", "warnings", "failure", "message", "requestRate", "arrivals"),
 )
 # Also after a semicolon or a line break, where a spreadsheet that splits at semicolons starts a cell.
 _FORMULA = re.compile(r'(^|[;\n])(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])')
@@ -65,7 +65,9 @@ def _rows(study: Study, config: Config, entry: Measurement) -> Iterator[Row]:
     for model in entry.models:
         own = shared | {
             "model": model.name,
-            "concurrency": model.concurrency,
+            "concurrency": model.concurrency or None,
+            "requestRate": model.request_rate,
+            "arrivals": model.arrivals,
             "clientBatchSize": model.client_batch_size,
         }
         yield own | settings.get(model.name, {}) | (model.metrics or {}) | {"requests": model.requests}

@@ -91,7 +91,8 @@ def measurements(study: Study, config: Config) -> Table:
         ]
         for entry, own in zip(config.measurements, lines, strict=True)
     ]
-    headings = ["Measurement", *["Model"] * named, "Concurrency", *map(words.heading, metrics), "Requests", "Notes"]
+    kind = words.load_kind(model for entry in config.measurements for model in entry.models).capitalize()
+    headings = ["Measurement", *["Model"] * named, kind, *map(words.heading, metrics), "Requests", "Notes"]
     return Table(headings, rows, 1 + named)
 
 
@@ -113,9 +114,9 @@ def _setbacks(config: Config) -> Iterator[tuple[bool, Note, str]]:
     if config.trial is None:
         return
     status = config.trial.status
-    for entry in status.measurements:
+    for entry in history.of_the_search(config.trial):
         if entry.failure:
-            yield True, entry.failure, words.loads(entry.models) if entry.failure_scope == "Load" else ""
+            yield True, entry.failure, words.named_loads(entry.models) if entry.failure_scope == "Load" else ""
     for pruned in status.pruned or ():
         yield False, pruned, _listed(pruned) if status.measurements else ""
     if status.reason and not (status.measurements or status.pruned):
@@ -124,7 +125,8 @@ def _setbacks(config: Config) -> Iterator[tuple[bool, Note, str]]:
 
 def _listed(pruned: PrunedLoads) -> str:
     shown = pruned.loads[:_LISTED_LOADS]
-    return ", ".join(map(words.loads, shown)) + f" and {pruned.count - len(shown)} more" * (pruned.count > len(shown))
+    more = f" and {pruned.count - len(shown)} more" * (pruned.count > len(shown))
+    return f"{words.load_kind(shown[0])} {', '.join(map(words.loads, shown))}{more}" if shown else ""
 
 
 def _total(figures: Readings, metrics: tuple[Metric, ...]) -> float:

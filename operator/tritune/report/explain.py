@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritune.api.job import ProfileJob
-from tritune.report import repeat, summary, tables, words
+from tritune.report import capacity, repeat, summary, tables, words
 from tritune.report.limits import limits
 from tritune.report.record import NothingToReport, Record
 from tritune.report.study import BASELINE, WINNER, Config, Study, state, studies
@@ -32,10 +32,13 @@ def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Progra
         _TITLES.get(lead.roles, f"The {lead.roles[0]}"),
         *(f"The goal for {target.name}: {words.goal(target)}." for target in study.goal.targets),
         *_comparisons(study, lead),
+        *filter(None, [summary.passed_gate(study)]),
         "",
         tables.plain(tables.top(study)),
         *(["", tables.plain(members)] if (members := tables.members_at_best(lead)) else []),
     )
+    if plans := capacity.table(study):
+        yield _section("Capacity", capacity.caption(job.spec, study), "", tables.plain(plans))
     said = [f"{note.reason}: {note.message}" for note in limits(study)]
     yield _section("What limits it", *said or ["Its figures do not tell."])
     script = repeat.commands(job.spec, study, lead, programs)

@@ -12,7 +12,7 @@ from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
 from tritune.report.record import Record
 from tritune.search.problem import Axis, Candidate, ConfigAxes, Point, Problem, Target
 from tritune.search.steps import Observation
-from tritune.tuning.axes import concurrency_axis
+from tritune.tuning.axes import concurrency_axis, rates
 
 _REASONS: Mapping[str, Reason] = {reason.value: reason for reason in Reason}
 
@@ -39,36 +39,31 @@ def _kind(trial: ProfileTrial) -> tuple[str, ...]:
 
 def goal_of(spec: Spec, models: Sequence[Model], baseline: Candidate) -> Problem:
     """The job's goal. Ranking needs no space, so each config's axes hold only its baseline."""
-    configs = (
-        ConfigAxes(
-            baseline=settings,
-            max_batch_size=Axis((settings.max_batch_size,)),
-            instance_count=Axis((settings.instance_count,)),
-            instance_kind=Axis((settings.instance_kind,)),
-            dynamic_batching=Axis((settings.dynamic_batching,)),
-            max_queue_delay_microseconds=Axis((settings.max_queue_delay_microseconds,)),
-            preferred_batch_sizes=Axis((settings.preferred_batch_sizes,)),
-        )
-        for settings in baseline
-    )
     targets = (
         Target(
             name=model.name,
             path=(),
             concurrency=concurrency_axis(model.space or Space()),
             client_batch_size=Axis((1,)),
-            objectives=model.objectives or spec.objectives,
-            constraints=(spec.constraints if model.constraints is None else model.constraints) or (),
+            objectives=spec.objectives_of(model),
+            constraints=spec.constraints_of(model),
             weight=model.weight,
+            rates=rates(model.space or Space()),
         )
         for model in models
     )
-    return Problem(tuple(configs), tuple(targets))
+    return Problem(tuple(map(ConfigAxes.pinned, baseline)), tuple(targets), check_only=spec.check_only)
 
 
 def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult | ModelMeasurement]) -> Observation:
     load = tuple(
-        Traffic(name=model.name, concurrency=model.concurrency or 1, client_batch_size=model.client_batch_size or 1)
+        Traffic(
+            name=model.name,
+            concurrency=model.concurrency or 0,
+            client_batch_size=model.client_batch_size or 1,
+            request_rate=model.request_rate,
+            arrivals=model.arrivals,
+        )
         for model in models
     )
     return Observation(Point(candidate, load), tuple(to_readings(model.metrics or {}) for model in models))
@@ -104,7 +99,12 @@ def with_members_queue(seen: Observation, target: int, members: Iterable[Reading
 
 
 def observations(trials: Iterable[ProfileTrial]) -> list[Observation]:
-    return [observation(trial.spec.settings, entry) for trial in trials for entry in trial.status.measurements]
+    return [observation(trial.spec.settings, entry) for trial in trials for entry in of_the_search(trial)]
+
+
+def of_the_search(trial: ProfileTrial) -> list[Measurement]:
+    """Those for a capacity go past the limits on purpose, and rank nothing."""
+    return [entry for entry in trial.status.measurements if entry.stage != "Capacity"]
 
 
 def texts_of(results: Iterable[ModelResult]) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tritune.api.metrics import Metric
-from tritune.report import chart, detail, diff, summary, tables, words
+from tritune.report import capacity, chart, detail, diff, summary, tables, words
 from tritune.report.limits import limits
 from tritune.report.record import Record
 from tritune.report.study import BASELINE, NEAREST_MISS, Study, studies
@@ -54,6 +54,6 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     modules = {"chart": chart, "detail": detail, "diff": diff, "summary": summary, "tables": tables, "words": words}
-    environment.globals |= modules | {"limits": limits, "cards": _cards, "Metric": Metric}
+    environment.globals |= modules | {"capacity": capacity, "limits": limits, "cards": _cards, "Metric": Metric}
     environment.globals |= {"BASELINE": BASELINE, "NEAREST_MISS": NEAREST_MISS, "FULL_LOGS": FULL_LOGS}
     return environment

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.knobs import ConfigSpace
 from tritune.api.metrics import Metric, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
@@ -13,7 +13,7 @@ from tritune.search.problem import Axis
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 from tritune.triton import config as pbtxt
-from tritune.tuning.axes import concurrency_axis, config_axes
+from tritune.tuning.axes import config_axes
 
 
 def limits(study: Study) -> list[Note]:
@@ -23,7 +23,7 @@ def limits(study: Study) -> list[Note]:
         return []
     # The figures that the status keeps are too few to tell where the time goes.
     mean = study.evidence.means.get(lead.best.point, lead.best)
-    found = _client(lead, lead.best)
+    found = _client(lead)
     for index, target in enumerate(study.goal.targets):
         members = lead.members(mean, index)
         found += _time(target.name, history.with_members_queue(mean, index, members.values()), members)
@@ -33,14 +33,8 @@ def limits(study: Study) -> list[Note]:
     return [Note(reason=kind, message=message) for kind, message in found]
 
 
-def _client(config: Config, best: Observation) -> list[tuple[str, str]]:
-    notes = [
-        note
-        for entry in config.measurements
-        if words.loads(entry.models) == words.loads(best.point.load)
-        for note in entry.warnings or ()
-        if note.reason == Reason.CLIENT_LIMITED
-    ]
+def _client(config: Config) -> list[tuple[str, str]]:
+    notes = [note for entry in config.at_best for note in entry.warnings or () if note.reason == Reason.CLIENT_LIMITED]
     return [("Client", note.message) for note in notes[-1:]]
 
 
@@ -91,7 +85,7 @@ def _constraint(study: Study, best: Observation) -> Iterator[tuple[str, str]]:
         config, seen = max(ruled_out, key=lambda pair: rank_key(goal, pair[1].readings)[2:])
         rank = rank_key(goal, seen.readings)
         if rank.completeness == own.completeness and rank.score > own.score + SMALLEST_GAIN:
-            better = f"Config {config.number} at concurrency {words.loads(seen.point.load)} is"
+            better = f"Config {config.number} at {words.named_loads(seen.point.load)} is"
             yield (
                 "Constraint",
                 f"{better} {words.ratio(rank, own)} on the objectives, but {words.broken(goal, seen.readings)}.",
@@ -106,7 +100,7 @@ def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str,
     spaces |= {model.name: model.space for model in study.models}
     bases = study.baseline.texts if study.baseline and study.baseline.texts else lead.texts
     reached = []
-    for part in (part for part in lead.settings if part.name in bases):
+    for part in (part for part in lead.settings if part.name in bases and not study.goal.check_only):
         space = spaces.get(part.name) or ConfigSpace()
         numbers = ConfigSpace(max_batch_size=space.max_batch_size, instance_count=space.instance_count)
         axes, _ = config_axes(pbtxt.parse(bases[part.name]), numbers, field="", least_batch=1)
@@ -114,9 +108,9 @@ def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str,
             reached.append((part.name, f"maxBatchSize {part.max_batch_size}"))
         if _ends_at(axes.instance_count, part.instance_count):
             reached.append((part.name, f"instanceCount {part.instance_count}"))
-    for model, traffic in zip(study.models, best.point.load, strict=True):
-        if _ends_at(concurrency_axis(model.space or Space()), traffic.concurrency):
-            reached.append((model.name, f"concurrency {traffic.concurrency}"))
+    for target, traffic in zip(study.goal.targets, best.point.load, strict=True):
+        if _ends_at(target.levels, traffic.level):
+            reached.append((target.name, traffic.in_words))
     if reached:
         knobs = ", ".join(f"{knob} for {name}" if len(bases) > 1 else knob for name, knob in reached)
         yield (
@@ -125,6 +119,6 @@ def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str,
         )
 
 
-def _ends_at(axis: Axis[int], value: int) -> bool:
+def _ends_at(axis: Axis[float], value: float) -> bool:
     """A knob with one value was fixed on purpose."""
     return len(axis.values) > 1 and value >= axis.values[-1]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tritune.api.job import ProfileJob
-from tritune.report import diff, summary, tables, words
+from tritune.report import capacity, diff, summary, tables, words
 from tritune.report.limits import limits
 from tritune.report.record import Record
 from tritune.report.study import Study, studies
@@ -27,11 +27,14 @@ def _blocks(job: ProfileJob, study: Study) -> Iterator[str]:
     sentence, _, log = summary.verdict(job, study).partition("\n")
     yield f"**{_escaped(sentence.strip())}**"
     yield log and _fenced(log, "text")
+    yield _escaped(summary.passed_gate(study))
     yield "\n".join(_item(f"Goal for {target.name}", words.goal(target)) for target in study.goal.targets)
     if study.lead:
         yield _table(tables.top(study))
         members = tables.members_at_best(study.lead)
         yield _table(members) if members else ""
+        if plans := capacity.table(study):
+            yield from (_escaped(capacity.caption(job.spec, study)), _table(plans))
         changes = diff.of_study(study)
         yield _fenced(changes, "diff") if changes else ""
     if found := limits(study):

@@ -43,9 +43,9 @@ class Outlook:
 def extent(spec: Spec, problem: Problem) -> Extent:
     caps = _caps(spec)
     count = space.candidate_count(problem) + (not _spans_baseline(problem))
-    loads = math.prod(len(t.concurrency.values) * len(t.client_batch_size.values) for t in problem.targets)
+    loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in problem.targets)
     # Auto may measure a point twice, and Brute may split a range between two of its values.
-    on_grid = problem.strategy == "Brute" and all(target.concurrency.listed for target in problem.targets)
+    on_grid = problem.strategy == "Brute" and all(target.levels.listed for target in problem.targets)
     # The baseline is measured whatever the budget.
     most = max(1, int(min(caps["measurements"], count * loads if on_grid else math.inf)))
     return Extent(count, loads, most, caps["seconds"], caps["gpuSeconds"])

@@ -11,7 +11,6 @@ from tritune.api.results import ServerFacts
 from tritune.api.sources import Files
 from tritune.api.spec import Model, Spec
 from tritune.api.trial import ModelMeasurement
-from tritune.report import words
 from tritune.report.study import Config, Study
 from tritune.triton import config as pbtxt
 from tritune.triton.config import ModelConfig
@@ -34,11 +33,7 @@ _PORTS = {"--http-port": "8000", "--grpc-port": "8001"}
 
 def commands(spec: Spec, study: Study, config: Config, programs: Programs) -> str | None:
     """A POSIX shell script for the config at its best load; None if its trial, which has the flags, is gone."""
-    taken = [
-        entry
-        for entry in config.measurements
-        if config.best and not entry.failure and words.loads(entry.models) == words.loads(config.best.point.load)
-    ]
+    taken = [entry for entry in config.at_best if not entry.failure]
     if not (taken and config.trial and config.texts):
         return None
     server = config.trial.status.server or ServerFacts()

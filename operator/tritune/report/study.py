@@ -45,6 +45,19 @@ class Config:
     def measurements(self) -> tuple[Measurement, ...]:
         return self.trial.status.measurements if self.trial else ()
 
+    @property
+    def at_best(self) -> list[Measurement]:
+        """Those of its best load."""
+        searched = history.of_the_search(self.trial) if self.trial else ()
+        return [
+            e for e in searched if self.best and history.summarised(self.settings, e.models).point == self.best.point
+        ]
+
+    @property
+    def was_measured(self) -> bool:
+        """Perhaps only under closed-loop load, which guides a search under a request rate and is not ranked."""
+        return bool(self.loads) or any(not entry.failure for entry in self.measurements)
+
     def members(self, seen: Observation, target: int) -> dict[str, Readings]:
         """At one of its loads, the figures of the models that one target calls."""
         own = history.members_of(entry.models[target] for entry in self.measurements)
@@ -63,6 +76,8 @@ class Study:
     configs: tuple[Config, ...]
     """The best first, and those without figures last."""
     evidence: Evidence
+    baselines: tuple[ModelResult, ...] = ()
+    """The baseline's result for each model."""
 
     @property
     def lead(self) -> Config | None:
@@ -138,7 +153,8 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
             texts.setdefault(name, history.texts_of(results))
             if name in settings or texts[name]:
                 settings.setdefault(name, _settings_in(texts[name], like=next(iter(settings.values()), None)))
-                confirmed[name] = history.summarised(settings[name], results)
+                if results[0].metrics:
+                    confirmed[name] = history.summarised(settings[name], results)
 
     # Where a trial has been dropped, the status's summary stands in for it.
     summary = {(p.trial, seen.point): seen for p in points for seen in [history.summarised(p.settings, p.models)]}
@@ -166,7 +182,7 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
     if ordered and (peak := ordered[0].best):
         role = _role(record.job, best, keeps_constraints=meets_constraints(goal, peak.readings))
         ordered = (replace(ordered[0], roles=(role, *ordered[0].roles)), *ordered[1:])
-    return Study(models, search, goal, best, ordered, evidence)
+    return Study(models, search, goal, best, ordered, evidence, baseline)
 
 
 def _role(job: ProfileJob, results: Sequence[ModelResult], *, keeps_constraints: bool) -> str:
@@ -191,5 +207,5 @@ def _settings_in(texts: Mapping[str, str], *, like: Candidate | None) -> Candida
     return tuple(pbtxt.settings_of(parsed[name]) for name in names if name in parsed)
 
 
-def _size(seen: Observation) -> list[tuple[int, int]]:
-    return [(traffic.client_batch_size, traffic.concurrency) for traffic in seen.point.load]
+def _size(seen: Observation) -> list[tuple[int, float]]:
+    return [(traffic.client_batch_size, traffic.level) for traffic in seen.point.load]

@@ -33,6 +33,12 @@ def verdict(job: ProfileJob, study: Study) -> str:
     return said
 
 
+def passed_gate(study: Study) -> str:
+    """A gate that failed is the verdict."""
+    gate = study.search.gate
+    return f"The gate passed. {gate.message}" if gate and gate.passed else ""
+
+
 def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
     """What a reader must know before the figures."""
     status = job.status

@@ -72,7 +72,8 @@ def ranked(goal: Problem, entries: Sequence[tuple[str, Observation]]) -> Table:
         ]
         for name, seen in entries
     ]
-    figures = ["Concurrency", *map(words.heading, metrics), *["Constraints"] * bounded]
+    kind = words.load_kind(traffic for _, seen in entries for traffic in seen.point.load).capitalize()
+    figures = [kind, *map(words.heading, metrics), *["Constraints"] * bounded]
     return Table(["Config", "Settings", *["Model"] * colocated, *figures], rows, 2 + colocated)
 
 

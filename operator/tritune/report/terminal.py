@@ -5,7 +5,7 @@ from contextlib import suppress
 from tritune.api.metrics import Metric, show, to_readings
 from tritune.api.status import Outcome
 from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
-from tritune.report import diff, summary, words
+from tritune.report import capacity, diff, summary, tables, words
 from tritune.report.record import NothingToReport, Record
 from tritune.report.study import has_own_result, state, studies
 
@@ -21,8 +21,12 @@ def measurement_line(trial: ProfileTrial, entry: Measurement) -> str:
 def ending(record: Record) -> str:
     """The outcome, each gain with its interval, and what this run changed in the configs."""
     job = record.job
-    improved = [study for study in studies(record) if study.results and study.results[0].outcome is Outcome.IMPROVED]
+    found = studies(record)
+    improved = [study for study in found if study.results and study.results[0].outcome is Outcome.IMPROVED]
     lines = [state(job), *(f"{study.search.model}: {summary.verdict(job, study)}" for study in improved)]
+    for study in found:
+        lines += [f"{study.search.model}: {said}"] if (said := summary.passed_gate(study)) else []
+        lines += ["", tables.plain(table)] if (table := capacity.table(study)) else []
     with suppress(NothingToReport):
         if has_own_result(job) and (changes := diff.config_diff(record)):
             lines += ["", changes.removesuffix("\n")]
@@ -30,8 +34,7 @@ def ending(record: Record) -> str:
 
 
 def _result(model: ModelMeasurement) -> str:
-    batch = f" x batch {model.client_batch_size}" if model.client_batch_size > 1 else ""
-    load, readings = f"concurrency {model.concurrency}{batch}", to_readings(model.metrics or {})
+    load, readings = words.named_loads([model]), to_readings(model.metrics or {})
     if not readings:
         return load
     throughput, p99 = (show(metric, readings[metric]) for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99))

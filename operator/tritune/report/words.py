@@ -104,12 +104,22 @@ def candidate(parts: Candidate, goal: Problem) -> list[str]:
 
 
 def load(traffic: Traffic) -> str:
-    batch = traffic.client_batch_size
-    return f"{traffic.concurrency} x batch {batch}" if batch > 1 else str(traffic.concurrency)
+    level = f"{traffic.request_rate:g}/s" if traffic.request_rate else str(traffic.concurrency)
+    return f"{level} x batch {traffic.client_batch_size}" if traffic.client_batch_size > 1 else level
 
 
 def loads(traffic: Iterable[Traffic]) -> str:
     return " + ".join(map(load, traffic))
+
+
+def load_kind(traffic: Iterable[Traffic]) -> str:
+    """What `load` gives for these."""
+    kinds = {"request rate" if each.request_rate else "concurrency" for each in traffic}
+    return " or ".join(sorted(kinds)) or "concurrency"
+
+
+def named_loads(traffic: Sequence[Traffic]) -> str:
+    return f"{load_kind(traffic)} {loads(traffic)}"
 
 
 def goal(target: Target) -> str:
@@ -119,7 +129,8 @@ def goal(target: Target) -> str:
         for aim in target.objectives
     )
     limits = " and ".join(f"{bound.metric} {limit(bound)}" for bound in bounds(Problem((), (target,))))
-    return f"{aims}, with {limits}" if limits else aims
+    arrivals = f", under {target.arrivals.replace('Constant', 'evenly spaced')} arrivals" if target.arrivals else ""
+    return (f"{aims}, with {limits}" if limits else aims) + arrivals
 
 
 def limit(bound: Bound) -> str:

@@ -75,8 +75,4 @@ class RemoteRuntime:
 
 
 def _goal_metrics(spec: Spec) -> set[Metric]:
-    metrics = set()
-    for model in spec.models:
-        constraints = spec.constraints if model.constraints is None else model.constraints
-        metrics |= {goal.metric for goal in (model.objectives or spec.objectives) + (constraints or ())}
-    return metrics
+    return {goal.metric for model in spec.models for goal in spec.objectives_of(model) + spec.constraints_of(model)}
