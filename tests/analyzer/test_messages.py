@@ -137,8 +137,8 @@ def test_refusals(folder, text, path, words):
 
 
 def test_all_problems_come_at_once_and_each_once(folder):
-    text = "{profile_models: 'm,n', request_rate: 5, concurrency: many, gpus: some}"
-    assert [line.split(":")[0] for line in folder.refusal(text).splitlines()] == ["request_rate", "gpus", "concurrency"]
+    text = "{profile_models: 'm,n', weighting: 5, concurrency: many, gpus: some}"
+    assert [line.split(":")[0] for line in folder.refusal(text).splitlines()] == ["weighting", "gpus", "concurrency"]
 
 
 @pytest.mark.parametrize(

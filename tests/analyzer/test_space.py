@@ -177,3 +177,28 @@ def test_a_list_too_long_for_a_job_becomes_a_range(folder):
 )
 def test_the_strategy_and_a_budget_that_holds_the_grid(folder, text, search, warning):
     assert folder.spec(text, warning)["search"] == search
+
+
+@pytest.mark.parametrize(
+    ("text", "rates"),
+    [
+        ("request_rate: '20, 5'", {"values": [5, 20], "arrivals": "Constant"}),
+        ("request_rate_search_enable: true", {"arrivals": "Constant"}),
+        ("run_config_search_max_request_rate: 300", {"max": 300, "arrivals": "Constant"}),
+        ("request_rate_search_enable: true\nrun_config_search_disable: true", {"values": [16], "arrivals": "Constant"}),
+        (
+            "perf_analyzer_flags: {request-rate-range: '0.5:1.5:0.5', request-distribution: poisson}",
+            {"values": [0.5, 1, 1.5], "arrivals": "Poisson"},
+        ),
+        ("perf_analyzer_flags: {request-rate-range: '10:0'}", {"min": 10, "arrivals": "Constant"}),
+    ],
+)
+def test_a_request_rate_takes_the_place_of_the_concurrency(folder, text, rates):
+    converted = folder.convert(f"profile_models: m\n{text}")
+    knobs = converted.manifest["spec"]["models"][0]["space"]
+    assert (knobs["requestRate"], knobs.get("concurrency"), converted.warnings) == (rates, None, ())
+
+
+def test_a_concurrency_that_a_rate_overrides_is_named(folder):
+    (warning,) = folder.convert("{profile_models: {m: {parameters: {request_rate: 5}}}, concurrency: 4}").warnings
+    assert warning.startswith("concurrency: has no effect")

@@ -2,10 +2,6 @@
 
 from tritune.analyzer.node import Keys
 
-NO_RATE = (
-    "tritune keeps a number of requests in flight, and cannot send them at a set rate. "
-    "Remove it: the search then finds the highest rate that keeps your constraints"
-)
 NO_LLM = "tritune has no LLM mode and measures no tokens. Remove it to tune for whole requests"
 NO_TLS = "tritune reaches Triton without TLS, which costs less. Remove it to measure without"
 _UNUSED = "nothing in this file uses it"
@@ -39,11 +35,13 @@ TOP = Keys(
             "perf_analyzer_path checkpoint_directory export_path",
         ),
         **_all(_OWN, "objectives constraints perf_analyzer_flags"),
-        **_all(f"{_OWN}, or perf_analyzer_flags overrides it", "batch_sizes concurrency"),
+        **_all(f"{_OWN}, or perf_analyzer_flags overrides it", "batch_sizes request_rate"),
+        "concurrency": f"{_OWN}, or a request rate or perf_analyzer_flags overrides it",
+        "request_rate_search_enable": "the loads are listed",
         **_all("perf_analyzer_flags overrides it", "client_protocol perf_measurement_window"),
         **_all(
             "it bounds only what is searched, and this is listed or kept as it is",
-            _bounds("concurrency", "instance_count", "model_batch_size"),
+            _bounds("concurrency", "request_rate", "instance_count", "model_batch_size"),
         ),
         "optuna_max_trials": "the search mode is not optuna",
         **_all(f"{_OWN}, or the server is remote", "triton_server_flags triton_server_environment"),
@@ -98,7 +96,6 @@ TOP = Keys(
         "config_file": "only the file that you name is read",
     },
     refused={
-        **_all(NO_RATE, f"request_rate request_rate_search_enable {_bounds('request_rate')}"),
         **_all(
             NO_LLM,
             "genai_perf_flags llm_search_enable max_token_count periodic_concurrency request_period text_input_length "
@@ -141,9 +138,9 @@ MEMBER = Keys(
 )
 ANALYSED = Keys({key: MODEL.honoured[key] for key in ("objectives", "constraints", "weighting")})
 PARAMETERS = Keys(
-    honoured=_all("perf_analyzer_flags overrides it", "batch_sizes concurrency"),
-    refused={"request_rate": NO_RATE}
-    | _all(NO_LLM, "periodic_concurrency request_period text_input_length max_token_count"),
+    honoured=_all("perf_analyzer_flags overrides it", "batch_sizes request_rate")
+    | {"concurrency": "a request rate or perf_analyzer_flags overrides it"},
+    refused=_all(NO_LLM, "periodic_concurrency request_period text_input_length max_token_count"),
 )
 
 PASSED_SWITCHES = ("async", "sync", "streaming")
@@ -165,6 +162,8 @@ PERF = Keys(
             "percentile stability-percentage measurement-interval shared-memory service-kind",
         ),
         **_all("input-data or string-data gives the strings", "string-data string-length"),
+        "request-rate-range": "concurrency-range overrides it",
+        "request-distribution": "the load is not a request rate",
     },
     ignored={
         **_all(_WINDOWS, "measurement-mode measurement-request-count max-trials"),
@@ -176,12 +175,12 @@ PERF = Keys(
         **_all("tritune knows where its server is", "url model-repository triton-server-directory"),
         **_all(
             "it is for a mode of perf_analyzer that tritune does not use",
-            "request-distribution output-shared-memory-size model-signature-name num-of-sequence",
+            "output-shared-memory-size model-signature-name num-of-sequence",
         ),
         "bls-composing-models": "tritune reports on the models in bls_composing_models",
     },
     refused={
-        **_all(NO_RATE, "request-rate-range request-intervals"),
+        "request-intervals": "tritune spaces requests evenly or at random. Use request_rate and request-distribution",
         **_all(NO_LLM, "periodic-concurrency-range request-period"),
         **_all(
             NO_TLS,

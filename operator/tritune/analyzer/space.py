@@ -5,12 +5,19 @@ from typing import Any
 from tritune.analyzer import keys, knobs
 from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
-from tritune.api.knobs import LIMITS, Space
+from tritune.api.knobs import HIGHEST_RATE, LIMITS, LOWEST_RATE, Space
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 
 _MOST_VALUES = 64
-_BOUNDED = {"maxBatchSize": "model_batch_size", "instanceCount": "instance_count", "concurrency": "concurrency"}
+_BOUNDED = {
+    "maxBatchSize": "model_batch_size",
+    "instanceCount": "instance_count",
+    "concurrency": "concurrency",
+    "requestRate": "request_rate",
+}
+_LIMITS = {**LIMITS, "requestRate": (1, HIGHEST_RATE)}
+_RATE_WITHOUT_A_SEARCH = 16
 # These give a config with no scheduler the dynamic batcher when they load it.
 _BATCH_UNASKED = ("tensorrt", "tensorflow", "onnxruntime")
 
@@ -77,18 +84,56 @@ def of_load(entry: Entry, top: Node, flags: Node) -> dict[str, Any]:
         space["clientBatchSize"] = sizes
     if flags["concurrency-range"]:
         loads = _concurrency_range(flags["concurrency-range"])
+    elif (rates := _rates(own, top, flags)) is not None:
+        arrivals = flags["request-distribution"].choice("constant", "poisson") or "constant"
+        return space | {"requestRate": rates | {"arrivals": arrivals.capitalize()}}
     else:
         loads = _numbers(own["concurrency"] or top["concurrency"], "concurrency")
     loads = loads or ({"values": [1]} if top["run_config_search_disable"].switch() else _bounds(top, "concurrency"))
     return space | ({"concurrency": loads} if loads else {})
 
 
-def _concurrency_range(node: Node) -> dict[str, Any]:
+def _rates(own: Node, top: Node, flags: Node) -> dict[str, Any] | None:
+    """None if the load is a concurrency."""
+    if flags["request-rate-range"]:
+        return _rate_range(flags["request-rate-range"])
+    if listed := own["request_rate"] or top["request_rate"]:
+        return _numbers(listed, "requestRate")
+    is_bounded = any(top[f"run_config_search_{end}_request_rate"] for end in ("min", "max"))
+    if not (top["request_rate_search_enable"].switch() or is_bounded):
+        return None
+    disabled = top["run_config_search_disable"].switch()
+    return {"values": [_RATE_WITHOUT_A_SEARCH]} if disabled else _bounds(top, "requestRate")
+
+
+def _rate_range(node: Node) -> dict[str, Any]:
+    """Unlike Model Analyzer's own rates, these may have fractions."""
+    first, *others = map(node.holding, _range_parts(node))
+    start = first.number(LOWEST_RATE, HIGHEST_RATE) or 1
+    stop = others[0].number(0, HIGHEST_RATE) if others else start
+    step = (others[1].number(LOWEST_RATE) if others[1:] else None) or 1
+    if not stop:
+        return {"min": start}
+    if start > stop:
+        node.refuse(f"starts at {start:g}, above its end, {stop:g}. Swap them")
+        return {}
+    if (count := int((stop - start) / step + 1e-9) + 1) > _MOST_VALUES:
+        node.warn(f"has over {_MOST_VALUES} values, so it is searched as a range from {start:g} to {stop:g}")
+        return {"min": start, "max": stop}
+    return {"values": [round(start + place * step, 6) for place in range(count)]}
+
+
+def _range_parts(node: Node) -> list[str]:
     if isinstance(node.value, int) and node.value > 60:
         node.warn(f"is the one load {node.value}. YAML reads an unquoted 1:16 in base 60, so quote a range")
     parts = (node.text() or "1").split(":")
     if len(parts) > 3:
         node.expected("start:end:step")
+    return parts
+
+
+def _concurrency_range(node: Node) -> dict[str, Any]:
+    parts = _range_parts(node)
     if parts[1:2] == ["0"]:
         return {"min": node.holding(parts[0]).integer(*LIMITS["concurrency"]) or 1}
     ends = {"stop": parts[0]} | dict(zip(("start", "stop", "step"), parts, strict=False))
@@ -96,7 +141,7 @@ def _concurrency_range(node: Node) -> dict[str, Any]:
 
 
 def _numbers(node: Node, knob: str) -> dict[str, Any]:
-    values = node.integers(*LIMITS[knob])
+    values = node.integers(*_LIMITS[knob])
     if len(values) > _MOST_VALUES:
         node.warn(f"has over {_MOST_VALUES} values, so it is searched as a range from {values[0]} to {values[-1]}")
         return {"min": values[0], "max": values[-1]}
@@ -105,7 +150,7 @@ def _numbers(node: Node, knob: str) -> dict[str, Any]:
 
 def _bounds(top: Node, knob: str) -> dict[str, Any]:
     nodes = {end: top[f"run_config_search_{end}_{_BOUNDED[knob]}"] for end in ("min", "max")}
-    ends = {end: value for end, node in nodes.items() if node and (value := node.integer(1, LIMITS[knob][1]))}
+    ends = {end: value for end, node in nodes.items() if node and (value := node.integer(1, _LIMITS[knob][1]))}
     if len(ends) == 2 and ends["min"] > ends["max"]:
         nodes["min"].refuse(f"{ends['min']} is above the maximum, {ends['max']}. Swap them")
         return {}

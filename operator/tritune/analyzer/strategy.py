@@ -55,7 +55,8 @@ def _loads(model: Model) -> int:
     space = model.space or Space()
     sizes = space.client_batch_size
     batches = 1 if sizes is None else len(sizes.values or range((sizes.max or 1).bit_length() + 1))
-    return batches * len(axes.concurrency_axis(space).values)
+    rates = axes.rates(space)
+    return batches * len((rates.axis if rates else axes.concurrency_axis(space)).values)
 
 
 def _configs(model: Model, repository: Repository) -> int:
