@@ -38,6 +38,15 @@ defaults:
   loadImage: nvcr.io/nvidia/tritonserver:25.08-py3-sdk
   gpuResource: nvidia.com/gpu
 
+# The GPUs that tuning may hold at once. Jobs past a cap wait in line. null is no cap.
+gpuCap:
+  cluster: null
+  perNamespace: null
+  # In place of perNamespace for the namespaces named here, such as `{vision: 4, sandbox: 0}`.
+  namespaces: {}
+  # A job whose pod cannot start for this long goes to the back of the line, if others wait.
+  patienceSeconds: 900
+
 resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}

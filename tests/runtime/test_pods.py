@@ -70,7 +70,8 @@ def test_a_server_gets_one_gpu_unless_it_names_some(resources, limits):
     (container,) = server(server={"resources": resources})["containers"]
     assert container.get("resources", {}).get("limits", {}) == limits
     assert (NO_GPU in container["env"]) == (not limits)
-    assert (KubernetesRuntime(None, site(server={"resources": resources}), None).parallel_servers > 1) == bool(limits)
+    runtime = KubernetesRuntime(None, site(server={"resources": resources}), None, None)
+    assert (runtime.parallel_servers > 1) == bool(limits)
 
 
 def test_gpu_memory_is_not_counted_as_gpus():

@@ -10,6 +10,7 @@
   "operatorImage" (include "tritune.image" .)
   "operatorImagePullPolicy" .Values.image.pullPolicy
   "defaults" .Values.defaults
+  "gpuCap" (.Values.gpuCap | default dict)
   "prometheus" (dict
     "url" ($prometheus.url | default $bundled)
     "tokenFile" (empty $prometheus.tokenSecret.name | ternary nil "/etc/tritune/prometheus/token")

@@ -21,6 +21,8 @@ QUEUE_WAIT = Histogram(
     "How long a job was Pending before it ran.",
     buckets=(5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 3600),
 )
+QUEUE_LENGTH = Gauge("tritune_queue_length", "ProfileJobs in line for GPUs.")
+GPUS_HELD = Gauge("tritune_gpus_held", "GPUs that jobs have been granted.")
 
 
 def count_jobs_with(count: Callable[[Phase], int]) -> None:

@@ -2,23 +2,28 @@
 
 import logging
 import time
+from contextlib import nullcontext
+from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob, describe
 from tritune.api.reasons import Reason, shorten
-from tritune.api.status import Phase, Status
+from tritune.api.status import Phase, Run, Status
+from tritune.controller.census import Census
 from tritune.controller.lease import Lease
-from tritune.controller.metrics import MeteredStore
+from tritune.controller.line import Claim
+from tritune.controller.metrics import GPUS_HELD, QUEUE_LENGTH, MeteredStore
+from tritune.controller.queue import Queue
 from tritune.controller.settings import Settings
-from tritune.controller.standing import has_published, is_settled, trials_expire_at
+from tritune.controller.standing import asked_at, has_published, is_settled, trials_expire_at
 from tritune.runtime.kubernetes import children
 from tritune.runtime.kubernetes.children import Owner
 from tritune.runtime.kubernetes.client import Client, Json, Refused
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.site import Site
 from tritune.runtime.kubernetes.store import KubernetesStore
-from tritune.tuning.run import run_job
+from tritune.tuning.run import groups_of, run_job
 from tritune.tuning.status import is_finished, published_configs, run_for, with_state
 
 logger = logging.getLogger(__name__)
@@ -29,9 +34,13 @@ class Reconciler:
 
     def __init__(self, client: Client, settings: Settings, lease: Lease) -> None:
         self._client, self._settings, self._lease = client, settings, lease
+        self._queue = Queue(settings.gpu_cap, Census(client, settings.namespaces, settings.defaults.gpu_resource))
+        QUEUE_LENGTH.set_function(self._queue.length)
+        GPUS_HELD.set_function(self._queue.gpus_held)
 
     async def reconcile(self, owner: Owner) -> None:
         """Returns when the job is settled."""
+        seen = datetime.now(UTC)
         await self.republish(owner)
         store = KubernetesStore(self._client, owner)
         if is_settled(body := await store.job()) and trials_expire_at(body) > time.time():
@@ -39,7 +48,7 @@ class Reconciler:
         async with self._lease.held():
             # Read again, since the last holder may have moved it on.
             if not is_settled(body := await store.job()):
-                await self._settle(owner, body)
+                await self._settle(owner, body, seen)
             elif trials_expire_at(body) <= time.time():
                 await store.drop_trials()
                 await store.save_status(_with_run(_status(body), trials_dropped=True))
@@ -52,7 +61,7 @@ class Reconciler:
                 return
             words = f"{type(error).__name__}: {error}"
             if final:
-                await children.remove(self._client, owner, owner.selector)
+                await self._remove_pods(owner)
                 message = (
                     f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
                 )
@@ -71,40 +80,63 @@ class Reconciler:
                 except Refused as refusal:
                     logger.warning("The ConfigMap could not be rebuilt: %s", refusal)
 
-    async def _settle(self, owner: Owner, body: Json) -> None:
-        # Never adopted: a stray load would halve the throughput that is measured, and still succeed.
-        await children.remove(self._client, owner, owner.selector)
+    async def _settle(self, owner: Owner, body: Json, seen: datetime) -> None:
+        self._queue.note_present(owner)
         status = _status(body)
-        store = MeteredStore(self._client, owner, status)
         try:
             job = ProfileJob.model_validate(body | {"status": status})
         except ValidationError as error:
+            await self._remove_pods(owner)
             # This spec is no run's, so going back to the last valid one must start a new run too.
             status = _with_run(status, spec_hash="")
             await self._declare(owner, body, status, Phase.FAILED, Reason.INVALID_SPEC, describe(error))
             return
         run = run_for(job, self._settings.defaults)
         if status.phase and status.phase.finished and is_finished(job, run):
+            await self._remove_pods(owner)
             reason, message = status.reason or "", status.message or ""
             generation = job.metadata.generation
-            await store.save_status(
+            await MeteredStore(self._client, owner, status).save_status(
                 with_state(status, generation=generation, phase=status.phase, reason=reason, message=message)
             )
         elif job.spec.suspend:
+            await self._remove_pods(owner)
             message = "The run is paused and holds no pod. Set spec.suspend to false to go on."
             await self._declare(owner, body, status, Phase.SUSPENDED, Reason.SUSPENDED, message)
         else:
-            settings = self._settings
-            defaults = run.defaults or settings.defaults
-            site = Site(owner, job.spec, defaults, settings.operator_image, settings.operator_image_pull_policy)
-            runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection())
-            await run_job(job, runtime, store, run=run)
+            if run != status.run and self._settings.gpu_cap.is_set:
+                # This is its place in line, also for the next operator.
+                run = run.model_copy(update={"start_time": asked_at(body, seen)})
+            await self._run(owner, job, run)
+
+    async def _run(self, owner: Owner, job: ProfileJob, run: Run) -> None:
+        settings = self._settings
+        defaults = run.defaults or settings.defaults
+        site = Site(
+            owner,
+            job.spec,
+            defaults,
+            settings.operator_image,
+            settings.operator_image_pull_policy,
+            job_labels=job.metadata.labels or {},
+        )
+        was_running = job.status.phase is Phase.RUNNING and job.status.run == run
+        claim = Claim(owner, run.start_time, site.gpus, wanted=len(groups_of(job.spec)), was_running=was_running)
+        with self._queue.enter(claim) if site.gpus else nullcontext() as ticket:
+            await self._remove_pods(owner)
+            runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection(), ticket)
+            await run_job(job, runtime, MeteredStore(self._client, owner, job.status), run=run)
+
+    async def _remove_pods(self, owner: Owner) -> None:
+        # Never adopted: a stray load would halve the throughput that is measured, and still succeed.
+        await children.remove(self._client, owner, owner.selector)
 
     async def _declare(
         self, owner: Owner, job: Json, status: Status, phase: Phase, reason: Reason, message: str
     ) -> None:
         store = MeteredStore(self._client, owner, _status(job))
         generation, message = job["metadata"]["generation"], shorten(message)
+        status = status.model_copy(update={"queue_position": None})
         await store.save_status(with_state(status, generation=generation, phase=phase, reason=reason, message=message))
         await store.announce(reason, message, warning=phase is not Phase.SUSPENDED)
 

@@ -48,7 +48,7 @@ class Held:
 
 
 class Bench:
-    """Holds at most one server, so the old one is gone before the next starts."""
+    """Holds at most one server, so the old one is gone before the next starts. Make it in its search's task."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class Bench:
         self._wait, self._warn = wait, warn
         self._lacking: set[str] = set()
         self._gpu_product: str | None = None
+        self._search = asyncio.current_task()
         self._exit = AsyncExitStack()
         self._held: Held | None = None
 
@@ -161,7 +162,8 @@ class Bench:
         while True:
             ours = (server_flags.EXPLICIT_CONTROL, *self._known([server_flags.FAST_GAUGES]))
             args = (*ours, *(self._spec.args or ()))
-            request = ServerRequest(args, self._known(server_flags.LOCKS), self._gpu_product, self._waiting)
+            locks = self._known(server_flags.LOCKS)
+            request = ServerRequest(args, locks, self._gpu_product, self._waiting, self._search)
             try:
                 return await self._exit.enter_async_context(self._runtime.server(request))
             except ServerEnded as ended:

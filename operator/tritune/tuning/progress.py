@@ -8,7 +8,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason, shorten
 from tritune.api.results import Note
 from tritune.api.status import Phase, Result, Run, SearchStatus, Spent, Status
-from tritune.tuning.runtime import Store
+from tritune.tuning.runtime import Place, Store
 from tritune.tuning.status import now, with_state
 
 MAX_WARNINGS = 20
@@ -30,6 +30,10 @@ class Progress:
         resumed = job.status.run is not None and job.status.run.number == run.number
         earlier = {search.model: search for search in job.status.searches or ()} if resumed else {}
         self._searches = {label: _Search(earlier.get(label) or SearchStatus(model=label)) for label in labels}
+        if resumed and (position := job.status.queue_position):
+            # It still waits, so a restart of the operator need not write to every job in line.
+            for search in self._searches.values():
+                search.waiting = Place(reason=Reason.QUEUED, message=job.status.message or "", position=position)
         self._store = store
         self._generation = job.metadata.generation
         self._run = run.model_copy(update={"completion_time": None, "trials_dropped": None})
@@ -53,8 +57,12 @@ class Progress:
     async def wait(self, label: str, note: Note | None) -> None:
         search = self._searches[label]
         before, search.waiting = search.waiting, note
-        if note and note.reason != Reason.POD_STARTING and (before is None or before.reason != note.reason):
-            await self._store.announce(Reason(note.reason), note.message, warning=True)
+        if isinstance(note, Place):
+            news = self._saved.queue_position is None and self._place() is not None
+        else:
+            news = before is None or note is None or before.reason != note.reason
+        if note and news and note.reason != Reason.POD_STARTING:
+            await self._store.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
         await self.save()
 
     async def warn(self, label: str, notes: Iterable[Note]) -> None:
@@ -70,9 +78,11 @@ class Progress:
     async def save(self) -> None:
         live = [search for search in self._searches.values() if not search.done]
         working = [search.stage for search in live if search.stage and not search.waiting]
-        waiting = [search.waiting for search in live if search.waiting]
+        waiting = [search.waiting for search in live if search.waiting and not isinstance(search.waiting, Place)]
         if working:
             await self._write(Phase.RUNNING, working[0])
+        elif place := self._place():
+            await self._write(Phase.PENDING, place)
         elif waiting or self._saved.phase is not Phase.RUNNING or self._saved.run != self._run:
             await self._write(Phase.PENDING, (*waiting, Note(reason=Reason.STARTING, message="Starting Triton."))[0])
 
@@ -82,6 +92,12 @@ class Progress:
         await self._write(phase, note, **({"baseline": results[0], "best": results[1]} if results else {}))
         await self._store.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
         return self._saved
+
+    def _place(self) -> Place | None:
+        """The job is in line only while none of its searches has a turn."""
+        notes = [search.waiting for search in self._searches.values() if not search.done]
+        places = [note for note in notes if isinstance(note, Place) and note.position]
+        return places[0] if places and len(places) == len(notes) else None
 
     async def _write(self, phase: Phase, note: Note, **results: Result | None) -> None:
         async with self._lock:
@@ -93,6 +109,7 @@ class Progress:
                 "searches": searches,
                 "spent": spent,
                 "progress": f"{spent.measurements} measured",
+                "queue_position": note.position if isinstance(note, Place) else None,
                 "warnings": tuple(warnings)[:MAX_WARNINGS] or None,
             }
             status = with_state(

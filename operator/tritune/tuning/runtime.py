@@ -1,5 +1,6 @@
 """What a run needs from the place where it happens. tritune.runtime has it twice."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -34,6 +35,13 @@ class ServerEnded(Exception):
         self.ending, self.log = ending, log
 
 
+class Place(Note):
+    """A search waits for its turn under the cap on GPUs."""
+
+    position: int | None
+    """The job's place in line. None while another of its searches has a turn."""
+
+
 @dataclass(frozen=True)
 class ServerRequest:
     args: tuple[str, ...]
@@ -44,6 +52,8 @@ class ServerRequest:
     """The GPU that earlier servers of this search had, which this one must have too."""
     waiting: Callable[[Note | None], Awaitable[None]]
     """To be told what the server or one of its loads waits for, and None once it goes on."""
+    search: asyncio.Task[object] | None = None
+    """The task that asks. Under a cap on GPUs it keeps its turn from one server to the next, until it ends."""
 
 
 @dataclass(frozen=True)

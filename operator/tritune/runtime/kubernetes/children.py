@@ -17,6 +17,7 @@ SERVER = f"{GROUP}/server"
 LOAD = f"{GROUP}/load"
 RESULT = "result"
 RESULTS = f"{MANAGED_BY}=tritune,{COMPONENT}={RESULT}"
+SERVERS = f"{MANAGED_BY}=tritune,{COMPONENT}=server"
 MAX_LABEL_LENGTH = 63
 
 

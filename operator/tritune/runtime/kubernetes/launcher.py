@@ -18,12 +18,22 @@ from tritune.runtime.kubernetes.pod_state import Role
 SLOW_SECONDS = 4
 BAD_INPUT_EXIT_CODE = 2
 
+Stuck = Callable[[Note, float], None]
+"""Hears again and again what keeps a pod from starting, and for how many seconds. It may raise Interrupted."""
+
 
 class Launcher:
     def __init__(
-        self, client: Client, owner: Owner, role: Role, waiting: Callable[[Note | None], Awaitable[None]]
+        self,
+        client: Client,
+        owner: Owner,
+        role: Role,
+        waiting: Callable[[Note | None], Awaitable[None]],
+        stuck: Stuck | None,
     ) -> None:
         self._client, self._owner, self._role, self._waiting = client, owner, role, waiting
+        self._stuck = stuck
+        self._stuck_since: float | None = None
         self._told: Note | None = None
 
     async def create(self, plural: str, body: Json, *, dry_run: bool = False) -> Json:
@@ -56,11 +66,13 @@ class Launcher:
                     pod = pod_state.require_present(pods[0] if pods else None, self._role)
                     await self._require_prepared(pod)
                     if pod_state.has_started(pod):
+                        self._stuck_since = None
                         await self.tell(None)
                         return pod
                     note = pod_state.obstacle(pod, self._role)
                     if note is None and slow:
-                        note = pod_state.obstacle_in_events(await self._events(pod), self._role)
+                        note = pod_state.gate(pod, self._role)
+                        note = note or pod_state.obstacle_in_events(await self._events(pod), self._role)
                     await self.tell(note)
                 if slow and when_slow:
                     await when_slow(exists)
@@ -69,6 +81,10 @@ class Launcher:
         if note != self._told:
             self._told = note
             await self._waiting(note)
+        # A long pull and another queue's turn both come to an end by themselves.
+        if note and self._stuck and note.reason not in (Reason.POD_STARTING, Reason.QUEUED):
+            self._stuck_since = self._stuck_since or time.monotonic()
+            self._stuck(note, time.monotonic() - self._stuck_since)
 
     async def log(self, pod: Json, container: str, **limits: int) -> str:
         """Empty if its node no longer has it."""

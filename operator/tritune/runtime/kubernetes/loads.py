@@ -81,7 +81,10 @@ class Loads:
             state = await self._client.get(self._site.owner.path("jobs", job["metadata"]["name"]))
             if state is None or state["status"].get("failed"):
                 raise Interrupted("perf_analyzer's Job was deleted, or lost its pod.")
-            await self._launcher.create("pods", pod_of(job), dry_run=True)
+            if note := pod_state.suspension(state, LOAD_ROLE):
+                await self._launcher.tell(note)
+            else:
+                await self._launcher.create("pods", pod_of(job), dry_run=True)
 
     async def _follow(self, pod: Json, deadline: float) -> Transcript:
         path = self._site.owner.path("pods", pod["metadata"]["name"])

@@ -95,7 +95,7 @@ def require_present(pod: Json | None, role: Role) -> Json:
 def obstacle(pod: Json, role: Role) -> Note | None:
     """What keeps the pod from starting, as far as its status tells. Raises Failure if that cannot mend itself."""
     scheduled = _condition(pod, "PodScheduled")
-    if scheduled.get("status") == "False":
+    if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
         words = scheduled.get("message") or scheduled.get("reason", "")
         if "persistentvolumeclaim" in words.lower():
             return _volume_note(role, words)
@@ -113,6 +113,18 @@ def obstacle(pod: Json, role: Role) -> Note | None:
         if reason in ("CreateContainerError", "RunContainerError"):
             return _note(Reason.POD_STARTING, f"{role.title} cannot start", words, f"Check {field}.")
     return None
+
+
+def gate(pod: Json, role: Role) -> Note | None:
+    """A queue of the cluster's, such as Kueue, holds a pod back with a scheduling gate."""
+    if not (gates := ", ".join(entry["name"] for entry in pod["spec"].get("schedulingGates", ()))):
+        return None
+    return _held_note(role, f"it has the scheduling gate {gates}")
+
+
+def suspension(job: Json, role: Role) -> Note | None:
+    """Such a queue holds a Job back by suspending it."""
+    return _held_note(role, f"its Job {job['metadata']['name']} is suspended") if job["spec"].get("suspend") else None
 
 
 def obstacle_in_events(events: Sequence[Json], role: Role) -> Note | None:
@@ -160,6 +172,11 @@ def _stopped(role: Role, cause: Json) -> str:
 
 def _condition(pod: Json, kind: str) -> Json:
     return next((condition for condition in pod["status"].get("conditions", ()) if condition["type"] == kind), {})
+
+
+def _held_note(role: Role, words: str) -> Note:
+    fix = f"Wait to be admitted, or check the queue that {role.field}.labels names."
+    return _note(Reason.QUEUED, f"{role.title} waits in the cluster's own queue", words, fix)
 
 
 def _volume_note(role: Role, words: str) -> Note:

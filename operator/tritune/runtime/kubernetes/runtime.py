@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Protocol
 
 from tritune.runtime.kubernetes import children, config_files
 from tritune.runtime.kubernetes.client import Client
-from tritune.runtime.kubernetes.gpus import held_gpus
-from tritune.runtime.kubernetes.launcher import Launcher
+from tritune.runtime.kubernetes.launcher import Launcher, Stuck
 from tritune.runtime.kubernetes.load_pod import check_load
 from tritune.runtime.kubernetes.pod_state import SERVER_ROLE
 from tritune.runtime.kubernetes.prometheus import Prometheus
@@ -17,28 +17,44 @@ from tritune.runtime.kubernetes.server_pod import key_secret, server_pod
 from tritune.runtime.kubernetes.site import Site
 from tritune.tuning.runtime import Server, ServerRequest
 
-# Servers that hold a GPU each do not disturb each other, and wait their turn when GPUs are short.
-GPU_SERVERS_AT_ONCE = 4
+# Servers that hold a GPU each do not disturb each other. Without a cap, this keeps one job from taking every GPU.
+UNCAPPED_SERVERS_AT_ONCE = 4
+
+
+class Turns(Protocol):
+    """A job's way to GPUs."""
+
+    capped: bool
+
+    def turn(self, request: ServerRequest) -> AbstractAsyncContextManager[Stuck]:
+        """Waits until the search may have a server. Raises Failure if it never may."""
 
 
 class KubernetesRuntime:
     reuses_servers = True
 
-    def __init__(self, client: Client, site: Site, prometheus: Prometheus | None) -> None:
-        self._client, self._site, self._prometheus = client, site, prometheus
+    def __init__(self, client: Client, site: Site, prometheus: Prometheus | None, turns: Turns | None) -> None:
+        """`turns` is None for a job on the CPU."""
+        self._client, self._site, self._prometheus, self._turns = client, site, prometheus, turns
         self._patience = Patience()
         # Read once for a run. Those in object storage are out of reach.
         self._config_files: dict[str, str] | None = {} if site.spec.repository.uri else None
-        has_gpu = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
-        self.parallel_servers = GPU_SERVERS_AT_ONCE if has_gpu else 1
+        with_gpus = len(site.spec.models) if turns and turns.capped else UNCAPPED_SERVERS_AT_ONCE
+        self.parallel_servers = with_gpus if site.gpus else 1
 
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[Server]:
+        check_load(self._site.spec, self._site.defaults.gpu_resource)
+        turn = self._turns.turn(request) if self._turns else nullcontext()
+        async with turn as stuck, self._pod(request, stuck) as server:
+            yield server
+
+    @asynccontextmanager
+    async def _pod(self, request: ServerRequest, stuck: Stuck | None) -> AsyncIterator[Server]:
         client, site, owner = self._client, self._site, self._site.owner
-        check_load(site.spec, site.defaults.gpu_resource)
         name, key = owner.new_name("server"), secrets.token_hex(16)
         selector = f"{children.SERVER}={name}"
-        launcher = Launcher(client, owner, SERVER_ROLE, request.waiting)
+        launcher = Launcher(client, owner, SERVER_ROLE, request.waiting, stuck)
         try:
             manifest = server_pod(name, site, request, print_configs=self._config_files is None)
             pod = await launcher.create("pods", manifest)
@@ -49,7 +65,7 @@ class KubernetesRuntime:
                 printed = await launcher.log(pod, config_files.CONTAINER, limitBytes=config_files.MAX_LOG_BYTES)
                 self._config_files = config_files.read_printed(printed)
             scrapes = Scrapes(self._prometheus, self._patience, owner.namespace, name)
-            server = PodServer(client, site, request, pod, key, scrapes, self._config_files)
+            server = PodServer(client, site, request, pod, key, scrapes, self._config_files, stuck)
             await server.wait_until_listening()
             yield server
         finally:

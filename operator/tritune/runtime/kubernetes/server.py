@@ -10,7 +10,7 @@ from tritune.api.results import Note, ServerFacts
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.client import Client, Json, Refused, path_of
 from tritune.runtime.kubernetes.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
-from tritune.runtime.kubernetes.launcher import Launcher
+from tritune.runtime.kubernetes.launcher import Launcher, Stuck
 from tritune.runtime.kubernetes.loads import Loads
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
@@ -34,10 +34,11 @@ class PodServer:
         key: str,
         scrapes: Scrapes,
         config_files: Mapping[str, str],
+        stuck: Stuck | None,
     ) -> None:
         self._client, self._site, self._pod, self._scrapes = client, site, pod, scrapes
         self._config_files = config_files
-        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting)
+        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck)
         self._loads = Loads(client, site, self._launcher, pod, self.ending)
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
         self._address: str = pod["status"].get("podIP", "")

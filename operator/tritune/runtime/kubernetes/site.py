@@ -1,10 +1,12 @@
 """What the pods of one run are built from."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
 from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.gpus import gpu_count, held_gpus
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,12 @@ class Site:
     defaults: Defaults
     operator_image: str
     operator_image_pull_policy: str | None = None
+    job_labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def gpus(self) -> int:
+        """Of one server."""
+        return gpu_count(held_gpus(self.spec.server.resources, self.defaults.gpu_resource))
 
     @property
     def server_image(self) -> str:
