@@ -1,12 +1,13 @@
 """What the queue must ask the cluster, since another operator may have left it there."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
 
 from tritune.controller.line import Holder
 from tritune.controller.standing import is_settled
 from tritune.runtime.kubernetes.children import JOB_UID, SERVERS
-from tritune.runtime.kubernetes.client import PAGE_SIZE, Client, Json, path_of
+from tritune.runtime.kubernetes.client import PAGE_SIZE, Client, Json, Refused, path_of
 from tritune.runtime.kubernetes.gpus import gpus_of_pod
 
 
@@ -18,21 +19,32 @@ class Census:
         """By every server's pod that has not ended: also one that is terminating, or whose job is gone."""
         query = {"labelSelector": SERVERS, "fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
         found: Counter[Holder] = Counter()
-        for namespace in self._namespaces:
-            for pod in await self._client.items(path_of("pods", namespace), query):
-                holder = pod["metadata"]["namespace"], pod["metadata"]["labels"].get(JOB_UID, "")
-                found[holder] += gpus_of_pod(pod, self._gpu_resource)
+        async for pod in self._every("pods", query):
+            holder = pod["metadata"]["namespace"], pod["metadata"]["labels"].get(JOB_UID, "")
+            found[holder] += gpus_of_pod(pod, self._gpu_resource)
         return found
 
     async def unsettled_jobs(self) -> set[str]:
-        """Their uids. A page at a time, since all finished jobs at once might not fit in memory."""
-        found: set[str] = set()
+        """Their uids."""
+        return {
+            job["metadata"]["uid"]
+            async for job in self._every("profilejobs", {})
+            if "deletionTimestamp" not in job["metadata"] and not is_settled(job)
+        }
+
+    async def _every(self, plural: str, selectors: Json) -> AsyncIterator[Json]:
+        """A page at a time, since all finished jobs at once might not fit in memory."""
         for namespace in self._namespaces:
-            query: Json = {"limit": PAGE_SIZE}
+            query = selectors | {"limit": PAGE_SIZE}
             while query:
-                page = await self._client.send("GET", path_of("profilejobs", namespace), query=query)
-                live = (job for job in page["items"] if "deletionTimestamp" not in job["metadata"])
-                found.update(job["metadata"]["uid"] for job in live if not is_settled(job))
+                try:
+                    page = await self._client.send("GET", path_of(plural, namespace), query=query)
+                except Refused as refusal:
+                    # A listed namespace that was deleted took our Role with it, and must not stop the others.
+                    if namespace and refusal.status == HTTPStatus.FORBIDDEN:
+                        break
+                    raise
+                for item in page["items"]:
+                    yield item
                 token = page["metadata"].get("continue")
                 query = query | {"continue": token} if token else {}
-        return found

@@ -1,7 +1,7 @@
 """Who gets GPUs next, and where the others stand. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -43,9 +43,7 @@ def grant(claims: Iterable[Claim], in_use: Mapping[Holder, int], cap: GpuCap) ->
     line = _in_order(claims)
     # The larger and not the sum, since a job starts no server until its earlier ones are gone.
     held = holdings(line) | Counter(in_use)
-    by_namespace: Counter[str] = Counter()
-    for (namespace, _), gpus in held.items():
-        by_namespace[namespace] += gpus
+    by_namespace = _by_namespace(held)
     full: set[str] = set()
     resuming = [(claim, min(1, claim.wanted)) for claim in line if claim.was_running]
     for claim, wanted in (*resuming, *((claim, claim.wanted) for claim in line)):
@@ -72,14 +70,29 @@ def places(claims: Iterable[Claim], cap: GpuCap) -> dict[Claim, int]:
     found = {}
     for claim in sorted(_in_order(claims), key=lambda claim: not claim.was_running):
         if claim.in_line:
-            lengths[line_of(claim, cap)] += 1
-            found[claim] = lengths[line_of(claim, cap)]
+            # Without a cap for the cluster, each namespace has a line of its own.
+            line = claim.owner.namespace if cap.cluster is None else ""
+            lengths[line] += 1
+            found[claim] = lengths[line]
     return found
 
 
-def line_of(claim: Claim, cap: GpuCap) -> str:
-    """Without a cap for the cluster, each namespace has a line of its own."""
-    return claim.owner.namespace if cap.cluster is None else ""
+def holds_up_others(claim: Claim, claims: Collection[Claim], cap: GpuCap) -> bool:
+    """Not those that wait for the cap of another namespace."""
+    held = _by_namespace(holdings(claims))
+    waiting = ((other.owner.namespace, other.gpus) for other in claims if other.in_line)
+    return any(
+        namespace == claim.owner.namespace
+        or (cap.cluster is not None and not _exceeds(held[namespace] + gpus, cap.of_namespace(namespace)))
+        for namespace, gpus in waiting
+    )
+
+
+def _by_namespace(held: Mapping[Holder, int]) -> Counter[str]:
+    found: Counter[str] = Counter()
+    for (namespace, _), gpus in held.items():
+        found[namespace] += gpus
+    return found
 
 
 def _in_order(claims: Iterable[Claim]) -> list[Claim]:

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
+from datetime import UTC, datetime
+from functools import partial
 from typing import Protocol
 
 from tritune.controller import line
@@ -17,6 +19,7 @@ from tritune.runtime.kubernetes.children import Owner
 
 # A job that was deleted as the operator started never comes.
 ROLL_CALL_SECONDS = 30
+ARRIVAL_SECONDS = 5
 # Nothing tells when a pod of no running job goes.
 LOOK_AGAIN_SECONDS = 2
 # When the line moves, its front hears at once. Each of the others costs a write, so they hear by and by.
@@ -40,6 +43,7 @@ class Queue:
         self._tickets: dict[Claim, Ticket] = {}
         self._present: set[str] | None = set() if cap.is_set else None
         """The jobs that have been taken up, until the roll call is over."""
+        self._arriving: dict[Owner, datetime] = {}
         self._strays: Counter[Holder] = Counter()
         self._changed = asyncio.Event()
         self._usher: asyncio.Task[None] | None = None
@@ -51,15 +55,26 @@ class Queue:
     def gpus_held(self) -> int:
         return line.holdings(self._tickets).total()
 
+    @contextmanager
+    def arrival(self, owner: Owner) -> Iterator[datetime]:
+        """Gives the time. Reading the job takes a few requests, during which no later job may pass it."""
+        self._arriving[owner] = datetime.now(UTC)
+        try:
+            yield self._arriving[owner]
+        finally:
+            self._arriving.pop(owner, None)
+
     def note_present(self, owner: Owner) -> None:
         """The job has been taken up. If it wants GPUs, it enters before its task awaits anything."""
+        self._arriving.pop(owner, None)
         if self._present is not None:
             self._present.add(owner.uid)
 
     @contextmanager
     def enter(self, claim: Claim) -> Iterator[Ticket]:
         """The job's place is kept from now on, although its searches ask for their turns later."""
-        ticket = Ticket(claim, self._cap, changed=self._changed.set, holds_up_others=lambda: self._is_waited_for(claim))
+        holds_up_others = partial(line.holds_up_others, claim, self._tickets, self._cap)
+        ticket = Ticket(claim, self._cap, changed=self._changed.set, holds_up_others=holds_up_others)
         if not ticket.fits or not ticket.capped:
             claim.wanted = 0
         self._tickets[claim] = ticket
@@ -72,10 +87,6 @@ class Queue:
         finally:
             del self._tickets[claim]
             self._changed.set()
-
-    def _is_waited_for(self, claim: Claim) -> bool:
-        own = line.line_of(claim, self._cap)
-        return any(other.in_line and line.line_of(other, self._cap) == own for other in self._tickets)
 
     async def _serve(self) -> None:
         look_at: float | None = None
@@ -90,20 +101,16 @@ class Queue:
 
     async def _admit(self) -> bool:
         """Returns whether only a change among the tickets could admit more."""
-        for claim in self._tickets:
-            claim.granted = min(claim.granted, claim.wanted)
         if all(claim.granted == claim.wanted for claim in self._tickets):
             return True
         before = line.holdings(self._tickets)
         try:
             await self._call_the_roll()
             in_use = await self._facts.gpus_in_use()
-        except Exception as error:  # whatever it was, no turn is granted blind, and the jobs say why
-            logger.warning("The GPUs in use could not be counted: %r", error)
-            for claim, ticket in self._tickets.items():
-                if claim.in_line:
-                    ticket.fail(error)
+        except Exception as error:  # whatever it was, no turn is granted blind, and the line keeps its order
+            logger.warning("The GPUs in use could not be counted, so no job is admitted: %r", error)
             return False
+        await _wait_while(self._an_earlier_job_is_arriving, ARRIVAL_SECONDS)
         granted = {claim: claim.granted for claim in self._tickets}
         # A job that left during the listing may have made a pod that is not in it.
         line.grant(self._tickets, in_use | before, self._cap)
@@ -120,11 +127,13 @@ class Queue:
         """After a restart jobs come in any order, so none is admitted until all are here."""
         if self._present is None:
             return
-        expected = await self._facts.unsettled_jobs()
-        give_up = time.monotonic() + ROLL_CALL_SECONDS
-        while expected - self._present and time.monotonic() < give_up:
-            await asyncio.sleep(0.1)
+        expected, present = await self._facts.unsettled_jobs(), self._present
+        await _wait_while(lambda: not expected <= present, ROLL_CALL_SECONDS)
         self._present = None
+
+    def _an_earlier_job_is_arriving(self) -> bool:
+        first = min(self._arriving.values(), default=None)
+        return first is not None and any(claim.in_line and first < claim.since for claim in self._tickets)
 
     def _tell_places(self) -> None:
         if self._changed.is_set():  # a newcomer may yet get a turn
@@ -142,3 +151,9 @@ class Queue:
             self._last_telling = time.monotonic()
             _, position, ticket = max(outdated, key=lambda entry: entry[0])
             ticket.tell(position)
+
+
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
+    give_up = time.monotonic() + seconds
+    while condition() and time.monotonic() < give_up:
+        await asyncio.sleep(0.05)

@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import nullcontext
-from datetime import UTC, datetime
+from datetime import datetime
 
 from pydantic import ValidationError
 
@@ -40,18 +40,18 @@ class Reconciler:
 
     async def reconcile(self, owner: Owner) -> None:
         """Returns when the job is settled."""
-        seen = datetime.now(UTC)
-        await self.republish(owner)
-        store = KubernetesStore(self._client, owner)
-        if is_settled(body := await store.job()) and trials_expire_at(body) > time.time():
-            return
-        async with self._lease.held():
-            # Read again, since the last holder may have moved it on.
-            if not is_settled(body := await store.job()):
-                await self._settle(owner, body, seen)
-            elif trials_expire_at(body) <= time.time():
-                await store.drop_trials()
-                await store.save_status(_with_run(_status(body), trials_dropped=True))
+        with self._queue.arrival(owner) as seen:
+            await self.republish(owner)
+            store = KubernetesStore(self._client, owner)
+            if is_settled(body := await store.job()) and trials_expire_at(body) > time.time():
+                return
+            async with self._lease.held():
+                # Read again, since the last holder may have moved it on.
+                if not is_settled(body := await store.job()):
+                    await self._settle(owner, body, seen)
+                elif trials_expire_at(body) <= time.time():
+                    await store.drop_trials()
+                    await store.save_status(_with_run(_status(body), trials_dropped=True))
 
     async def report_fault(self, owner: Owner, error: Exception, *, final: bool) -> None:
         """Show in the status what keeps breaking the job's task. A result that stands is left alone."""
@@ -112,20 +112,14 @@ class Reconciler:
     async def _run(self, owner: Owner, job: ProfileJob, run: Run) -> None:
         settings = self._settings
         defaults = run.defaults or settings.defaults
-        site = Site(
-            owner,
-            job.spec,
-            defaults,
-            settings.operator_image,
-            settings.operator_image_pull_policy,
-            job_labels=job.metadata.labels or {},
-        )
+        site = Site(owner, job.spec, defaults, settings.operator_image, settings.operator_image_pull_policy)
         was_running = job.status.phase is Phase.RUNNING and job.status.run == run
         claim = Claim(owner, run.start_time, site.gpus, wanted=len(groups_of(job.spec)), was_running=was_running)
         with self._queue.enter(claim) if site.gpus else nullcontext() as ticket:
             await self._remove_pods(owner)
             runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection(), ticket)
-            await run_job(job, runtime, MeteredStore(self._client, owner, job.status), run=run)
+            store = MeteredStore(self._client, owner, job.status, saved=ticket.follow if ticket else None)
+            await run_job(job, runtime, store, run=run)
 
     async def _remove_pods(self, owner: Owner) -> None:
         # Never adopted: a stray load would halve the throughput that is measured, and still succeed.

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
+from tritune.api.status import Status
 from tritune.controller.line import Claim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.launcher import Stuck
@@ -25,7 +26,6 @@ class Ticket:
         """The last that the job was told."""
         self._searches: list[asyncio.Task[object] | None] = []
         """The first `claim.granted` have a turn, so one that ends hands its own to the job's next."""
-        self._fault: Exception | None = None
         self._news = asyncio.Event()
 
     @asynccontextmanager
@@ -51,14 +51,15 @@ class Ticket:
     def tell(self, position: int | None) -> None:
         """None if the job has a turn."""
         self.place = Place(reason=Reason.QUEUED, message=self._why_it_waits(position), position=position)
-        self.wake()
+        self._wake()
 
-    def fail(self, fault: Exception) -> None:
-        """Ends the waiting of a job that has no turn."""
-        self._fault = fault
-        self.wake()
+    def follow(self, status: Status) -> None:
+        """A job that waits for something else before it asks for a server, such as another job, holds nothing."""
+        if not self._searches and status.reason not in (Reason.STARTING, Reason.QUEUED):
+            self.claim.was_running = False
+            self._recount()
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
 
@@ -73,8 +74,6 @@ class Ticket:
             self._recount()
         told = None
         while not self._has_turn(request):
-            if self._fault:
-                raise self._fault
             if self.place == told:
                 await self._news.wait()
             else:
@@ -84,12 +83,11 @@ class Ticket:
     def _end(self, search: asyncio.Task[object]) -> None:
         self._searches.remove(search)
         self._recount()
-        self.wake()
+        self._wake()
 
     def _recount(self) -> None:
         self.claim.wanted = len(self._searches)
-        if not self.capped:
-            self.claim.granted = self.claim.wanted
+        self.claim.granted = min(self.claim.granted, self.claim.wanted) if self.capped else self.claim.wanted
         self._changed()
 
     def _step_back(self, request: ServerRequest) -> None:

@@ -1,7 +1,6 @@
 """What the pods of one run are built from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
@@ -16,7 +15,6 @@ class Site:
     defaults: Defaults
     operator_image: str
     operator_image_pull_policy: str | None = None
-    job_labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def gpus(self) -> int:
