@@ -68,6 +68,16 @@ def scratch_namespace(prefix: str) -> Iterator[str]:
         tool("kubectl", "delete", f"namespace/{name}", "--wait=false")
 
 
+def advertise_gpus(count: int | str | None) -> None:
+    """On the one node, with no device behind them. None takes them away."""
+    node = f"node/{items(OPERATOR_NAMESPACE, 'nodes')[0]['metadata']['name']}"
+    # The kubelet would keep `allocatable` if only the capacity were removed.
+    amounts = {"nvidia.com/gpu": None if count is None else str(count)}
+    patch = json.dumps({"status": {"capacity": amounts, "allocatable": amounts}})
+    tool("kubectl", "patch", node, "--subresource=status", "--type=merge", "--patch", patch)
+    tool("kubectl", "label", node, "--overwrite", "nvidia.com/gpu.product" + ("=Test-SHARED" if count else "-"))
+
+
 def running_pod(selector: str) -> Json:
     """The release's operator or Prometheus, once its container runs."""
 

@@ -1,5 +1,6 @@
 """A model whose batch takes a known time, and jobs that tune it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,7 @@ class TritonPythonModel:
         xs = [pb.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
         return [pb.InferenceResponse([pb.Tensor("y", x)]) for x in xs]
 """
-_ITEMS = [{"key": "config", "path": "sleeper/config.pbtxt"}, {"key": "model", "path": "sleeper/1/model.py"}]
+_FILES = {"config": "config.pbtxt", "model": "1/model.py"}
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ class Sleeper:
         kubectl(namespace, "create", "configmap", "models", *files)
 
 
-def job(name: str, space: Json, **spec: Any) -> Json:
+def job(name: str, space: Json, *, names: Sequence[str] = ("sleeper",), **spec: Any) -> Json:
+    items = [{"key": key, "path": f"{model}/{path}"} for model in names for key, path in _FILES.items()]
     usual = {
-        "repository": {"configMap": {"name": "models", "items": _ITEMS}},
-        "models": [{"name": "sleeper", "space": space}],
+        "repository": {"configMap": {"name": "models", "items": items}},
+        "models": [{"name": model, "space": space} for model in names],
         "server": {"resources": {"limits": {"nvidia.com/gpu": 0}}},
     }
     return {

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from benchmarks.cluster.access import advertise_gpus
 from tests.cluster.cluster import CHART, KUBECONFIG, OPERATOR, RELEASE, ROOT, SYSTEM, Namespace, Refusal, tool
 
 
@@ -53,16 +54,8 @@ def cluster_wide():
 
 @pytest.fixture
 def advertise_gpu():
-    node = f"node/{SYSTEM.items('nodes')[0]['metadata']['name']}"
-
-    def advertise(count):
-        # No device is behind it. The kubelet would keep `allocatable` if only the capacity were removed.
-        amounts = {"nvidia.com/gpu": count}
-        SYSTEM.patch(node, {"status": {"capacity": amounts, "allocatable": amounts}}, "--subresource=status")
-        SYSTEM.kubectl("label", node, "--overwrite", "nvidia.com/gpu.product" + ("=Test-SHARED" if count else "-"))
-
-    yield advertise
-    advertise(None)
+    yield advertise_gpus
+    advertise_gpus(None)
 
 
 @pytest.fixture

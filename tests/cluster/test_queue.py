@@ -142,7 +142,7 @@ def test_a_gpu_counts_until_its_pod_is_gone_and_an_edit_goes_to_the_back(namespa
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "stuck", [{"server": {"image": "localhost:1/absent:1"}}, {"load": {"nodeSelector": {"a": "b"}}}]
+    "stuck", [{"server": {"image": "absent:1", "imagePullPolicy": "Never"}}, {"load": {"nodeSelector": {"a": "b"}}}]
 )
 def test_a_job_that_cannot_start_gives_way(namespace, install, stuck):
     install(gpuCap={"cluster": 1, "patienceSeconds": 5})
@@ -153,6 +153,6 @@ def test_a_job_that_cannot_start_gives_way(namespace, install, stuck):
         until_number(head, 1)
     (why,) = head.told("Interrupted")
     assert "back of the line" in why
-    assert "localhost:1/absent:1" in why or "cannot be scheduled" in why
+    assert "absent:1" in why or "cannot be scheduled" in why
     assert servers.most() == 1
     assert head.failures() == []

@@ -6,7 +6,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
 from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.gpus import gpu_count, sharing_warnings
+from tritune.runtime.kubernetes.gpus import gpu_count, gpus_of_pod, sharing_warnings
 from tritune.runtime.kubernetes.load_inputs import StagedInputs, config_map_data
 from tritune.runtime.kubernetes.load_pod import check_load, load_job
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
@@ -156,6 +156,43 @@ def test_the_pod_fields_of_the_job_are_passed_on():
     assert [toleration["key"] for toleration in pod["tolerations"]] == ["a", "example.com/gpu"]
     assert (container["image"], container["imagePullPolicy"]) == ("mine", "Always")
     assert mounted(pod, container)["/dev/shm"] == {"emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}}
+
+
+def test_labels_and_annotations_reach_their_own_pods_and_never_replace_ours():
+    ours = {"labels": "app.kubernetes.io/component", "annotations": "karpenter.sh/do-not-disrupt"}
+    given = {role: {kind: {"queue": role, key: "no"} for kind, key in ours.items()} for role in ("server", "load")}
+    pod = server_pod("s", site(**given), ServerRequest((), (), None, None), print_configs=False)
+    job = load_job("l", site(**given), RUNNING, [], [], 30)
+    for made, role in ((pod, "server"), (job["spec"]["template"], "load"), (job, "load")):
+        labels, annotations = made["metadata"]["labels"], made["metadata"]["annotations"]
+        assert (labels["queue"], annotations["queue"], labels[ours["labels"]]) == (role, role, role)
+        assert made is job or annotations[ours["annotations"]] == "true"
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"labels": {"a b": "c"}}, "'a b' is no valid key"),
+        ({"labels": {"Example.com/a": "c"}}, "no valid key"),
+        ({"labels": {"a/b/c": "c"}}, "no valid key"),
+        ({"labels": {"a" * 64: "c"}}, "no valid key"),
+        ({"labels": {"a" * 254 + "/b": "c"}}, "no valid key"),
+        ({"labels": {"a": "b\n"}}, "the value of 'a'"),
+        ({"labels": {"tritune.dev/load": "x"}}, "tritune's own"),
+        ({"annotations": {"": "x"}}, "no valid key"),
+        ({"annotations": {"a": "é" * 2**15}}, "64 KiB"),
+    ],
+)
+def test_a_bad_label_is_refused_before_the_job_waits_in_line(fields, words):
+    site(server={"labels": {"kueue.x-k8s.io/queue-name": "a" * 63, "A_b": ""}, "annotations": {"a": "any text"}})
+    with pytest.raises(ValueError, match=words):
+        site(load=fields)
+
+
+@pytest.mark.parametrize(("amount", "count"), [(2, 2), ("2", 2), ("2000m", 2), ("0.0", 0)])
+def test_gpus_are_counted_as_the_cluster_reads_them(amount, count):
+    given = {"resources": {"limits": {"nvidia.com/gpu": amount, "cpu": 7}}}
+    assert site(server=given).gpus == gpus_of_pod({"spec": server(server=given)}, DEFAULTS.gpu_resource) == count
 
 
 def test_later_servers_stay_on_the_same_gpu_product():

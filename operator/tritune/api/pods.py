@@ -1,15 +1,44 @@
 """The pod fields that a job may set. It is an allow-list: a job can ask for nothing else."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictInt, model_validator
+from pydantic import AfterValidator, Field, StrictInt, model_validator
 
-from tritune.api import patterns
+from tritune.api import GROUP, patterns
 from tritune.api.part import ObjectName, Part, Text, require_distinct
 from tritune.api.sources import ClaimSource, ConfigMapSource, DataKey
 
 Quantity = StrictInt | Annotated[str, Field(max_length=32, pattern=patterns.QUANTITY)]
 Arguments = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], Field(max_length=64)]
+MAX_ANNOTATION_BYTES = 64 * 1024
+_LABEL = "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
+_LABEL_IN_WORDS = "at most 63 ASCII letters, digits, '-', '_' and '.', with a letter or digit at each end"
+_DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_KEY = re.compile(rf"((?=[^/]{{1,253}}/){_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_LABEL}")
+
+
+def _check_keys(entries: dict[str, str]) -> None:
+    for key in entries:
+        if not _KEY.fullmatch(key):
+            raise ValueError(f"{key[:80]!r} is no valid key: after any prefix like example.com/, use {_LABEL_IN_WORDS}")
+        if key.startswith(f"{GROUP}/"):
+            raise ValueError(f"the prefix of {key!r} is tritune's own: use another")
+
+
+def _check_labels(labels: dict[str, str]) -> dict[str, str]:
+    _check_keys(labels)
+    for key, value in labels.items():
+        if value and not re.fullmatch(_LABEL, value):
+            raise ValueError(f"the value of {key!r} is not valid: use {_LABEL_IN_WORDS}")
+    return labels
+
+
+def _check_annotations(annotations: dict[str, str]) -> dict[str, str]:
+    _check_keys(annotations)
+    if sum(len(f"{key}{value}".encode()) for key, value in annotations.items()) > MAX_ANNOTATION_BYTES:
+        raise ValueError(f"they hold over {MAX_ANNOTATION_BYTES // 1024} KiB: shorten them")
+    return annotations
 
 
 class Resources(Part):
@@ -133,6 +162,10 @@ class PodFields(Part):
     """A pod's affinity, as Kubernetes defines it."""
     tolerations: Annotated[tuple[Toleration, ...], Field(max_length=64)] | None = None
     """Taints to tolerate."""
+    labels: Annotated[dict[str, str], Field(max_length=64), AfterValidator(_check_labels)] | None = None
+    """Labels for the pods, such as the one that names a queue of the cluster's. tritune's own take precedence."""
+    annotations: Annotated[dict[str, str], Field(max_length=64), AfterValidator(_check_annotations)] | None = None
+    """Annotations for the pods. tritune's own take precedence."""
 
 
 class Server(PodFields):

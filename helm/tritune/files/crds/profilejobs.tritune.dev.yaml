@@ -1356,6 +1356,19 @@ spec:
                         tolerationSeconds:
                           description: How long a NoExecute taint is tolerated.
                           type: integer
+                  labels:
+                    description: Labels for the pods, such as the one that names a queue of the cluster's. tritune's own take
+                      precedence.
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: string
+                  annotations:
+                    description: Annotations for the pods. tritune's own take precedence.
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: string
                   args:
                     description: Further flags for tritonserver, as in production. Those for the repository, ports, model
                       control and metrics are tritune's.
@@ -1654,6 +1667,19 @@ spec:
                         tolerationSeconds:
                           description: How long a NoExecute taint is tolerated.
                           type: integer
+                  labels:
+                    description: Labels for the pods, such as the one that names a queue of the cluster's. tritune's own take
+                      precedence.
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: string
+                  annotations:
+                    description: Annotations for the pods. tritune's own take precedence.
+                    type: object
+                    maxProperties: 64
+                    additionalProperties:
+                      type: string
                   protocol:
                     description: Default gRPC.
                     type: string

@@ -86,11 +86,12 @@ def load_job(
     if load.tolerations is None:
         body["tolerations"] = server["spec"].get("tolerations", [])
     metadata = site.owner.metadata(name, "load", {SERVER: server["metadata"]["name"], LOAD: name})
-    template = {"metadata": {"labels": metadata["labels"] | pod.LABELS, "annotations": pod.ANNOTATIONS}, "spec": body}
+    pod_metadata = {"labels": metadata["labels"] | pod.LABELS, "annotations": pod.ANNOTATIONS}
+    template = {"metadata": pod.with_users_metadata(pod_metadata, load), "spec": body}
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": metadata,
+        "metadata": pod.with_users_metadata(metadata, load),
         "spec": {"backoffLimit": 0, "ttlSecondsAfterFinished": KEEP_SECONDS, "template": template},
     }
 

@@ -33,6 +33,12 @@ def present(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
 
+def with_users_metadata(ours: Json, fields: PodFields) -> Json:
+    """Ours win: the clean-up, the cap and the measurements rest on them."""
+    given = {"labels": fields.labels, "annotations": fields.annotations}
+    return ours | {kind: entries | ours.get(kind, {}) for kind, entries in given.items() if entries}
+
+
 def container(name: str, image: str, resources: Json, **fields: object) -> Json:
     restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
     return present({"name": name, "image": image, "resources": resources, "securityContext": restricted, **fields})

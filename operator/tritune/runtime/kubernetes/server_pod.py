@@ -69,6 +69,7 @@ def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: 
         "tolerations": body.get("tolerations", []) + gpu_taints,
     }
     metadata = site.owner.metadata(name, "server", pod.LABELS | {SERVER: name}) | {"annotations": pod.ANNOTATIONS}
+    metadata = pod.with_users_metadata(metadata, server)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod.present(body)}
 
 
