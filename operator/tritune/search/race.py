@@ -49,12 +49,13 @@ class Race:
             return point
         favourites = (self.problem.baseline, *list(self._starts)[:1])
         for candidate in (candidate for candidate in favourites if candidate in self._starts):
-            if point := RateWalk(self.evidence, self._starts[candidate]).next_point():
+            if point := self._walk(self._starts[candidate]):
                 return point
         if not self._measured:
-            return next(filter(None, (RateWalk(self.evidence, s).next_point() for s in self._shortlist)), None)
+            return next(filter(None, map(self._walk, self._shortlist)), None)
         leader = favourite(self.problem, self._measured).point
-        return RateWalk(self.evidence, leader).next_point() or next(self._challenges(leader), None)
+        walks = map(self._walk, (leader, *self._unbeaten(leader)))
+        return next(filter(None, walks), None) or next(self._challenges(leader), None)
 
     def contenders(self) -> list[Contender]:
         raced = {seen.point.candidate for seen in self.evidence.history}
@@ -97,6 +98,18 @@ class Race:
     @property
     def _shortlist(self) -> list[Point]:
         return list(self._starts.values())[: 1 + RUNNERS_UP]
+
+    def _walk(self, start: Point) -> Point | None:
+        guided = self._guided.get(start.candidate)
+        can_keep_limits = guided is not None and guided.rank.keeps_constraints
+        return RateWalk(self.evidence, start, can_keep_limits=can_keep_limits).next_point()
+
+    def _unbeaten(self, leader: Point) -> Iterator[Point]:
+        """Those that keep the limits at a higher rate. By chance they may have been sent fewer requests."""
+        for contender in self._measured if seeks_rate(self.problem) else ():
+            pairs = zip(contender.point.load, leader.load, strict=True)
+            if contender.rank.keeps_constraints and all(own.level > theirs.level for own, theirs in pairs):
+                yield contender.point
 
     def _challenges(self, leader: Point) -> Iterator[Point]:
         """One measurement for each of the guide's runners-up and the leader's neighbours."""

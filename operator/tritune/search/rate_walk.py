@@ -39,8 +39,10 @@ def moved(problem: Problem, load: Load, factor: float) -> Load:
 class RateWalk:
     """Takes the rank to have one peak over the rates, and closes in on it."""
 
-    def __init__(self, evidence: Evidence, start: Point) -> None:
+    def __init__(self, evidence: Evidence, start: Point, *, can_keep_limits: bool = False) -> None:
+        """`can_keep_limits` if the config has kept them under another kind of load."""
         self.problem, self.evidence, self.start = evidence.problem, evidence, start
+        self.can_keep_limits = can_keep_limits
         tried = {
             seen.point.load
             for seen in evidence.history
@@ -60,7 +62,8 @@ class RateWalk:
         if not self.loads:
             return [self.start.load, moved(self.problem, self.start.load, 1 / STEP_DOWN)]
         ranks = list(map(self._rank, self.loads))
-        place = ranks.index(max(ranks))
+        # Noise can make a higher rate the nearest miss, but only a lower one can mend it.
+        place = 0 if all(map(self._is_too_high, self.loads)) else ranks.index(max(ranks))
         best, rank = self.loads[place], ranks[place]
         too_high = self._is_too_high(best)
         # Less load lowers latency and nothing else.
@@ -84,7 +87,8 @@ class RateWalk:
         """Low rates are slow to measure, so it ends where latency has stopped falling."""
         if len(ranks) == 1 or not math.isfinite(ranks[1].nearness):
             return True
-        return beats(ranks[0], ranks[1], PROGRESS) or (not ranks[0].keeps_constraints and self._is_near(ranks[0]))
+        may_yet_keep = not ranks[0].keeps_constraints and (self.can_keep_limits or self._is_near(ranks[0]))
+        return may_yet_keep or beats(ranks[0], ranks[1], PROGRESS)
 
     def _is_near(self, miss: Rank) -> bool:
         return -miss.nearness < CLEAR_BREACH

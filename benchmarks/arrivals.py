@@ -1,0 +1,131 @@
+"""Scores the search under a request rate, and the capacity that it states, on servers that are simulated request by
+request.
+"""
+
+import argparse
+import heapq
+import random
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import accumulate, chain
+from statistics import fmean, quantiles
+
+from benchmarks.family import FIRST_SEED, KINDS, member
+from benchmarks.simulation import Server, run
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Reason
+from tritune.api.results import Traffic
+from tritune.search import space
+from tritune.search.problem import Axis, Candidate, Point, Problem, Rates
+from tritune.search.ranking import meets_constraints
+from tritune.search.sizing import Size, Sized, Sizing
+from tritune.search.steps import Observation, Verdict
+from tritune.tuning.pace import BURSTS_UNDER_A_RATE, REQUESTS_UNDER_A_RATE, Effort
+
+ANY_RATE = Axis(tuple(2.0**power for power in range(21)))
+TRUTH = 20
+"""How many times as long as in the search the run is that an answer is held against."""
+
+
+def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random) -> Observation:
+    """For one model. A free instance takes all that wait, up to its batch."""
+    if reason := server.failure(point.candidate):
+        return Observation(point, failed="config", reason=reason)
+    (settings,), (traffic,) = point.candidate, point.load
+    model, gap = server.models[settings.name], 1000 / traffic.level
+    largest = settings.max_batch_size if settings.dynamic_batching else 1
+    batches = 3 * BURSTS_UNDER_A_RATE * min(model.batch_ms(settings, largest, 1) / gap, largest)
+    count = effort * max(REQUESTS_UNDER_A_RATE, round(batches))
+    is_random = traffic.arrivals == "Poisson"
+    due = list(accumulate(rng.expovariate(1 / gap) if is_random else gap for _ in range(count)))
+    free, latencies = [0.0] * settings.instance_count, list[float]()
+    while (first := len(latencies)) < count:
+        start = max(heapq.heappop(free), due[first])
+        batch = due[first : min(bisect_right(due, start), first + largest)]
+        end = start + model.batch_ms(settings, len(batch), 1 + sum(moment > start for moment in free))
+        heapq.heappush(free, end)
+        latencies += (end - moment + server.overhead_ms for moment in batch)
+    if latencies[-1] - latencies[0] > max(0.04 * due[-1], 3 * latencies[0]):
+        return Observation(point, failed="load", reason=Reason.RATE_NOT_ACHIEVED)
+    readings = {
+        Metric.THROUGHPUT: 1000 * count / due[-1],
+        Metric.LATENCY_MEAN: fmean(latencies),
+        Metric.LATENCY_P99: quantiles(latencies, n=100)[-1],
+    }
+    return Observation(point, (readings,))
+
+
+def with_rates(problem: Problem, rates: Axis[float] = ANY_RATE) -> Problem:
+    return replace(problem, targets=tuple(replace(own, rates=Rates(rates, "Poisson")) for own in problem.targets))
+
+
+def tune(problem: Problem, server: Server, budget: int = 100) -> tuple[Verdict, list[Observation]]:
+    rng = random.Random(problem.seed)
+
+    def measure(point: Point, confirming: bool) -> Observation:
+        if not point.load[0].request_rate:
+            return server.measure(problem, point, rng, confirming=confirming)
+        effort = Effort.CONFIRM if confirming else Effort.SEARCH
+        return replace(under_arrivals(server, point, effort, rng), confirming=confirming)
+
+    return run(problem, measure, budget)
+
+
+def size(problem: Problem, server: Server, candidate: Candidate, history: list[Observation]) -> tuple[Sized, int]:
+    """With the number of measurements."""
+    rng, sizing, taken = random.Random(-problem.seed), Sizing(problem, candidate, [1], history), list[Observation]()
+    while isinstance(step := sizing.next_step(taken), Size):
+        taken.append(under_arrivals(server, step.point, Effort.SETTLE if step.long else Effort.SEARCH, rng))
+    return step, len(taken)
+
+
+def holds(problem: Problem, server: Server, candidate: Candidate, rate: float, effort: int = TRUTH) -> bool:
+    load = (Traffic(name=problem.targets[0].name, concurrency=0, request_rate=rate, arrivals="Poisson"),)
+    seen = under_arrivals(server, Point(candidate, load), effort, random.Random(0))
+    return not seen.failed and meets_constraints(problem, seen.readings)
+
+
+def edge(problem: Problem, server: Server, candidate: Candidate, *, above: float) -> float:
+    """The highest rate that holds, to 2 %, or `above` if that is no higher."""
+    rate = above
+    for factor in (1.3, 1.08, 1.02):
+        while holds(problem, server, candidate, rate * factor):
+            rate *= factor
+    return rate
+
+
+def score(problem: Problem, server: Server) -> dict[str, float]:
+    verdict, history = tune(problem, server)
+    assert verdict.best, "the baseline of every member can be measured"
+    winner = verdict.best.point.candidate
+    sized, measurements = size(problem, server, winner, history)
+    assert sized.sustained, "every member's limit can be kept"
+    stated = min(sized.sustained.point.load[0].level, sized.sustained.readings[0][Metric.THROUGHPUT])
+    own = best = edge(problem, server, winner, above=stated / 2)
+    for candidate in space.candidates(problem):
+        if space.is_legal(problem, candidate) and holds(problem, server, candidate, best * 1.02, effort=4):
+            best = edge(problem, server, candidate, above=best)
+    return {
+        "quality": own / best,
+        "measurements": len(history),
+        "sizings": measurements,
+        "stated": stated / own,
+        "holds": holds(problem, server, winner, stated),
+        "fails at 1.3x": not holds(problem, server, winner, 1.3 * stated),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10, help="servers of each kind")
+    # The odd ones have a latency limit.
+    seeds = range(FIRST_SEED + 1, FIRST_SEED + 2 * parser.parse_args().seeds, 2)
+    scores = {kind: [score(with_rates(p), s) for p, s in (member(kind, seed) for seed in seeds)] for kind in KINDS}
+    scores["all"] = list(chain(*scores.values()))
+    for kind, own in scores.items():
+        figures = (f"{key} {fmean(each[key] for each in own):.3f}" for key in own[0])
+        print(f"{kind:12}", *figures, f"lowest {min(each['quality'] for each in own):.3f}")
+
+
+if __name__ == "__main__":
+    main()
