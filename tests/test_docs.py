@@ -9,15 +9,25 @@ import yaml
 from tritune.api import knobs, pods, sources, spec, status, trial
 from tritune.api.job import ProfileJob
 from tritune.api.metrics import METRICS, status_key
+from tritune.api.policy import ProfilePolicy
 from tritune.api.reasons import Reason
 from tritune.cli.job_file import read_job
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+KINDS = {"ProfileJob": ProfileJob, "ProfilePolicy": ProfilePolicy}
 
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
+
+
+def validate(text):
+    """The kinds of ours that the YAML holds, each checked."""
+    if not re.search(rf"kind: ({'|'.join(KINDS)})", text):
+        return []
+    found = (entry for entry in yaml.safe_load_all(text) if entry.get("kind") in KINDS)
+    return [KINDS[entry["kind"]].model_validate(entry).kind for entry in found]
 
 
 def test_the_table_of_reasons_is_the_codes():
@@ -45,7 +55,7 @@ def test_a_kinds_page_names_every_field(name, parts):
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere_and_jobs_are_valid(path):
+def test_links_lead_somewhere_and_resources_are_valid(path):
     text = path.read_text()
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         target = path.parent / file if file else path
@@ -54,12 +64,16 @@ def test_links_lead_somewhere_and_jobs_are_valid(path):
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     for block in re.findall(r"(?s)```yaml\n(.*?)```", text):
-        if "kind: ProfileJob" in block:
-            ProfileJob.model_validate(yaml.safe_load(block))
+        validate(block)
 
 
 def test_every_example_is_a_valid_job():
     assert len([read_job(path) for path in ROOT.glob("examples/*/job.yaml")]) >= 4
+
+
+def test_every_resource_in_the_examples_is_valid():
+    kinds = {path: validate(path.read_text()) for path in ROOT.glob("examples/**/*.yaml")}
+    assert kinds[ROOT / "examples/gitops/app/tune/job.yaml"] == ["ProfileJob"]
 
 
 def test_the_source_root_does_not_shadow_pythons_operator_module():
