@@ -51,7 +51,7 @@ def write(folder, files):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A Git server with a model repository, and the CI that checks it out, which has only the chart's edit role."""
+    """A Git server with a model repository, and the CI that checks it out, with only the rights that the docs name."""
 
     folder: Path
 
@@ -60,8 +60,9 @@ class Pipeline:
         kubeconfig = yaml.safe_load(KUBECONFIG.read_text())
         kubeconfig["contexts"][0]["context"]["namespace"] = namespace.name
         namespace.kubectl("create", "serviceaccount", "ci")
-        binding = (f"--clusterrole={EDIT_ROLE}", f"--serviceaccount={namespace.name}:ci")
-        namespace.kubectl("create", "rolebinding", "ci", *binding)
+        namespace.kubectl("create", "role", "pods", "--verb=create", "--resource=pods")
+        for name, role in {"jobs": f"--clusterrole={EDIT_ROLE}", "pods": "--role=pods"}.items():
+            namespace.kubectl("create", "rolebinding", name, role, f"--serviceaccount={namespace.name}:ci")
         kubeconfig["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "ci").strip()}
         write(folder, {"kubeconfig": json.dumps(kubeconfig), "bin/gh": GH, "bin/calls.json": "[]"})
         write(folder, {"gitconfig": "[user]\nname = tritune\nemail = tritune@example.com\n"})
@@ -103,9 +104,9 @@ class Pipeline:
 @pytest.fixture(scope="module")
 def released(shared_namespace, tmp_path_factory):
     """The pipeline after its first run on the example's job, and what that printed."""
-    folder, files = tmp_path_factory.mktemp("gitops"), sleeper("mlp")
+    folder, files = tmp_path_factory.mktemp("gitops"), sleeper("mlp", per_call_ms=10)
     write(folder / "volume/v1", files)
-    write(folder / "volume/v2", sleeper("mlp", per_call_ms=90))
+    write(folder / "volume/v2", sleeper("mlp", per_call_ms=40))
     subprocess.run([ROOT / "hack/volume.sh", shared_namespace.name, "models", folder / "volume"], check=True)
     pipeline = Pipeline.of(folder, shared_namespace, files)
     return pipeline, pipeline.propose(job_text()).stdout
