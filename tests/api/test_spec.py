@@ -63,6 +63,12 @@ def test_a_figure_as_shown_can_be_pasted_as_a_bound(metric, value):
         (model(space={"instanceCount": {"values": [0]}}), "instanceCount must be from 1 to 128, not 0"),
         (model(inputs=[{"name": "x", "constant": 1, "text": ["a"]}]), "constant and text exclude each other"),
         (model(inputs=[{"name": "x", "file": "../secret"}]), "inputs[0].file: must be a relative path"),
+        (model(space={"requestRate": {}, "concurrency": {"max": 4}}), "concurrency and requestRate exclude each"),
+        (model(space={"requestRate": {"values": [0]}}), "greater than or equal to 0.01"),
+        (model(space={"requestRate": {"min": 2.5, "max": 2}}), "min 2.5 is above max 2"),
+        ({"capacity": {"targetRate": 100}}, "capacity needs a latency limit for 'm'"),
+        ({"gate": {"maxRegressionPercent": 100}}, "gate.maxRegressionPercent"),
+        ({"colocate": True, "models": [{"name": "a", "space": {"requestRate": {}}}, {"name": "b"}]}, "to all of them"),
         ({"server": {"hostNetwork": True}}, "server.hostNetwork: unknown field"),
     ],
 )

@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -59,6 +60,12 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
 def test_doubt_costs_more_pairs(throughput, noise, outcome, confirms):
     verdict, made = scripted(problem_of(), {1: (100, 9), 2: (throughput, 9)}, noise=noise)
     assert (verdict.outcome, made) == (outcome, confirms)
+
+
+@pytest.mark.parametrize(("mark", "confirms"), [(80, 1), (99, 4), (101, 4), (125, 1)])
+def test_a_result_near_a_gates_mark_is_measured_again(mark, confirms):
+    _, made = scripted(replace(problem_of(counts=(1,)), pass_mark=math.log(mark)), {1: (100, 9)})
+    assert len(made) == confirms
 
 
 def test_a_lucky_reading_is_not_a_gain():

@@ -44,7 +44,7 @@ def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
     status = job.status
     if status.phase and status.observed_generation < job.metadata.generation:
         yield "The spec was edited after this status was written, so its goal may not be the one that was searched."
-    if status.best and texts_of(status.best.models) and not has_own_result(job):
+    if status.best and texts_of(status.best.models) and not (has_own_result(job) or job.spec.check_only):
         yield (
             f"The configs that generation {status.best.observed_generation} published stay in place until a later "
             "run succeeds. This report is of the current run."

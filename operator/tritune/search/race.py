@@ -28,7 +28,7 @@ MOST_CONFIGS = 12
 CHALLENGE = 1.08
 """A challenger is tried at this multiple of the leader's rate, since to match it gains nothing."""
 GUESSES = (1, 0.6, 0.3)
-"""Multiples of the first guess that are put up for confirmation if the budget left no time to measure any."""
+"""Multiples of the first guess that are put up for confirmation if the budget ran out before a rate was found."""
 
 
 class Race:
@@ -40,15 +40,14 @@ class Race:
 
     @property
     def ending(self) -> Note:
-        return BUDGET_SPENT if self.guide.next_point() else self.guide.ending
+        return BUDGET_SPENT if self._guides_point else self.guide.ending
 
     def next_point(self) -> Point | None:
         # The guide gets at most half of what is left.
         may_guide = self.remaining > len(self.guide.evidence.history)
-        if (may_guide or not self._starts) and (point := self.guide.next_point()):
-            return point
-        favourites = (self.problem.baseline, *list(self._starts)[:1])
-        for candidate in (candidate for candidate in favourites if candidate in self._starts):
+        if (may_guide or not self._starts) and self._guides_point:
+            return self._guides_point
+        for candidate in self._favourites:
             if point := self._walk(self._starts[candidate]):
                 return point
         if not self._measured:
@@ -58,12 +57,17 @@ class Race:
         return next(filter(None, walks), None) or next(self._challenges(leader), None)
 
     def contenders(self) -> list[Contender]:
-        raced = {seen.point.candidate for seen in self.evidence.history}
-        unraced = [c for c in (self.problem.baseline, *list(self._starts)[:1]) if c in self._starts and c not in raced]
-        return self._measured + [guess for candidate in dict.fromkeys(unraced) for guess in self._guesses(candidate)]
+        placed = {contender.point.candidate for contender in self._measured if contender.rank.keeps_constraints}
+        cut_short = (c for c in self._favourites if c not in placed and self._walk(self._starts[c]))
+        return self._measured + [guess for candidate in cut_short for guess in self._guesses(candidate)]
 
     def pruned(self) -> tuple[Pruned, ...]:
         return ()
+
+    @cached_property
+    def _guides_point(self) -> Point | None:
+        """Asked once, since it draws from a random generator."""
+        return self.guide.next_point()
 
     @cached_property
     def _measured(self) -> list[Contender]:
@@ -96,6 +100,11 @@ class Race:
         return starts
 
     @property
+    def _favourites(self) -> list[Candidate]:
+        """The baseline, and the guide's best."""
+        return [c for c in dict.fromkeys((self.problem.baseline, *list(self._starts)[:1])) if c in self._starts]
+
+    @property
     def _shortlist(self) -> list[Point]:
         return list(self._starts.values())[: 1 + RUNNERS_UP]
 
@@ -120,10 +129,12 @@ class Race:
         higher = seeks_rate(self.problem) and leads_within_limits
         load = moved(self.problem, leader.load, CHALLENGE) if higher else leader.load
         odds = Odds(self.guide.evidence)
-        for candidate in (
-            *(s.candidate for s in self._shortlist),
+        rivals = (
+            *(start.candidate for start in self._shortlist),
             *proposals.neighbours(self.problem, leader.candidate),
-        ):
+        )
+        # A burst of arrivals fills a batch that steady load never would, so a smaller one often has the shorter tail.
+        for candidate in sorted(rivals, key=lambda rival: sum(settings.max_batch_size for settings in rival)):
             point = Point(candidate, load)
             works = odds.of(candidate) and not self.evidence.smaller_failure(candidate)
             if candidate not in raced and works and space.has_load(self.problem, point):
@@ -133,8 +144,9 @@ class Race:
         guided, start = self._guided[candidate], self._starts[candidate]
         loads = (snapped(self.problem, tuple(t.at(t.level * share) for t in start.load)) for share in GUESSES)
         for place, load in enumerate(dict.fromkeys(loads)):
-            # Whether it keeps the constraints is for its confirmation to say.
-            yield Contender(Point(candidate, load), Rank(True, 0, 0, guided.rank.score - place), tie=0)
+            if (point := Point(candidate, load)) not in self.evidence.repeats:
+                # Whether it keeps the constraints is for its confirmation to say.
+                yield Contender(point, Rank(True, 0, 0, guided.rank.score - place), tie=0)
 
 
 def _closed_loop(target: Target) -> Target:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_DOWN, Context
 
 from tritune.api.goals import Capacity
-from tritune.api.metrics import Metric, rounded, to_figures
+from tritune.api.metrics import Metric, Readings, rounded, to_figures
 from tritune.api.status import AutoscalerTarget, CapacityResult, ModelResult
 from tritune.search.steps import Observation
 from tritune.tuning.budget import HOUR
@@ -20,14 +21,13 @@ def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> lis
         min(traffic.level * traffic.client_batch_size, readings[Metric.THROUGHPUT])
         for traffic, readings in zip(sustained.point.load, sustained.readings, strict=True)
     ]
-    rates = list(map(rounded, rates))
+    rates = list(map(_three_digits_down, rates))
     replicas = max(math.ceil(own.target_rate / rate) for own, rate in zip(asked, rates, strict=True))
     gpu_hours = gpus * 1e6 / sum(rates) / HOUR
     plans = []
     for own, rate, traffic, readings in zip(asked, rates, sustained.point.load, sustained.readings, strict=True):
         target = rate / AUTOSCALER_TOLERANCE
-        latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
-        in_flight = target / traffic.client_batch_size * latency  # Little's law
+        in_flight = target / traffic.client_batch_size * _seconds_in_the_server(readings)  # Little's law
         plans.append(
             CapacityResult(
                 sustained_rate=rate,
@@ -40,11 +40,20 @@ def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> lis
     return plans
 
 
+def _three_digits_down(rate: float) -> float:
+    return float(Context(prec=3, rounding=ROUND_DOWN).create_decimal(f"{rate:.12g}"))
+
+
+def _seconds_in_the_server(readings: Readings) -> float:
+    inside = readings.get(Metric.QUEUE_TIME, 0) + readings.get(Metric.COMPUTE_TIME, 0)
+    return (inside or readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99])) / 1000
+
+
 def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity) -> str:
     """`baseline` is None if it is itself the best."""
     if (after := best.capacity) is None:
         return "No rate of Poisson arrivals keeps the latency limits."
-    said = f"One replica sustains {after.sustained_rate:g}/s, so {asked.target_rate:g}/s needs {after.replicas}"
+    said = f"One replica sustains {after.sustained_rate:.10g}/s, so {asked.target_rate:.10g}/s needs {after.replicas}"
     if baseline is None:
         return f"{said}."
     if (before := baseline.capacity) is None:

@@ -1,0 +1,90 @@
+from dataclasses import replace
+from statistics import mean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import arrivals
+from benchmarks.family import config, member, p99_limit, target
+from benchmarks.simulation import Model, Server
+from tritune.api.goals import Objective
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Reason
+from tritune.api.status import Outcome
+from tritune.search import sustain
+from tritune.search.problem import Axis, Problem
+from tritune.search.sustain import Probe, next_probe
+
+SERVER = Server({"model": Model(10, 0.5, device_share=0.8)})
+LOWEST_P99 = (Objective(metric=Metric.LATENCY_P99),)
+
+
+def problem(rates=arrivals.ANY_RATE, **goal):
+    return arrivals.with_rates(Problem((config(),), (target(**goal),)), rates)
+
+
+def test_simulated_servers_are_tuned_well_and_their_stated_rate_holds():
+    members = [member(kind, 1001) for kind in ("GPU-bound", "CPU-bound", "sleeping", "memory wall")]
+    scores = [arrivals.score(arrivals.with_rates(closed), server) for closed, server in members]
+    assert mean(each["quality"] for each in scores) >= 0.93
+    assert all(each["holds"] and each["fails at 1.3x"] for each in scores)
+
+
+def test_a_favourite_whose_latency_falls_slowly_is_not_given_up():
+    closed, server = member("noisy", 5)
+    verdict, _ = arrivals.tune(arrivals.with_rates(closed), server)
+    assert verdict.gain > 10
+
+
+@pytest.mark.parametrize("strategy", ["Auto", "Brute"])
+def test_a_fixed_rate_is_the_only_one_sent_and_the_baseline_may_fail_it(strategy):
+    fixed = replace(problem(Axis((400.0,), listed=True), objectives=LOWEST_P99), strategy=strategy)
+    verdict, history = arrivals.tune(fixed, SERVER)
+    assert {seen.point.load[0].request_rate for seen in history} - {None} == {400}
+    assert (verdict.outcome, verdict.baseline) == (Outcome.IMPROVED, None)
+    assert verdict.best.point.load[0].request_rate == 400
+    assert "does not achieve the rate" in verdict.message
+    assert verdict.stopped.reason != Reason.BUDGET_SPENT
+
+
+@pytest.mark.parametrize("strategy", ["Auto", "Brute"])
+@pytest.mark.parametrize("budget", [1, 2, 5, 12])
+def test_a_small_budget_still_ends_in_a_result_under_the_rate(strategy, budget):
+    verdict, history = arrivals.tune(replace(problem(constraints=p99_limit(60)), strategy=strategy), SERVER, budget)
+    assert sum(not seen.confirming for seen in history) <= budget
+    assert verdict.best.point.load[0].arrivals == "Poisson"
+    assert verdict.best.readings[0][Metric.LATENCY_P99] <= 60
+
+
+def test_a_rate_that_nothing_achieves_fails_with_that_reason():
+    verdict, _ = arrivals.tune(problem(Axis((50_000.0,), listed=True), objectives=LOWEST_P99), SERVER)
+    assert verdict.outcome is Outcome.FAILED
+    assert Reason.RATE_NOT_ACHIEVED in verdict.message
+
+
+def test_a_limit_below_the_service_time_is_missed_without_a_walk_to_the_slowest_rates():
+    verdict, history = arrivals.tune(problem(constraints=p99_limit(5)), SERVER)
+    assert verdict.outcome is Outcome.CONSTRAINTS_NOT_MET
+    assert len(history) < 50
+
+
+def climb(holds):
+    held = {}
+    while isinstance(step := next_probe(held), Probe):
+        assert step not in held
+        held[step] = holds(step)
+    return step.rung, held
+
+
+@given(st.integers(sustain.LOWEST + 4, sustain.HIGHEST - 4), st.integers(-3, 3))
+def test_the_sustained_rate_is_a_rung_below_the_edge_that_long_readings_see(edge, luck):
+    rung, held = climb(lambda probe: probe.rung <= edge + (0 if probe.long else luck))
+    assert (rung, held[Probe(rung, long=True)]) == (edge - 1, True)
+
+
+@given(st.randoms(use_true_random=False))
+def test_erratic_readings_end_and_never_state_a_rate_that_failed(rng):
+    rung, held = climb(lambda probe: rng.random() < 0.5)
+    assert len(held) < 30
+    assert rung is None or all(holds for probe, holds in held.items() if probe.long and probe.rung <= rung)
