@@ -141,6 +141,36 @@ def test_a_gpu_counts_until_its_pod_is_gone_and_an_edit_goes_to_the_back(namespa
 
 
 @pytest.mark.long
+def test_a_job_that_awaits_its_reference_leaves_it_the_gpu(namespace, install):
+    install(gpuCap={"cluster": 1})
+    with watching_servers() as servers:
+        gated = start(namespace, "gated", gate={"job": "reference", "maxRegressionPercent": 90})
+        assert "queuePosition" not in gated.until(phase="Pending", reason="AwaitingReference")
+        assert (operator_metric("tritune_queue_length"), operator_metric("tritune_gpus_held")) == (0, 0)
+        reference = start(namespace, "reference")
+        gated.until(phase="Succeeded")
+    assert reference.told("Queued") == []
+    assert (servers.most(), list(dict.fromkeys(servers.jobs()))) == (1, ["reference", "gated"])
+
+
+@pytest.mark.long
+def test_the_cap_spans_listed_namespaces_and_outlives_the_loss_of_one(namespace, shared_namespace, install):
+    install(gpuCap={"cluster": 1}, watchNamespaces=[shared_namespace.name, namespace.name])
+    with watching_servers() as servers:
+        first, second = start(shared_namespace, "first", load=ENDLESS), start(namespace, "second", load=ENDLESS)
+        until_number(second, 1)
+        first.until(phase="Running")
+        delete(first)
+        second.until(phase="Running")
+        shared_namespace.kubectl("delete", "rolebindings", "--all")
+        third = start(namespace, "third", load=ENDLESS)
+        until_number(third, 1)
+        delete(second)
+        third.until(phase="Running")
+    assert (servers.most(), servers.jobs()) == (1, ["first", "second", "third"])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     "stuck", [{"server": {"image": "absent:1", "imagePullPolicy": "Never"}}, {"load": {"nodeSelector": {"a": "b"}}}]
 )
