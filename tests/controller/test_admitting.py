@@ -104,7 +104,7 @@ async def test_a_job_that_waits_for_another_holds_nothing_that_the_other_needs(h
     gated.follow(Status(reason=Reason.STARTING))
     await let_it_look()
     assert hall.served == []
-    gated.follow(Status(reason="AwaitingReference"))
+    gated.follow(Status(reason=Reason.AWAITING_REFERENCE))
     await finish(reference)
     assert (hall.queue.length(), hall.queue.gpus_held()) == (0, 0)
     await finish(hall.search(gated))
@@ -135,3 +135,21 @@ async def test_a_job_that_can_never_fit_fails_and_holds_up_none(hall):
     await finish(hall.search(small))
     with pytest.raises(Failure, match=r"needs 2 GPUs, and tuning may hold 1 in the cluster.*gpuCap\.cluster"):
         await hall.search(large)
+
+
+async def test_when_a_long_line_moves_every_job_hears_its_new_place(hall):
+    hall.in_use["team", "uid-gone"] = 1
+    names = [f"job-{index}" for index in range(queue.FRONT + 4)]
+    searches = [hall.search(hall.enter(name)) for name in names]
+
+    async def until_numbered(waiting):
+        async with asyncio.timeout(60):
+            while [hall.places.get(name, [0])[-1] for name in waiting] != list(range(1, len(waiting) + 1)):
+                await let_it_look()
+
+    await until_numbered(names)
+    searches[0].cancel()
+    await until_numbered(names[1:])
+    hall.in_use.clear()
+    await finish(*searches[1:])
+    assert hall.served == names[1:]
