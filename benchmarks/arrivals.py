@@ -65,7 +65,7 @@ def tune(problem: Problem, server: Server, budget: int = 100) -> tuple[Verdict, 
     def measure(point: Point, confirming: bool) -> Observation:
         if not point.load[0].request_rate:
             return server.measure(problem, point, rng, confirming=confirming)
-        effort = Effort.CONFIRM if confirming else Effort.SEARCH
+        effort = Effort.to_confirm(point) if confirming else Effort.SEARCH
         return replace(under_arrivals(server, point, effort, rng), confirming=confirming)
 
     return run(problem, measure, budget)

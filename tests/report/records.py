@@ -4,6 +4,7 @@ single     one model under a p99 limit of 80 ms, with a config that failed to lo
 ensemble   `pipeline` of `decode`, which is slow, and `label`
 colocated  `ranker` and `tagger`
 several    `fast` keeps its baseline, `slow` misses its constraint, and `broken` does not load
+rates      one model under a searched request rate, with a capacity for 5000/s at 2.5 a GPU-hour
 """
 
 import json
@@ -14,7 +15,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.trial import ProfileTrial
 from tritune.report.record import Record
 
-SAMPLES = ("single", "ensemble", "colocated", "several")
+SAMPLES = ("single", "ensemble", "colocated", "several", "rates")
 # A model's name may hold anything but a slash and control characters.
 MARKUP = """=1+1<img src=x id=injected>"'&amp; | *b* [l](x) `c` {{7*7}} größe"""
 LOG = "@SUM(1)\n</p></title><script id=injected></script>\n```\n\x1b[2J\u202e;=2+2"

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from benchmarks.report import SHAPES, replayed
 from tests.report import records
 from tests.report.records import MARKUP, dropped, every_state, hostile, measurements, sample
-from tritune.report import analyzer_csv, csv, data, diff, explain, html, markdown, rank
+from tritune.report import analyzer_csv, csv, data, diff, explain, html, markdown, rank, terminal
 from tritune.report.record import NothingToReport
 from tritune.report.scale import Scale
 from tritune.report.study import studies
@@ -188,3 +188,24 @@ def test_an_axis_holds_every_figure_and_has_a_few_ticks(values):
     for scale in (Scale.linear(values), Scale.fitting(values)):
         assert all(0 <= scale.share(value) <= 1 + 1e-9 for value in (*values, *scale.ticks))
         assert 2 <= len(scale.ticks) <= 14
+
+
+def test_under_a_rate_only_its_own_measurements_are_ranked_and_all_are_exported():
+    record = sample("rates")
+    (study,) = studies(record)
+    assert [seen.point.load[0].request_rate for seen in study.baseline.loads] == [70.1, 76.8, 84.1]
+    loads = [(row["stage"], row["concurrency"], row["requestRate"]) for row in rows(csv.measurements(record))]
+    assert (loads[0], loads[5], loads[-1]) == (("Search", "1", ""), ("Search", "", "70.1"), ("Capacity", "", "61.2"))
+    assert rows(analyzer_csv.files(record)["metrics-model-inference.csv"])[0]["Request Rate"] == "1040"
+    assert "--request-rate-range 1040.0:1040.0" in explain.explanation(record)
+
+
+def test_every_summary_has_the_capacity_and_the_gate():
+    def gated(job, trials):
+        gate = {"passed": True, "ratio": 0.97, "job": "rates", "observedGeneration": 1, "message": "It is 0.97x."}
+        job["status"]["searches"][0]["gate"] = gate
+
+    record = sample("rates", gated)
+    assert "| winner | 950 | 43.2 | 6 | 864 |" in markdown.text(record)
+    for view in (markdown.text, html.page, explain.explanation, terminal.ending):
+        assert all(words in view(record) for words in ("The gate passed. It is 0.97x.", "55.2", "0.731"))

@@ -13,7 +13,7 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.status import Outcome
 from tritune.search import sustain
-from tritune.search.problem import Axis, Problem
+from tritune.search.problem import Axis, ConfigAxes, Problem
 from tritune.search.sustain import Probe, next_probe
 
 SERVER = Server({"model": Model(10, 0.5, device_share=0.8)})
@@ -55,6 +55,13 @@ def test_a_small_budget_still_ends_in_a_result_under_the_rate(strategy, budget):
     assert sum(not seen.confirming for seen in history) <= budget
     assert verdict.best.point.load[0].arrivals == "Poisson"
     assert verdict.best.readings[0][Metric.LATENCY_P99] <= 60
+
+
+def test_a_check_at_one_rate_takes_one_probe_one_reading_and_one_confirmation():
+    fixed = problem(Axis((50.0,), listed=True), objectives=LOWEST_P99, constraints=p99_limit(80))
+    pinned = replace(fixed, configs=(ConfigAxes.pinned(fixed.baseline[0]),), check_only=True)
+    verdict, history = arrivals.tune(pinned, SERVER)
+    assert (verdict.outcome, [seen.point.load[0].level for seen in history]) == (Outcome.KEPT_BASELINE, [1, 50, 50])
 
 
 def test_a_rate_that_nothing_achieves_fails_with_that_reason():

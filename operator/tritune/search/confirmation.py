@@ -107,7 +107,8 @@ class Confirmation:
             return None
         confirmed, overall = averaged(confirms).readings, averaged(repeats).readings
         broken = [bound for bound in bounds(self.problem) if bound.violation(confirmed)]
-        if len(confirms) >= MAX_LIMIT_READINGS:
+        # perf_analyzer would send the same arrivals again, so under Poisson's one long reading has to do.
+        if len(confirms) >= (1 if point.load[0].arrivals == "Poisson" else MAX_LIMIT_READINGS):
             return not broken
         if broken:
             clear = any(-b.room(confirmed) > self.noise.of_mean(confirms, b.target, b.metric) for b in broken)

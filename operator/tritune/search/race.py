@@ -3,6 +3,7 @@
 A closed-loop measurement is several times shorter and cannot flood the server. It only guides: none is published.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -67,7 +68,9 @@ class Race:
     @cached_property
     def _guides_point(self) -> Point | None:
         """Asked once, since it draws from a random generator."""
-        return self.guide.next_point()
+        loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in self.problem.targets)
+        has_no_choice = self.problem.check_only and loads == 1
+        return None if has_no_choice and self._starts else self.guide.next_point()
 
     @cached_property
     def _measured(self) -> list[Contender]:

@@ -34,6 +34,11 @@ class Effort(IntEnum):
     CONFIRM = 2
     SETTLE = 5
 
+    @classmethod
+    def to_confirm(cls, point: Point) -> "Effort":
+        """Rare bursts set the tail under Poisson arrivals, and a short reading misses them."""
+        return cls.SETTLE if point.load[0].arrivals == "Poisson" else cls.CONFIRM
+
 
 @dataclass(frozen=True)
 class Pace:

@@ -114,7 +114,7 @@ class Tuner:
                 confirming = True
                 await self._bench.release()
             if isinstance(step, Confirm):
-                await taker.take(step.point, "Confirm", Effort.CONFIRM, history)
+                await taker.take(step.point, "Confirm", Effort.to_confirm(step.point), history)
             else:
                 await taker.take(step.point, "Search", Effort.SEARCH, history)
             self._interruptions = 0
