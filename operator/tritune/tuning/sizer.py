@@ -6,7 +6,7 @@ from tritune.api.goals import Capacity
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import CapacityResult, ModelResult
-from tritune.search.problem import Candidate
+from tritune.search.problem import Candidate, Point
 from tritune.search.sizing import Size, Sized, Sizing
 from tritune.tuning import capacity, results
 from tritune.tuning.ledger import Ledger
@@ -47,14 +47,23 @@ class Sizer:
 
     async def _plans(self, candidate: Candidate) -> list[CapacityResult] | None:
         sized = await self._settle(candidate)
-        for own, entry in self._ledger.of_this_run():
-            # The server may sustain more than perf_analyzer could send.
-            if own == candidate and sized.above and entry.stage == "Capacity" and entry.failure:
-                is_the_edge = entry.models[0].request_rate == sized.above.point.load[0].request_rate
-                await self._warn((entry.warnings or ()) if is_the_edge else ())
+        # The server may sustain more than perf_analyzer could send.
+        if sized.above and sized.above.failed:
+            await self._warn(self._doubts(sized.above.point))
         if sized.sustained is None:
             return None
+        await self._warn(self._doubts(sized.sustained.point))
         return capacity.plan(sized.sustained, self._asked, gpus=max(1, self._subject.problem.gpus))
+
+    def _doubts(self, point: Point) -> Sequence[Note]:
+        """Of its last reading."""
+        rates = [traffic.request_rate for traffic in point.load]
+        readings = [
+            entry
+            for candidate, entry in self._ledger.of_this_run()
+            if candidate == point.candidate and [model.request_rate for model in entry.models] == rates
+        ]
+        return readings[-1].warnings or ()
 
     async def _settle(self, candidate: Candidate) -> Sized:
         history = self._ledger.history()
