@@ -11,11 +11,18 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [tritune.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [profilejobs]}
+      - {apiGroups: [tritune.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [profilepolicies]}
   matchConditions:
     # The garbage collector, and whoever only labels a job, start nothing.
     - {name: spec-is-new, expression: "oldObject == null || object.spec != oldObject.spec"}
   validations:
-    - expression: authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
+    - expression: >-
+        request.kind.kind != 'ProfilePolicy' || authorizer.group('').resource('pods').check('create').allowed()
+      reason: Forbidden
+      message: A ProfilePolicy runs pods anywhere, so creating or editing one needs the right to create pods in all namespaces.
+    - expression: >-
+        request.kind.kind != 'ProfileJob' ||
+        authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
       reason: Forbidden
       message: A ProfileJob runs pods, so creating or editing one needs the right to create pods in its namespace.
 ---

@@ -12,6 +12,12 @@
 - {apiGroups: [""], resources: [events], verbs: [create, list]}
 {{- if not .Values.watchNamespaces }}
 - {apiGroups: [""], resources: [nodes], verbs: [get]}
+# For ProfilePolicies. A Deployment is only ever read.
+- {apiGroups: [tritune.dev], resources: [profilepolicies], verbs: [get, list, watch]}
+- {apiGroups: [tritune.dev], resources: [profilepolicies/status], verbs: [update]}
+- {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [create, update, delete]}
+- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+- {apiGroups: [""], resources: [namespaces, persistentvolumeclaims], verbs: [list, watch]}
 {{- end }}
 {{- end }}
 

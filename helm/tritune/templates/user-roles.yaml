@@ -8,6 +8,8 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: {{ .Values.userRoles.aggregate | quote }}
 rules:
   - {apiGroups: [tritune.dev], resources: [profilejobs, profiletrials], verbs: [get, list, watch]}
+  # Only where the role is bound for the whole cluster.
+  - {apiGroups: [tritune.dev], resources: [profilepolicies], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

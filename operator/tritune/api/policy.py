@@ -1,11 +1,12 @@
 """ProfilePolicy."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tritune.api.part import Metadata, Part
+from tritune.api.part import Metadata, Part, require_distinct
 from tritune.api.policy_status import PolicyStatus
 from tritune.api.sources import Repository
 from tritune.api.spec import Model, Spec
@@ -42,10 +43,9 @@ class Requirement(Part):
         _require_label(self.key, *self.values)
         return self
 
-    def as_query(self) -> str:
-        if self.values:
-            return f"{self.key} {self.operator.lower()} ({','.join(self.values)})"
-        return self.key if self.operator == "Exists" else f"!{self.key}"
+    def holds_for(self, labels: Mapping[str, str]) -> bool:
+        found = labels.get(self.key) in self.values if self.values else self.key in labels
+        return found == (self.operator in ("In", "Exists"))
 
 
 class Selector(Part):
@@ -62,9 +62,13 @@ class Selector(Part):
             _require_label(key, value)
         return self
 
-    def as_query(self) -> str:
-        pairs = (f"{key}={value}" for key, value in (self.match_labels or {}).items())
-        return ",".join((*pairs, *(test.as_query() for test in self.match_expressions)))
+    @property
+    def is_empty(self) -> bool:
+        return not self.match_labels and not self.match_expressions
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        has_labels = (self.match_labels or {}).items() <= labels.items()
+        return has_labels and all(test.holds_for(labels) for test in self.match_expressions)
 
 
 class TemplateSpec(Spec):
@@ -74,6 +78,12 @@ class TemplateSpec(Spec):
     """The model repository, in place of each Deployment's own."""
     models: Annotated[tuple[Model, ...], Field(max_length=32)] = ()
     """Settings for the models of these names, wherever they are found. The name "*" stands for every model."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        """In place of a job's checks, which need what a Deployment adds."""
+        require_distinct("the model", (model.name for model in self.models))
+        return self
 
 
 class Template(Part):

@@ -22,6 +22,7 @@ from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
 
 _POLL_SECONDS = 2
 _COMPLETION_SECONDS = 3
+_NOT_INSTALLED = "This cluster does not know ProfileJobs. Install tritune's chart, or choose another with --context."
 
 
 async def records(address: OnCluster) -> AsyncGenerator[Record]:
@@ -51,11 +52,28 @@ async def job_names(address: OnCluster) -> list[str]:
         return [entry["name"] for entry in await client.identities(path_of("profilejobs", namespace), "")]
 
 
+async def jobs_and_policies(address: OnCluster) -> tuple[list[Json], list[Json] | None]:
+    """Of all namespaces. The policies are None if the user may not list them."""
+    async with _connected(address) as (client, _):
+        try:
+            # A wrong address fails at once.
+            await client.send("GET", path_of("profilejobs", None), query={"limit": 1}, retry=False)
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+            raise Stop(_NOT_INSTALLED) from refusal
+        jobs = await client.items(path_of("profilejobs", None), {})
+        try:
+            return jobs, await client.items(path_of("profilepolicies", None), {})
+        except Refused as refusal:
+            return jobs, [] if refusal.status == HTTPStatus.NOT_FOUND else None
+
+
 def _absent(name: str, namespace: str, refusal: Refused, *, was_there: bool) -> str:
     if was_there:
         return f"The ProfileJob {name} was deleted."
     if f'"{name}"' not in refusal.message:
-        return "This cluster does not know ProfileJobs. Install tritune's chart, or choose another with --context."
+        return _NOT_INSTALLED
     return f"There is no file {name}, and no such ProfileJob in the namespace {namespace}. Check the name, or set -n."
 
 
@@ -102,6 +120,8 @@ def _kubeconfigs(address: OnCluster) -> list[Path]:
     wanted = [address.kubeconfig] if address.kubeconfig else listed or [Path.home() / ".kube/config"]
     if found := [path for path in wanted if path.exists()]:
         return found
+    if not address.name:
+        raise Stop(f"There is no kubeconfig at {', '.join(map(str, wanted))}. Set --kubeconfig or KUBECONFIG.")
     raise Stop(
         f"There is no file {address.name}, and no kubeconfig at {', '.join(map(str, wanted))} to look for the job "
         "on a cluster. Give the FILE of a local run, or set --kubeconfig or KUBECONFIG."

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tritune.cli import options
-from tritune.cli.address import address_of
+from tritune.cli.address import OnCluster, address_of
+from tritune.cli.exits import Stop
 from tritune.cli.group import Commands
 from tritune.cli.options import ManifestForm, Output, ReportForm
 
@@ -99,7 +100,10 @@ def watch(
 
 @app.command()
 def get(
-    job: options.Job,
+    job: options.OptionalJob = None,
+    everywhere: Annotated[
+        bool, typer.Option("--all-namespaces", "-A", help="List each model's state, gain and staleness instead.")
+    ] = False,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model or member.")] = None,
     diff: Annotated[bool, typer.Option("--diff", help="Print what changed from the baseline.")] = False,
     write: Annotated[
@@ -111,7 +115,16 @@ def get(
     kubeconfig: options.Kubeconfig = None,
     checkpoint_dir: options.Checkpoint = None,
 ) -> None:
-    """Print the best config, or write it into a model repository."""
+    """Print the best config, or write it into a model repository. With -A, list the cluster's models."""
+    if everywhere:
+        if job or model or diff or write or namespace or checkpoint_dir:
+            raise Stop("-A lists every job, so it goes only with -o, --context and --kubeconfig.")
+        from tritune.cli.overview import overview
+
+        overview(OnCluster("", None, context, kubeconfig), output)
+        return
+    if job is None:
+        raise Stop("Missing argument JOB. Give a job's name or FILE, or -A for all jobs on the cluster.")
     address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
     from tritune.cli.get import get
 

@@ -44,12 +44,9 @@ def _metrics_url(text: str | None) -> str | None:
 
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A ProfileJob or a Model Analyzer config, in YAML or JSON.")]
-Job = Annotated[
-    str,
-    typer.Argument(
-        metavar="JOB", help="A job's name on the cluster, or the FILE of a local run.", autocompletion=completion.jobs
-    ),
-]
+_JOB_HELP = "A job's name on the cluster, or the FILE of a local run."
+Job = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=completion.jobs)]
+OptionalJob = Annotated[str | None, typer.Argument(metavar="[JOB]", help=_JOB_HELP, autocompletion=completion.jobs)]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", metavar="NAME", help="The job's namespace, if not the context's.")
 ]

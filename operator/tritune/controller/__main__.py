@@ -17,6 +17,7 @@ from tritune.api.job import describe
 from tritune.controller import logs, metrics, probes
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import GIVE_UP_SECONDS, Lease
+from tritune.controller.policies.keeper import Keeper
 from tritune.controller.reconciler import Reconciler
 from tritune.controller.settings import Settings
 from tritune.controller.supervisor import Supervisor
@@ -25,6 +26,7 @@ from tritune.runtime.kubernetes.client import Client
 
 # Each running search may be in a query or a step. Python's default would let six slow ones hold up all others.
 THREADS = 256
+POLICY_CLEAN_UP_SECONDS = 3
 
 logger = logging.getLogger("tritune.controller")
 
@@ -41,10 +43,15 @@ async def operate(settings: Settings, pod_name: str, pod_namespace: str) -> None
         metrics.count_jobs_with(janitor.count)
         async with probes.serving(janitor.is_moving):
             rounds = asyncio.create_task(janitor.run())
+            # A policy is cluster-wide, and an operator for listed namespaces has no right to read one.
+            policies = None if settings.namespaces else asyncio.create_task(Keeper(client, settings, lease).run())
             try:
                 await watch(settings.namespaces, supervisor, reconciler, janitor)
             finally:
                 rounds.cancel()
+                if policies:
+                    policies.cancel()
+                    await asyncio.wait([policies], timeout=POLICY_CLEAN_UP_SECONDS)
                 await lease.close()
 
 

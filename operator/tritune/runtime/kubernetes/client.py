@@ -23,9 +23,11 @@ PAGE_SIZE = 200
 JSON = "application/json"
 _METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _GROUPS = {
+    "deployments": "apis/apps/v1",
     "jobs": "apis/batch/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "profilejobs": f"apis/{API_VERSION}",
+    "profilepolicies": f"apis/{API_VERSION}",
     "profiletrials": f"apis/{API_VERSION}",
 }
 
@@ -139,12 +141,28 @@ class Client:
                     raise
             seconds = min(seconds + 1, 30)
 
+    async def changes(self, path: str, version: str, *, seconds: int) -> AsyncGenerator[Json]:
+        """A watch's events after a resourceVersion, for about `seconds`. It is not retried."""
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
+        async with self._open("GET", path, None, query, {}, seconds + 10) as response:
+            # Not by aiohttp's lines, whose limit is below the size of an object.
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                for event in map(json.loads, lines):
+                    if event["type"] == "ERROR":
+                        raise _error(event["object"]["code"], json.dumps(event["object"]))
+                    yield event
+
     async def _listing(self, path: str, query: Mapping[str, Any], accept: str) -> AsyncIterator[Json]:
-        paging: Json = {"limit": PAGE_SIZE}
-        while True:
-            page = await self.send("GET", path, query={**query, **paging}, accept=accept)
+        async for page in self.pages(path, query, accept):
             for item in page["items"] or ():
                 yield item
+
+    async def pages(self, path: str, query: Mapping[str, Any], accept: str = JSON) -> AsyncIterator[Json]:
+        paging: Json = {"limit": PAGE_SIZE}
+        while True:
+            yield (page := await self.send("GET", path, query={**query, **paging}, accept=accept))
             if not (token := page["metadata"].get("continue")):
                 return
             paging["continue"] = token

@@ -1,0 +1,1 @@
+"""Keeping a job for each Deployment that a ProfilePolicy selects."""

@@ -1,0 +1,102 @@
+"""What a Deployment says of its own tuning. None of it reaches a pod's identity, image or placement."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from tritune.api import GROUP
+from tritune.api.job import describe
+from tritune.api.part import Part
+from tritune.api.policy import EVERY_MODEL
+from tritune.api.policy_reasons import PolicyReason, Unusable
+from tritune.api.sources import Repository
+from tritune.api.spec import Model
+from tritune.runtime.kubernetes.client import Json
+
+PREFIX = f"{GROUP}/"
+MAX_CHARACTERS = 32_768
+MAX_DEPTH = 16
+MAX_REVISION_LENGTH = 128
+_FOR_MODELS = ("constraints", "objectives", "inputs", "members", "capacity")
+_KNOWN = ("models", "repository", "revision", *_FOR_MODELS)
+
+
+@dataclass
+class Wishes:
+    models: list[str] = field(default_factory=list)
+    repository: str | Json | None = None
+    """A path or a URI as the container sees it, or a job's `repository`."""
+    revision: str | None = None
+    settings: dict[str, Json] = field(default_factory=dict)
+    """Fields of a job's model, by its name or for EVERY_MODEL."""
+    left_out: list[str] = field(default_factory=list)
+
+
+def invalid(key: str, words: str) -> Unusable:
+    return Unusable(PolicyReason.INVALID_ANNOTATION, f"Correct the annotation {PREFIX}{key}: {words}")
+
+
+def read_wishes(annotations: Mapping[str, str]) -> Wishes:
+    wishes = Wishes()
+    given = {key.removeprefix(PREFIX): text.strip() for key, text in annotations.items() if key.startswith(PREFIX)}
+    for key, text in sorted(given.items()):
+        if key not in _KNOWN:
+            hint = "".join(f" Did you mean {PREFIX}{near}?" for near in difflib.get_close_matches(key, _KNOWN, n=1))
+            wishes.left_out.append(f"The annotation {PREFIX}{key} is unknown.{hint}")
+        elif len(text) > (most := MAX_REVISION_LENGTH if key == "revision" else MAX_CHARACTERS):
+            raise invalid(key, f"it may have {most} characters.")
+        elif not text:
+            continue
+        elif key == "revision":
+            wishes.revision = text
+        elif key == "models":
+            wishes.models = _names(text)
+        elif key == "repository":
+            source = _parsed(key, text)
+            wishes.repository = source if isinstance(source, str) else _checked(key, Repository, source)
+        else:
+            for name, value in _by_model(_parsed(key, text)).items():
+                _checked(key, Model, {"name": name, key: value})
+                wishes.settings.setdefault(name, {})[key] = value
+    return wishes
+
+
+def _names(text: str) -> list[str]:
+    listed = _parsed("models", text) if text.startswith(("[", "- ")) else re.split(r"[,\n]", text)
+    if not isinstance(listed, list) or any(isinstance(name, list | dict) for name in listed):
+        raise invalid("models", "give the models' names, with commas between.")
+    names = list(dict.fromkeys(filter(None, (str(name).strip() for name in listed))))
+    for name in names:
+        _checked("models", Model, {"name": name})
+    return names
+
+
+def _by_model(value: Any) -> Json:
+    """A list, or a capacity's own fields, stands for every model."""
+    named = isinstance(value, dict) and all(isinstance(entry, list | dict) for entry in value.values())
+    return {str(name): entry for name, entry in value.items()} if named else {EVERY_MODEL: value}
+
+
+def _checked(key: str, part: type[Part], value: Any) -> Json:
+    try:
+        return part.model_validate(value).to_json()
+    except ValidationError as error:
+        raise invalid(key, describe(error)) from error
+
+
+def _parsed(key: str, text: str) -> Any:
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            # Either lets a few lines cost the operator minutes.
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_DEPTH:
+                raise invalid(key, f"write it with no YAML alias, and at most {MAX_DEPTH} levels deep.")
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        raise invalid(key, f"it is not YAML or JSON: {getattr(error, 'problem', None) or error}.") from error

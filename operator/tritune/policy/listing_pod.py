@@ -1,0 +1,51 @@
+"""The pod that lists a repository: a server's image, files, identity and placement, with no GPU and no port."""
+
+from tritune.api import GROUP
+from tritune.api.results import Note
+from tritune.api.spec import Spec
+from tritune.policy.catalogue import END, listing_command
+from tritune.runtime.kubernetes import pod
+from tritune.runtime.kubernetes.children import COMPONENT, MANAGED_BY
+from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
+from tritune.runtime.kubernetes.site import Site
+from tritune.tuning.runtime import ServerRequest
+
+LISTING = f"{GROUP}/listing"
+# Small, so that it fits on a node that production has filled.
+RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
+
+
+async def _unheard(_: Note | None) -> None:
+    pass
+
+
+def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
+    """`policy` is its owner reference."""
+    name, repository = site.owner.new_name("listing"), site.spec.repository
+    spec = server_pod(name, site, ServerRequest((), (), None, _unheard), print_configs=False)["spec"]
+    (main,) = spec["containers"]
+    place = repository.uri or repository.path or REPOSITORY
+    # As arguments, since the entrypoint of NVIDIA's image sets up what tritonserver needs.
+    main["args"] = pod.command(listing_command(place, is_uri=bool(repository.uri)))
+    main["env"] = [
+        *(entry for entry in main["env"] if entry["name"] not in (KEY_VARIABLE, pod.NO_GPU["name"])),
+        pod.NO_GPU,
+    ]
+    del main["ports"]
+    for container in (main, *spec.get("initContainers", ())):
+        container["resources"] = RESOURCES
+    metadata = {
+        "name": name,
+        "namespace": site.owner.namespace,
+        "labels": pod.LABELS | {MANAGED_BY: "tritune", COMPONENT: "listing", LISTING: site.owner.uid},
+        "annotations": pod.ANNOTATIONS,
+        "ownerReferences": [policy],
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec | {"activeDeadlineSeconds": seconds}}
+
+
+def failure_in(log: str, spec: Spec) -> str:
+    lines = [line for line in log.splitlines() if line.strip() and line != END]
+    errors = [line for line in lines if line.startswith("error: ")]
+    return (errors or lines or ["Its pod printed nothing."])[-1]

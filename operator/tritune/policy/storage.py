@@ -1,0 +1,105 @@
+"""The repository and the volumes with which a job sees the files that a Deployment's Triton sees."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from tritune.api import patterns
+from tritune.api.policy_reasons import PolicyReason, Unusable
+from tritune.policy.command import Launch
+from tritune.policy.environment import data_of
+from tritune.policy.mounts import SHARE_IT, Mount, Surroundings, clean
+from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.server_pod import REPOSITORY
+
+SHARED_MEMORY = PurePosixPath("/dev/shm")
+
+
+@dataclass
+class Storage:
+    repository: Json = field(default_factory=dict)
+    volumes: list[Json] = field(default_factory=list)
+    shm_size: str | None = None
+    base_configs: dict[str, str] = field(default_factory=dict)
+    """By model: a config.pbtxt that the Deployment lays over the repository's."""
+    left_out: list[str] = field(default_factory=list)
+
+
+def read_storage(place: str | Json, mounts: Sequence[Mount], launch: Launch, surroundings: Surroundings) -> Storage:
+    """`place` is a URI, a folder of the container, or a job's `repository`. Raises Unusable."""
+    storage = Storage()
+    if isinstance(place, dict):
+        storage.repository = dict(place)
+    elif re.match(patterns.STORAGE_URI, place):
+        storage.repository = {"uri": place}
+    else:
+        try:
+            mounts = _take_repository(storage, clean(place), mounts, launch, surroundings)
+        except Unusable as error:
+            fix = "Create it." if error.reason is PolicyReason.OBJECT_MISSING else SHARE_IT
+            raise Unusable(error.reason, f"{error.message.removesuffix(' Create it.')} {fix}") from error
+    mounts_its_own = not storage.repository.keys() & {"uri", "path"}
+    for mount in mounts:
+        if mount.path == SHARED_MEMORY:
+            storage.shm_size = mount.source.get("sizeLimit")
+        elif not (mounts_its_own and mount.path.is_relative_to(REPOSITORY)):
+            _add_if_possible(storage, mount, surroundings)
+    return storage
+
+
+def _add_if_possible(storage: Storage, mount: Mount, surroundings: Surroundings) -> None:
+    try:
+        storage.volumes.append({"mountPath": str(mount.path)} | mount.as_source(surroundings))
+    except Unusable as error:
+        storage.left_out.append(error.message)
+
+
+def _take_repository(
+    storage: Storage, folder: PurePosixPath, mounts: Sequence[Mount], launch: Launch, surroundings: Surroundings
+) -> list[Mount]:
+    """Sets the repository, and returns the mounts that are still to be made."""
+    holder = next((mount for mount in reversed(mounts) if folder.is_relative_to(mount.path)), None)
+    inside = [mount for mount in mounts if folder in mount.path.parents]
+    source = holder.as_source(surroundings) if holder else {}
+    if is_bare := not source or "emptyDir" in source:
+        _require_not_filled(folder, launch, is_empty=bool(source) and not inside)
+    if is_bare and (files := _as_one_config_map(folder, inside)):
+        storage.repository = files
+        return [mount for mount in mounts if mount not in inside and mount is not holder]
+    for mount in list(inside):
+        if mount.kind == "configMap" and mount.file_key and mount.path.match(f"{folder}/*/config.pbtxt"):
+            if text := data_of(mount.source, surroundings.config_maps).get(mount.file_key):
+                storage.base_configs[mount.path.parent.name] = text
+            inside.remove(mount)
+            mounts = [other for other in mounts if other is not mount]
+        else:
+            mount.as_source(surroundings)
+    # A job mounts its repository at REPOSITORY. Where that would hide a file, all stay where the Deployment has them.
+    hides = any(mount.path.is_relative_to(REPOSITORY) and mount.path != folder for mount in mounts)
+    storage.repository = {"path": str(folder)}
+    if holder and not inside and not hides:
+        if claim := source.get("persistentVolumeClaim"):
+            sub_path = str(PurePosixPath(holder.sub_path, folder.relative_to(holder.path)))
+            storage.repository = {"persistentVolumeClaim": claim | ({} if sub_path == "." else {"subPath": sub_path})}
+        elif "configMap" in source and holder.path == folder:
+            storage.repository = source
+    return list(mounts)
+
+
+def _require_not_filled(folder: PurePosixPath, launch: Launch, *, is_empty: bool) -> None:
+    names_it = re.compile(rf"(^|=){re.escape(str(folder))}(/|$)")
+    if is_empty or any(names_it.search(word) for command in launch.before for word in command):
+        raise Unusable(PolicyReason.FILLED_AT_START, f"{folder} is filled as the pod starts, or later.")
+
+
+def _as_one_config_map(folder: PurePosixPath, inside: Sequence[Mount]) -> Json | None:
+    """A repository that is put together file by file, with a subPath for each. Configs alone are no repository."""
+    if not all(mount.kind == "configMap" and mount.file_key for mount in inside):
+        return None
+    if len(names := {mount.source["name"] for mount in inside}) != 1:
+        return None
+    if all(mount.path.name == "config.pbtxt" for mount in inside):
+        return None
+    items = [{"key": mount.file_key, "path": str(mount.path.relative_to(folder))} for mount in inside]
+    return {"configMap": {"name": names.pop(), "items": items}}
