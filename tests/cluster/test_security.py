@@ -18,7 +18,7 @@ from tests.models import one_point, sleeper
 
 OPERATOR_IMAGE = "localhost/tritune-operator:test"
 RIGHTS = {
-    "profilejobs.tritune.dev": "get list watch",
+    "profilejobs.tritune.dev": "create delete get list update watch",
     "profilejobs/status.tritune.dev": "patch",
     "profiletrials.tritune.dev": "create delete deletecollection list patch",
     "configmaps": "create delete get list update watch",
@@ -28,6 +28,11 @@ RIGHTS = {
     "secrets": "create",
     "events": "create list",
     "nodes": "get",
+    "profilepolicies.tritune.dev": "get list watch",
+    "profilepolicies/status.tritune.dev": "update",
+    "deployments.apps": "list watch",
+    "namespaces": "list watch",
+    "persistentvolumeclaims": "list watch",
 }
 UNLOAD_WITHOUT_KEY = """
 import sys, urllib.error, urllib.request
@@ -102,6 +107,28 @@ def test_only_one_who_may_create_pods_may_create_or_edit_a_job(namespace):
     namespace.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=author")
     eventually(lambda: may(namespace, "author", "create", "pods"), "the binding")
     assert "created" in namespace.apply(profile_job("new", IDLE), "--as=author")
+
+
+def test_only_one_who_may_create_pods_everywhere_may_create_a_policy(namespace, cluster_wide):
+    rbac, user = "rbac.authorization.k8s.io", namespace.name
+
+    def grant(group, resource):
+        name, rule = f"{user}-{resource}", {"apiGroups": [group], "resources": [resource], "verbs": ["create"]}
+        cluster_wide(f"{rbac}/v1", "ClusterRole", name, rules=[rule])
+        role = {"apiGroup": rbac, "kind": "ClusterRole", "name": name}
+        cluster_wide(f"{rbac}/v1", "ClusterRoleBinding", name, roleRef=role, subjects=[{"kind": "User", "name": user}])
+        eventually(lambda: may(SYSTEM, user, "create", resource, "--all-namespaces"), "the binding")
+
+    def create():
+        policy = {"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfilePolicy", "metadata": {"name": user}, "spec": {}}
+        return namespace.kubectl("create", "--filename=-", "--dry-run=server", f"--as={user}", given=policy)
+
+    namespace.kubectl("create", "rolebinding", "admin", "--clusterrole=admin", f"--user={user}")
+    grant("tritune.dev", "profilepolicies")
+    with pytest.raises(Refusal, match="the right to create pods in all namespaces"):
+        create()
+    grant("", "pods")
+    assert "created" in create()
 
 
 def everything_told(job):

@@ -81,7 +81,11 @@ def _model_state(name: str, status: Status, phase: Phase, is_fresh: bool) -> Mod
     result = next((model for model in (status.best.models if status.best else ()) if model.name == name), None)
     state = result.outcome if result and result.outcome and is_fresh else phase
     # A failed gate, or a result that could not be published, is no model's own outcome.
-    if phase is Phase.FAILED and status.best and all(model.outcome is not Outcome.FAILED for model in status.best.models):
+    if (
+        phase is Phase.FAILED
+        and status.best
+        and all(model.outcome is not Outcome.FAILED for model in status.best.models)
+    ):
         state = phase
     if result is None or (result.gain is None and not result.config):
         return ModelState(name=name, state=str(state))

@@ -9,9 +9,11 @@ from tritune.runtime.kubernetes.children import COMPONENT, MANAGED_BY
 from tritune.runtime.kubernetes.client import Json
 from tritune.runtime.kubernetes.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
 from tritune.runtime.kubernetes.site import Site
+from tritune.triton.log_lines import without_credentials
 from tritune.tuning.runtime import ServerRequest
 
 LISTING = f"{GROUP}/listing"
+MIN_SECRET_LENGTH = 8
 # Small, so that it fits on a node that production has filled.
 RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
 
@@ -48,4 +50,8 @@ def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
 def failure_in(log: str, spec: Spec) -> str:
     lines = [line for line in log.splitlines() if line.strip() and line != END]
     errors = [line for line in lines if line.startswith("error: ")]
-    return (errors or lines or ["Its pod printed nothing."])[-1]
+    words = without_credentials((errors or lines or ["Its pod printed nothing."])[-1])
+    # Which variables are secret is not known, and this goes to a status that other namespaces' people read.
+    for value in (variable.value for variable in spec.server.env or ()):
+        words = words.replace(value, "<hidden>") if value and len(value) >= MIN_SECRET_LENGTH else words
+    return words
