@@ -162,10 +162,28 @@ def claim(namespace, tmp_path):
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(text)
         subprocess.run([ROOT / "hack/volume.sh", namespace.name, "claim", tmp_path], check=True)
-        return {"persistentVolumeClaim": {"claimName": "claim"}}
+        # That one is ReadWriteOnce. This offers the same folder to many.
+        made = namespace.get(f"pv/{namespace.name}.claim")["spec"]
+        shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
+        name = f"{namespace.name}.shared"
+        volume = {"metadata": {"name": name}, "spec": made | shared | {"claimRef": None}}
+        SYSTEM.apply({"apiVersion": "v1", "kind": "PersistentVolume"} | volume)
+        asked = shared | {"volumeName": name, "resources": {"requests": made["capacity"]}}
+        namespace.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": asked}
+        )
+        return {"persistentVolumeClaim": {"claimName": "shared"}}
 
     yield fill
-    tool("kubectl", "delete", f"pv/{namespace.name}.claim", "--ignore-not-found", "--wait=false")
+    tool(
+        "kubectl",
+        "delete",
+        "pv",
+        f"{namespace.name}.claim",
+        f"{namespace.name}.shared",
+        "--ignore-not-found",
+        "--wait=false",
+    )
 
 
 def test_what_cannot_be_used_is_listed_and_a_repository_is_read_without_a_gpu(namespace, policy, claim):
