@@ -280,3 +280,14 @@ def test_a_failed_job_rests_through_a_restart_and_runs_again_on_the_schedule(nam
     tuning.until("UpToDate", tuned=1)
     assert job["spec"]["revision"].endswith(":00+00:00")
     assert generations(namespace) == {"broken-tuned": 2}
+
+
+@pytest.mark.long
+def test_jobs_run_without_the_policys_crd_and_policies_start_when_an_upgrade_brings_it(namespace, policy, install):
+    SYSTEM.kubectl("delete", "crd/profilepolicies.tritune.dev")
+    SYSTEM.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=operator")
+    namespace.start_sleeper(suspend=True).until(phase="Suspended")
+    assert "Suspended" in get_all().stdout
+    install()
+    deploy(namespace, "later", annotations=NAMED)
+    policy([namespace], SUSPENDED).until("UpToDate", suspended=1)

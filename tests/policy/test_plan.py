@@ -158,6 +158,7 @@ def one_file(path, name, key):
             {"persistentVolumeClaim": {"claimName": "shared", "subPath": "a/b"}},
             ["/data"],
         ),
+        ("/models/live", [("/models/live", SHARED)], {"path": "/models/live"}, ["/models/live"]),
         ("/models/live", [("/models", SHARED)], {"path": "/models/live"}, ["/models"]),
         ("/models", [("/models", files("c", "x/m/1/model.py"), {"subPath": "x"})], files("c", "m/1/model.py"), []),
         ("/models", [("/models/m", SHARED), ("/logs", DISK)], {"path": "/models"}, ["/models/m"]),

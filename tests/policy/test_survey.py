@@ -8,6 +8,7 @@ import pytest
 
 from tritune.api.policy import PolicySpec, Selector
 from tritune.api.policy_status import DeploymentState, PolicyStatus
+from tritune.controller.policies.plans import Plans
 from tritune.controller.policies.survey import Survey
 from tritune.policy import jobs, status
 from tritune.policy.mounts import Surroundings
@@ -29,13 +30,13 @@ class Scene:
             "spec": spec,
         }
         self.container = {"name": "t", "image": "t:1", "args": ["tritonserver", "--model-store=/m", "--load-model=m"]}
-        self.job = None
+        self.job, self.plans = None, Plans("nvidia.com/gpu")
 
     async def look(self, hours, refusals=None):
         async def surroundings(*_):
             return Surroundings({}, {})
 
-        deployment = {"labels": {}, "annotations": {}, "pod": {"containers": [self.container]}}
+        deployment = {"labels": {}, "annotations": {}, "pod": {"containers": [dict(self.container)]}}
         world = SimpleNamespace(
             namespaces=SimpleNamespace(views={("", "team"): {}}),
             deployments=SimpleNamespace(views={KEY: deployment}),
@@ -44,7 +45,7 @@ class Scene:
             surroundings=surroundings,
         )
         now = START + timedelta(hours=hours)
-        survey = Survey(world, SimpleNamespace(keep_only=lambda _: None), refusals or {}, "nvidia.com/gpu", now)
+        survey = Survey(world, self.plans, SimpleNamespace(keep_only=lambda _: None), refusals or {}, now)
         await survey.take([self.policy])
         for order in survey.orders:
             metadata = {"name": "triton-tuned", "uid": "2", "generation": 0, "creationTimestamp": now.isoformat()}

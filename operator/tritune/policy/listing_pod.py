@@ -44,6 +44,7 @@ def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
         "annotations": pod.ANNOTATIONS,
         "ownerReferences": [policy],
     }
+    metadata = pod.with_users_metadata(metadata, site.spec.server)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec | {"activeDeadlineSeconds": seconds}}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 from pydantic import ValidationError
 
@@ -39,7 +40,7 @@ class Plan:
     base_configs: dict[str, str]
     left_out: list[str]
 
-    @property
+    @cached_property
     def source(self) -> str:
         """Changes when the job has to."""
         shared = {

@@ -20,7 +20,7 @@ _IN_DOUBLE_QUOTES = re.compile(rf'\\([$`"\\\n])|{_EXPANSION}')
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?[-=](.*)|:?\?.*)?\}", re.DOTALL)
 _ALL_ARGUMENTS = ("$@", "${@}", "$*", '"$@"', '"${@}"')
 # Variables that are built from each other can double at every step.
-MAX_CHARACTERS = 256 * 1024
+MAX_CHARACTERS = 64 * 1024
 
 
 class TooLong(ValueError):
@@ -28,7 +28,7 @@ class TooLong(ValueError):
 
 
 class Allowance:
-    """How much more text the variables of one container may expand to."""
+    """How much more text the scripts and variables of one container may expand to."""
 
     def __init__(self) -> None:
         self._left = MAX_CHARACTERS
@@ -57,13 +57,14 @@ def commands(
     def unquoted(match: re.Match[str]) -> str:
         return match[1].strip("\n") if match[1] else value_of(match[0])
 
+    allowance.spend(script)
     words = _Words()
     position = 0
     while token := _TOKEN.match(script, position):
         kind, position = token.lastgroup or "", token.end()
         text = token[kind]
         if kind == "plain" and text.startswith("#") and not words.is_open:
-            position += len(script[position:].partition("\n")[0])
+            position = end if (end := script.find("\n", position)) >= 0 else len(script)
         elif kind == "end":
             yield words.take()
         elif kind == "space":

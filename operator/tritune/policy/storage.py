@@ -76,7 +76,7 @@ def _take_repository(
         else:
             mount.as_source(surroundings)
     # A job mounts its repository at REPOSITORY. Where that would hide a file, all stay where the Deployment has them.
-    hides = any(mount.path.is_relative_to(REPOSITORY) and mount.path != folder for mount in mounts)
+    hides = str(folder) != REPOSITORY and any(mount.path.is_relative_to(REPOSITORY) for mount in mounts)
     storage.repository = {"path": str(folder)}
     if holder and not inside and not hides:
         if claim := source.get("persistentVolumeClaim"):

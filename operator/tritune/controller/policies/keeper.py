@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from datetime import timedelta
 from http import HTTPStatus
 
 from tritune.api import API_VERSION
@@ -12,11 +13,12 @@ from tritune.api.policy_status import PolicyStatus
 from tritune.controller.lease import Lease
 from tritune.controller.policies.listings import Listings
 from tritune.controller.policies.mirror import Key, Mirror
+from tritune.controller.policies.plans import Plans
 from tritune.controller.policies.survey import Order, Survey
 from tritune.controller.policies.world import World
 from tritune.controller.settings import Settings
 from tritune.policy import jobs
-from tritune.runtime.kubernetes.client import Client, Json, Refused, path_of
+from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
 from tritune.tuning.status import now
 
 # Changes that come together, as from one `kubectl apply`, are taken together.
@@ -33,10 +35,11 @@ logger = logging.getLogger(__name__)
 
 class Keeper:
     def __init__(self, client: Client, settings: Settings, lease: Lease) -> None:
-        self._client, self._settings, self._lease = client, settings, lease
+        self._client, self._lease = client, lease
         self._changed = asyncio.Event()
         self._policies = Mirror(client, "profilepolicies", _whole, self._changed.set)
         self._listings = Listings(client, settings, lease, self._changed.set)
+        self._plans = Plans(settings.defaults.gpu_resource)
         self._world: World | None = None
         self._refusals: dict[tuple[Key, str], tuple[float, str]] = {}
         self._pause = GATHER_SECONDS
@@ -64,6 +67,7 @@ class Keeper:
         if self._world:
             self._world.close()
         self._world = None
+        self._plans.keep_only(())
         self._listings.keep_only(())
 
     async def _round(self) -> float:
@@ -89,7 +93,7 @@ class Keeper:
         self._refusals = {key: entry for key, entry in self._refusals.items() if entry[0] > time.monotonic()}
         refusals = {key: words for key, (_, words) in self._refusals.items()}
         began = time.thread_time()
-        survey = Survey(world, self._listings, refusals, self._settings.defaults.gpu_resource, now())
+        survey = Survey(world, self._plans, self._listings, refusals, now())
         await survey.take(self._policies.views.values())
         self._pause = max(GATHER_SECONDS, (time.thread_time() - began) * (1 / BUSY_SHARE - 1))
         return survey
@@ -102,6 +106,9 @@ class Keeper:
                 if refusal.status not in _RACES:
                     self._refusals[order.deployment, order.source] = (time.monotonic() + REFUSAL_SECONDS, str(refusal))
                 self._changed.set()
+            except Unavailable as error:  # one namespace's broken webhook must hold up no other
+                logger.warning("The job for %s/%s is put off: %s", *order.deployment, error)
+                survey.times.append(now() + timedelta(seconds=FAULT_SECONDS))
         for (namespace, name), job in survey.unwanted:
             logger.info("Deleting the job %s/%s, whose Deployment is gone or no longer selected", namespace, name)
             options = {"preconditions": {"uid": job.uid}, "propagationPolicy": "Background"}
@@ -126,7 +133,7 @@ class Keeper:
         if order.spec is not None:
             job = jobs.with_spec(job, order.spec, order.source, order.scheduled)
         method, rest = ("PUT", [name]) if stored else ("POST", [])
-        world.jobs.wrote(await self._client.send(method, path_of("profilejobs", namespace, *rest), job))
+        world.jobs.wrote(await self._client.send(method, path_of("profilejobs", namespace, *rest), job, retry=False))
         logger.info("The policy %s wrote the job %s/%s", order.policy.metadata.name, namespace, name)
 
     async def _stands(self, policy: ProfilePolicy) -> bool:

@@ -15,13 +15,13 @@ from tritune.api.policy_status import DeploymentState, PolicyStatus
 from tritune.api.status import Phase
 from tritune.controller.policies.listings import Listings
 from tritune.controller.policies.mirror import Key
+from tritune.controller.policies.plans import Plans
 from tritune.controller.policies.world import World
 from tritune.policy import catalogue, status
 from tritune.policy.jobs import JobView, job_name, owner_reference
-from tritune.policy.plan import Models, Plan, plan_for
+from tritune.policy.plan import Models, Plan
 from tritune.policy.schedule import Schedule, schedule_of
 from tritune.runtime.kubernetes.client import Json, Refused, Unavailable
-from tritune.runtime.kubernetes.store import config_map_name
 
 logger = logging.getLogger(__name__)
 
@@ -49,14 +49,14 @@ class Survey:
     def __init__(
         self,
         world: World,
+        plans: Plans,
         listings: Listings,
         refusals: Mapping[tuple[Key, str], str],
-        gpu_resource: str,
         now: datetime,
     ) -> None:
         """`refusals` are the API server's words for the jobs, by Deployment and source, that it would not take."""
         self._world, self._listings, self._refusals = world, listings, refusals
-        self._gpu_resource, self._now = gpu_resource, now
+        self._plans, self._now = plans, now
         # Copies, since the watches go on while a survey yields.
         self._deployments, self._jobs = dict(world.deployments.views), dict(world.jobs.views)
         self._claims = world.claims_by_namespace()
@@ -95,6 +95,7 @@ class Survey:
         for key, job in self._jobs.items():
             if job.owner in owners and job.deployment and (key[0], job.deployment) not in wanted and not job.is_leaving:
                 self.unwanted.append((key, job))
+        self._plans.keep_only(wanted)
         self._listings.keep_only(self._listed)
         for body, active in actives:
             last, generation = active.policy.status, active.policy.metadata.generation
@@ -133,15 +134,14 @@ class Survey:
         if job and job.deployment != key[1]:
             words = f"The ProfileJob {job_name(key[1])} is not a policy's. Delete it, or create it under another name."
             return _unusable(_entry(key), Unusable(PolicyReason.NAME_TAKEN, words))
-        entry, result = _entry(key, job), config_map_name(job_name(key[1]))
+        entry = _entry(key, job)
         if job and job.is_leaving:
             return _outdated(entry, Phase.PENDING)
         if job and job.owner != active.policy.metadata.uid and (key, "") not in self._refusals:
             self.orders.append(Order(active.policy, key, "", None, None))
         try:
             surroundings = await self._world.surroundings(key, deployment["pod"], self._claims[key[0]])
-            template = active.policy.spec.template.spec
-            plan = plan_for(deployment, template, surroundings, result=result, gpu_resource=self._gpu_resource)
+            plan = self._plans.of(key, deployment, active.policy.spec.template.spec, surroundings)
             entry = entry.model_copy(update={"left_out": tuple(plan.left_out)})
             return self._advance(active, key, plan, job, entry)
         except Unusable as error:

@@ -53,7 +53,7 @@ class World:
             if body := await self._client.get(path_of("configmaps", key[0], name)):
                 found[name] = body.get("data", {})
         self._read[key] = (until, pod, found)
-        return Surroundings(claims, found)
+        return Surroundings(claims, dict(found))
 
 
 def _labels_unless_leaving(namespace: Json) -> dict[str, str] | None:
