@@ -32,11 +32,12 @@ def deploy(namespace, name, *flags, volume=None, annotations=None, replicas=0, g
         "image": TRITON_IMAGE,
         "args": ["tritonserver", "--model-repository", "/srv/models", *flags],
         "resources": {"limits": {"nvidia.com/gpu": gpus}} if gpus else {},
-        "volumeMounts": [{"name": "models", "mountPath": "/srv/models"}],
+        "volumeMounts": [{"name": "models", "mountPath": "/srv/models"}, {"name": "shm", "mountPath": "/dev/shm"}],
         "readinessProbe": {"httpGet": {"path": "/v2/health/ready", "port": 8000}, "periodSeconds": 1},
         "securityContext": RESTRICTED,
     }
     volumes = [{"name": "models", **(volume or namespace.files("models", sleeper("sleeper")))}]
+    volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     template = {
         "metadata": {"labels": {"app": name}},
         "spec": {"containers": [container], "volumes": volumes, "terminationGracePeriodSeconds": 1, **pod},
@@ -120,9 +121,10 @@ def test_three_deployments_share_one_gpu_and_a_new_image_tunes_only_its_own(
 ):
     advertise_gpu("8")
     install(gpuCap={"cluster": 1})
-    deploy(namespace, "listed", gpus=1, replicas=1)
-    deploy(namespace, "flagged", "--model-control-mode=explicit", "--load-model=sleeper", gpus=1)
+    deploy(namespace, "listed", gpus=1)
+    deploy(namespace, "flagged", "--model-control-mode=explicit", "--load-model=sleeper", gpus=1, replicas=1)
     deploy(shared_namespace, "annotated", annotations=NAMED, gpus=1)
+    namespace.kubectl("rollout", "status", "deployment/flagged", "--timeout=60s")
     with watching_servers() as servers:
         tuning = policy([namespace, shared_namespace], ONE_POINT)
         assert truths(tuning.until("Tuning")) == {"Ready": "Unknown", "Reconciling": "True", "Stalled": "False"}
@@ -132,7 +134,7 @@ def test_three_deployments_share_one_gpu_and_a_new_image_tunes_only_its_own(
     assert truths(status) == {"Ready": "True", "Reconciling": "False", "Stalled": "False"}
     assert all("app" not in event["object"]["metadata"]["labels"] for event in servers.events)
     assert {entry["metadata"]["generation"] for entry in namespace.items("deployments")} == {1}
-    (serving,) = namespace.items("pods", "app=listed")
+    (serving,) = namespace.items("pods", "app=flagged")
     exposed = samples(f"/api/v1/namespaces/{namespace.name}/pods/{serving['metadata']['name']}:8002/proxy/metrics")
     assert [sample.value for sample in exposed if sample.name.startswith("nv_inference_request_success")] == [0]
 
@@ -143,15 +145,15 @@ def test_three_deployments_share_one_gpu_and_a_new_image_tunes_only_its_own(
     # The same image under another name, since the test cluster has one Triton.
     image = serving["status"]["containerStatuses"][0]["imageID"]
     with watching_servers() as servers:
-        namespace.kubectl("scale", "deployment/listed", "--replicas=0")
+        namespace.kubectl("scale", "deployment/flagged", "--replicas=0")
         shared_namespace.kubectl("rollout", "restart", "deployment/annotated")
-        namespace.kubectl("set", "image", "deployment/flagged", f"server={image}")
+        namespace.kubectl("set", "image", "deployment/listed", f"server={image}")
         tuning.until("Tuning", tuned=2, stale=1)
-        assert rows() == {name: ("sleeper", 1, name == "flagged") for name in ("listed", "flagged", "annotated")}
+        assert rows() == {name: ("sleeper", 1, name == "listed") for name in ("listed", "flagged", "annotated")}
         tuning.until("UpToDate", tuned=3, stale=0)
-    assert set(servers.jobs()) == {"flagged-tuned"}
+    assert set(servers.jobs()) == {"listed-tuned"}
     assert {event["object"]["spec"]["containers"][0]["image"] for event in servers.events} == {image}
-    assert generations(namespace, shared_namespace) == {"listed-tuned": 1, "flagged-tuned": 2, "annotated-tuned": 1}
+    assert generations(namespace, shared_namespace) == {"listed-tuned": 2, "flagged-tuned": 1, "annotated-tuned": 1}
     shared_namespace.kubectl("delete", "deployment/annotated")
 
 
@@ -250,7 +252,7 @@ def test_a_job_follows_its_deployment_and_its_policy(namespace, policy):
 
     namespace.kubectl("annotate", "deployment/kept", 'tritune.dev/constraints=[{"metric": "latencyP99", "max": "9ms"}]')
     eventually(lambda: "constraints" in job()["spec"], "the job to be edited")
-    assert (job()["metadata"]["uid"], job()["spec"]["search"]["seed"]) == (uid, 0)
+    assert (job()["metadata"]["uid"], job()["spec"].get("search")) == (uid, None)
     SYSTEM.kubectl("delete", f"profilepolicy/{newer.name}")
     eventually(lambda: not generations(namespace), "the job to go with its policy")
 
