@@ -96,11 +96,14 @@ async def find_reference(
 async def _when_ended(
     name: str, job: ProfileJob, store: Store, waiting: Callable[[Note | None], Awaitable[None]]
 ) -> ProfileJob:
+    has_waited = False
     while True:
         other = await store.other_job(name)
         if other and (_is_at_rest(other) or await _waits_for(other, job, store)):
-            await waiting(None)
+            if has_waited:  # else it would clear a resumed job's place in line
+                await waiting(None)
             return other
+        has_waited = True
         state = "has not ended" if other else "does not exist. Create it, or correct spec.gate.job"
         await waiting(Note(reason=Reason.AWAITING_REFERENCE, message=f"The gate compares with {name}, which {state}."))
         await asyncio.sleep(LOOK_SECONDS)
