@@ -1,4 +1,4 @@
-"""The shipped health check in a real Lua 5.1, on all that a watch sees."""
+"""Resources as Argo CD sees them: its marks, and the shipped health check in a real Lua 5.1."""
 
 import json
 import os
@@ -9,6 +9,19 @@ from functools import cache
 from tests.cluster.cluster import KUBECONFIG, ROOT, Refusal, tool
 
 PATCH = ROOT / "examples/gitops/argocd/health.yaml"
+# What Argo CD, Flux and Helm know their objects by.
+TRACKING = {
+    "labels": {
+        "app.kubernetes.io/instance": "app",
+        "app.kubernetes.io/managed-by": "Helm",
+        "kustomize.toolkit.fluxcd.io/name": "app",
+        "kustomize.toolkit.fluxcd.io/namespace": "flux-system",
+    },
+    "annotations": {
+        "argocd.argoproj.io/tracking-id": "app:tritune.dev/ProfileJob:serving/job",
+        "meta.helm.sh/release-name": "app",
+    },
+}
 # Argo CD opens the base, package and table libraries and two functions of os, and stops a script after a second.
 # A count of instructions stands in for the second.
 SANDBOX = """
@@ -20,6 +33,10 @@ for _, name in ipairs({"string", "math", "io", "debug", "coroutine"}) do _G[name
 os = {date = os.date, time = os.time}
 package.loaded.os = os
 """
+
+
+def is_tracked(resource):
+    return any(marks.items() & resource["metadata"].get(part, {}).items() for part, marks in TRACKING.items())
 
 
 def literal(value):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.argocd import TRACKING, is_tracked
 from tests.cluster.cluster import ENDLESS, ON_CPU, Job, eventually, profile_job
 from tests.models import one_point, sleeper
 
@@ -11,19 +12,6 @@ CHILDREN = {
     "secrets": "core/v1/Secret",
     "configmaps": "core/v1/ConfigMap",
     "profiletrials": "tritune.dev/v1alpha1/ProfileTrial",
-}
-# What Argo CD, Flux and Helm know their objects by.
-TRACKING = {
-    "labels": {
-        "app.kubernetes.io/instance": "app",
-        "app.kubernetes.io/managed-by": "Helm",
-        "kustomize.toolkit.fluxcd.io/name": "app",
-        "kustomize.toolkit.fluxcd.io/namespace": "flux-system",
-    },
-    "annotations": {
-        "argocd.argoproj.io/tracking-id": "app:tritune.dev/ProfileJob:serving/job",
-        "meta.helm.sh/release-name": "app",
-    },
 }
 CLIENT_SIDE, SERVER_SIDE = (), ("--server-side",)
 
@@ -83,8 +71,7 @@ def test_no_child_is_tracked_or_pruned(running):
     namespace, before = job.namespace, children(job)
     for child in before.values():
         assert child["metadata"]["ownerReferences"]
-        for part, marks in TRACKING.items():
-            assert not marks.items() & child["metadata"].get(part, {}).items()
+        assert not is_tracked(child)
 
     kinds = [f"--prune-allowlist={kind}" for kind in CHILDREN.values()]
     namespace.apply(tracked({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "dropped"}}))
