@@ -69,6 +69,13 @@ def test_a_figure_as_shown_can_be_pasted_as_a_bound(metric, value):
         ({"capacity": {"targetRate": 100}}, "capacity needs a latency limit for 'm'"),
         ({"gate": {"maxRegressionPercent": 100}}, "gate.maxRegressionPercent"),
         ({"colocate": True, "models": [{"name": "a", "space": {"requestRate": {}}}, {"name": "b"}]}, "to all of them"),
+        (model(inputs=[{"name": "x", "text": "a"}]), "inputs[0].text: give a list"),
+        ({"gate": True}, "gate: give a map of fields"),
+        ({"server": {"labels": ["a=b"]}}, "server.labels: give a map"),
+        ({"models": []}, "models: list at least 1"),
+        ({"models": [{"name": str(number)} for number in range(33)]}, "models: list at most 32"),
+        ({"gate": {"maxRegressionPercent": "5%"}}, "gate.maxRegressionPercent: give a plain number with no unit"),
+        ({"search": {"budget": {"seconds": "1h"}}}, "budget.seconds: give a whole number with no unit"),
         ({"server": {"hostNetwork": True}}, "server.hostNetwork: unknown field"),
     ],
 )

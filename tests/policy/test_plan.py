@@ -216,7 +216,11 @@ DOUBLING = [{"name": "A", "value": "ab"}, *[{"name": "A", "value": "$(A)$(A)"}] 
         ({"image": f"{IMAGE}-sdk", "args": ["sleep", "1d"]}, "NotTriton", "selector"),
         ({"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}, "UncountedGpu", "nvidia.com/gpu"),
         ({"annotations": {"constraints": "[{metric: latencyP99, max: 5}]"}}, "InvalidAnnotation", "constraints[0]"),
-        ({"annotations": {"constraints": "[{"}}, "InvalidAnnotation", "not YAML"),
+        ({"annotations": {"constraints": "[{"}}, "InvalidAnnotation", "line 1 is not valid YAML"),
+        ({"annotations": {"inputs": "a:\n\t- {name: x}"}}, "InvalidAnnotation", "Line 2 is indented with a tab"),
+        ({"annotations": {"inputs": "a: []\na: []"}}, "InvalidAnnotation", "a is given twice"),
+        ({"annotations": {"inputs": "[]\n---\n[]"}}, "InvalidAnnotation", "one YAML document"),
+        ({"annotations": {"inputs": "[!!bool maybe]"}}, "InvalidAnnotation", "Quote it"),
         ({"annotations": {"inputs": "[&a [x], *a]"}}, "InvalidAnnotation", "alias"),
         ({"annotations": {"inputs": "[" * 5000}}, "InvalidAnnotation", "levels"),
         ({"annotations": {"inputs": "other: [{name: x}]"}}, "InvalidAnnotation", "'other'"),
@@ -318,3 +322,8 @@ def test_any_script_or_annotation_gives_a_job_or_a_reason(text, key):
             assert "\\x00" not in str(spec(**fields))
         except Unusable as error:
             assert error.message
+
+
+def test_an_annotation_may_be_indented_as_a_whole():
+    text = "\n  - {metric: latencyP99, max: 50ms}\n  - {metric: throughput, min: 5}\n"
+    assert spec(annotations={"constraints": text})["constraints"] == [*LIMIT, {"metric": "throughput", "min": 5}]

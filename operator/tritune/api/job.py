@@ -11,6 +11,18 @@ from tritune.api.part import Metadata, Part
 from tritune.api.spec import Spec
 from tritune.api.status import Status
 
+# Where pydantic's own message speaks of Python's types, or gives no fix.
+_IN_WORDS = {
+    "extra_forbidden": "unknown field",
+    "tuple_type": "give a list, such as [a, b]",
+    "model_type": "give a map of fields, such as {{name: value}}",
+    "dict_type": "give a map, such as {{name: value}}",
+    "too_short": "list at least {min_length}",
+    "too_long": "list at most {max_length}",
+    "float_parsing": "give a plain number with no unit, such as 2.5",
+    "int_parsing": "give a whole number with no unit, such as 1000",
+}
+
 
 class ProfileJob(Part):
     """Finds the best config.pbtxt for Triton models by measuring them on the hardware that will serve them."""
@@ -46,8 +58,8 @@ def describe(error: ValidationError) -> str:
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
         if mistake["type"] == "too_short" and any(known.startswith(f"{path}[") for known in lines):
             continue  # only short because its items were refused
-        if mistake["type"] == "extra_forbidden":
-            lines[path] = "unknown field"
+        if words := _IN_WORDS.get(mistake["type"]):
+            lines[path] = words.format_map(mistake.get("ctx", {}))
         elif mistake["type"] == "string_pattern_mismatch":
             lines[path] = patterns.IN_WORDS.get(mistake["ctx"]["pattern"], mistake["msg"])
         else:

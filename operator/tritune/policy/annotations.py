@@ -3,7 +3,9 @@
 import difflib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from textwrap import dedent
 from typing import Any
 
 import yaml
@@ -16,6 +18,7 @@ from tritune.api.policy import EVERY_MODEL
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.sources import Repository
 from tritune.api.spec import Model
+from tritune.api.yaml_text import YamlError, parse
 from tritune.runtime.kubernetes.client import Json
 
 PREFIX = f"{GROUP}/"
@@ -43,7 +46,8 @@ def invalid(key: str, words: str) -> Unusable:
 
 def read_wishes(annotations: Mapping[str, str]) -> Wishes:
     wishes = Wishes()
-    given = {key.removeprefix(PREFIX): text.strip() for key, text in annotations.items() if key.startswith(PREFIX)}
+    ours = (key for key in annotations if key.startswith(PREFIX))
+    given = {key.removeprefix(PREFIX): dedent(annotations[key]).strip() for key in ours}
     for key, text in sorted(given.items()):
         if key not in _KNOWN:
             hint = "".join(f" Did you mean {PREFIX}{near}?" for near in difflib.get_close_matches(key, _KNOWN, n=1))
@@ -90,13 +94,18 @@ def _checked(key: str, part: type[Part], value: Any) -> Json:
 
 
 def _parsed(key: str, text: str) -> Any:
-    try:
+    # A mistake is put in words below.
+    with suppress(yaml.YAMLError, ValueError):
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             # Either lets a few lines cost the operator minutes.
             if isinstance(event, yaml.AliasEvent) or depth > MAX_DEPTH:
                 raise invalid(key, f"write it with no YAML alias, and at most {MAX_DEPTH} levels deep.")
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        raise invalid(key, f"it is not YAML or JSON: {getattr(error, 'problem', None) or error}.") from error
+    try:
+        documents = [data for data, _ in parse(text.encode()) if data is not None]
+    except YamlError as error:
+        raise invalid(key, f"its line {error.line} is {error}" if error.line else f"it {error}") from error
+    if len(documents) > 1:
+        raise invalid(key, "write one YAML document, with no --- inside.")
+    return documents[0] if documents else None
