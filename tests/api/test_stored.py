@@ -1,15 +1,12 @@
 """What a release stored must open whole, and must not look edited, in every later one."""
 
-import json
-from pathlib import Path
-
 import pytest
 
+from tests.report.records import stored
 from tritune.api.job import ProfileJob
 from tritune.api.trial import ProfileTrial
 from tritune.tuning.status import run_for
 
-SAMPLES = Path(__file__).parents[1] / "report" / "samples"
 # If one of these changes, an upgrade runs every finished job of a cluster again.
 SPEC_HASHES = {
     "colocated": "5c863541ef90a51d",
@@ -18,10 +15,6 @@ SPEC_HASHES = {
     "several": "3770b7ce7638781d",
     "single": "9ee23259f7db010c",
 }
-
-
-def stored(name):
-    return [json.loads(line) for line in (SAMPLES / f"{name}.jsonl").read_text().splitlines()]
 
 
 def leaves(value, path=()):

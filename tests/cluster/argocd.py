@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from functools import cache
 
-from tests.cluster.cluster import KUBECONFIG, ROOT, Refusal, tool
+from tests.cluster.cluster import KUBECONFIG, ROOT, Refusal, eventually, tool
 
 PATCH = ROOT / "examples/gitops/argocd/health.yaml"
 # What Argo CD, Flux and Helm know their objects by.
@@ -77,6 +77,17 @@ def run(script, resource):
 def health(resource):
     """Its status and message, as Argo CD would show them."""
     return run(settings()[f"resource.customizations.health.tritune.dev_{resource['kind']}"], resource)
+
+
+def check(seen, moment, words, *moments):
+    """Checks every version that a resource has had against `words`, once it has been through the given moments."""
+    eventually(lambda: set(moments) <= set(map(moment, seen())), f"the watch to show {moments}")
+    for body in seen():
+        status, (word, message) = body["status"], health(body)
+        assert word == words[moment(body)], body
+        assert health({key: body[key] for key in body.keys() - {"status"}})[0] == "Progressing"
+        tells_the_status = message == f"{status.get('reason')}: {status.get('message')}"
+        assert tells_the_status == (moment(body) in (status.get("phase"), status.get("reason"))), message
 
 
 @contextmanager

@@ -84,3 +84,10 @@ def scale():
     yield to
     for name in list(scaled):
         to(1, name)
+
+
+@pytest.fixture
+def empty_chart(tmp_path):
+    (tmp_path / "chart/templates").mkdir(parents=True)
+    (tmp_path / "chart/Chart.yaml").write_text("{apiVersion: v2, name: tuning, version: 1.0.0}")
+    return tmp_path / "chart"

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -65,10 +66,8 @@ class Release:
 
 
 @pytest.fixture
-def release(namespace, tmp_path):
-    (tmp_path / "chart/templates").mkdir(parents=True)
-    (tmp_path / "chart/Chart.yaml").write_text("{apiVersion: v2, name: tuning, version: 1.0.0}")
-    return Release(namespace, tmp_path / "chart")
+def release(namespace, empty_chart):
+    return Release(namespace, empty_chart)
 
 
 def moment(job):
@@ -82,19 +81,8 @@ def moment(job):
 
 @pytest.fixture
 def check_argocd(namespace, tmp_path):
-    """Checks every version that the job has had, once it has been through the given moments."""
     with argocd.watching(f"namespaces/{namespace.name}/profilejobs", tmp_path / "watch") as seen:
-
-        def check(*moments):
-            eventually(lambda: set(moments) <= set(map(moment, seen())), f"the watch to show {moments}")
-            for job in seen():
-                status, (word, message) = job["status"], argocd.health(job)
-                assert word == HEALTH[moment(job)], job
-                assert argocd.health({key: job[key] for key in job.keys() - {"status"}})[0] == "Progressing"
-                tells_the_status = message == f"{status.get('reason')}: {status.get('message')}"
-                assert tells_the_status == (moment(job) == status.get("phase")), message
-
-        yield check
+        yield partial(argocd.check, seen, moment, HEALTH)
 
 
 @pytest.mark.parametrize(

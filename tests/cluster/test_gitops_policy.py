@@ -1,6 +1,7 @@
 """A policy's health as Helm and Argo CD read it, and its jobs under a tool that prunes."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -48,42 +49,33 @@ def moment(body):
 
 
 @pytest.fixture
-def upgrade(namespace, tmp_path):
+def upgrade(namespace, empty_chart):
     """Installs or upgrades a chart of one policy, and waits."""
-    (tmp_path / "chart/templates").mkdir(parents=True)
-    (tmp_path / "chart/Chart.yaml").write_text("{apiVersion: v2, name: tuning, version: 1.0.0}")
 
     def with_spec(**spec):
-        (tmp_path / "chart/templates/policy.yaml").write_text(json.dumps(policy(namespace, **spec)))
+        (empty_chart / "templates/policy.yaml").write_text(json.dumps(policy(namespace, **spec)))
         flags = ("--install", "--wait", "--timeout=4m", f"--namespace={namespace.name}")
-        tool("helm", "upgrade", "tuning", str(tmp_path / "chart"), *flags)
+        tool("helm", "upgrade", "tuning", str(empty_chart), *flags)
 
     yield with_spec
     SYSTEM.kubectl("delete", f"profilepolicy/{namespace.name}", "--ignore-not-found")
 
 
 @pytest.fixture
-def check_argocd(tmp_path):
+def check_argocd(namespace, tmp_path):
     with argocd.watching("profilepolicies", tmp_path / "watch") as seen:
 
-        def check(name, *moments):
-            def own():
-                return [body for body in seen() if body["metadata"]["name"] == name]
+        def own():
+            return [body for body in seen() if body["metadata"]["name"] == namespace.name]
 
-            eventually(lambda: set(moments) <= set(map(moment, own())), f"the watch to show {moments}")
-            for body in own():
-                word, message = argocd.health(body)
-                assert word == HEALTH[moment(body)], body
-                assert moment(body) == "Unseen" or message == "{reason}: {message}".format(**body["status"])
-
-        yield check
+        yield partial(argocd.check, own, moment, HEALTH)
 
 
 def test_a_policy_with_a_mistake_is_unhealthy(namespace, upgrade, check_argocd):
     upgrade()
     with pytest.raises(Refusal, match="status: Failed"):
         upgrade(schedule="61 * * * *")
-    check_argocd(namespace.name, "Unseen", "NothingSelected", "InvalidSchedule")
+    check_argocd("Unseen", "NothingSelected", "InvalidSchedule")
 
 
 @pytest.mark.long
@@ -103,4 +95,4 @@ def test_helm_waits_for_a_policys_jobs_and_does_not_pass_a_failed_one(namespace,
     eventually(lambda: moment(SYSTEM.get(f"profilepolicy/{namespace.name}")) != "UpToDate", "the change to be seen")
     with pytest.raises(Refusal, match="status: Failed"):
         upgrade()
-    check_argocd(namespace.name, "Unseen", "Tuning", "UpToDate", "JobsFailed")
+    check_argocd("Unseen", "Tuning", "UpToDate", "JobsFailed")

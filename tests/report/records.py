@@ -21,12 +21,17 @@ MARKUP = """=1+1<img src=x id=injected>"'&amp; | *b* [l](x) `c` {{7*7}} größe"
 LOG = "@SUM(1)\n</p></title><script id=injected></script>\n```\n\x1b[2J\u202e;=2+2"
 
 
-def sample(name, edit=None, renames=None):
-    """`edit` changes the job and the list of trials in place, as JSON. `renames` replace whole strings."""
+def stored(name, renames=None):
+    """The job and then its trials, as JSON. `renames` replace whole strings."""
     text = (Path(__file__).with_name("samples") / f"{name}.jsonl").read_text()
     for old, new in (renames or {}).items():
         text = text.replace(json.dumps(old), json.dumps(new))
-    job, *trials = map(json.loads, text.splitlines())
+    return list(map(json.loads, text.splitlines()))
+
+
+def sample(name, edit=None, renames=None):
+    """`edit` changes the job and the list of trials in place, as JSON."""
+    job, *trials = stored(name, renames)
     if edit:
         edit(job, trials)
     return Record(ProfileJob.model_validate(job), tuple(map(ProfileTrial.model_validate, trials)))
