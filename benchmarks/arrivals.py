@@ -16,11 +16,11 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.search import space
+from tritune.search.capacity.sizing import Size, Sized, Sizing
 from tritune.search.problem import Axis, Candidate, Point, Problem, Rates
 from tritune.search.ranking import meets_constraints
-from tritune.search.sizing import Size, Sized, Sizing
 from tritune.search.steps import Observation, Verdict
-from tritune.tuning.pace import BURSTS_UNDER_A_RATE, REQUESTS_UNDER_A_RATE, Effort
+from tritune.tuning.measurement.windows import BURSTS_UNDER_A_RATE, REQUESTS_UNDER_A_RATE, Effort
 
 ANY_RATE = Axis(tuple(2.0**power for power in range(21)))
 TRUTH = 20

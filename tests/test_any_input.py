@@ -15,8 +15,8 @@ from tests.triton.test_config import BASE, SERVED
 from tests.triton.test_figures import RECORDED
 from tritune.api.job import ProfileJob, describe
 from tritune.cli.job_file import JobFileError, read_job
-from tritune.runtime.kubernetes.config_files import read_printed
-from tritune.runtime.kubernetes.load_script import Transcript
+from tritune.runtime.kubernetes.manifests.config_files import read_printed
+from tritune.runtime.kubernetes.manifests.generator_script import Transcript
 from tritune.triton import config as configs
 from tritune.triton.fields import set_field
 from tritune.triton.figures import Activity

@@ -8,10 +8,10 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from benchmarks.cluster.access import KUBECONFIG, Json
 from tritune.api.status import Status
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, path_of
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client, path_of
 from tritune.runtime.kubernetes.store import KubernetesStore, config_map_name
-from tritune.tuning.status import published_configs
+from tritune.tuning.records.status import published_configs
 
 TRIALS_EACH = 20
 AT_ONCE = 8

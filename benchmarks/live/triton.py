@@ -10,15 +10,16 @@ from tempfile import TemporaryDirectory
 from benchmarks.live.case import Answer, Case
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
+from tritune.loadgen.perf_analyzer import flags
+from tritune.loadgen.perf_analyzer import report as perf_report
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.runtime import LocalRuntime
 from tritune.runtime.local.server import LocalServer
-from tritune.triton import perf_flags, perf_report
 from tritune.tuning.runtime import LoadCall, ServerRequest
 
 ROUNDS = 3
-WINDOWS = perf_flags.Windows(milliseconds=2000)
+WINDOWS = flags.Windows(milliseconds=2000)
 
 
 @asynccontextmanager
@@ -47,8 +48,8 @@ async def _measure(case: Case, answer: Answer) -> Readings:
                 (folder / path.name).symlink_to(path)
         async with serving(case, folder.parent) as server:
             traffic = Traffic(name=case.model.name, concurrency=answer.concurrency)
-            for windows in (perf_flags.Windows(milliseconds=200), WINDOWS):  # the first only warms
-                args = perf_flags.arguments(perf_flags.Client(version=1), server.grpc, traffic, windows)
+            for windows in (flags.Windows(milliseconds=200), WINDOWS):  # the first only warms
+                args = flags.arguments(flags.Client(version=1), server.grpc, traffic, windows)
                 (output,) = await server.generate([LoadCall(args, case.inputs)], deadline=120)
     report = perf_report.read_report(output.report, output.log)
     if report is None:

@@ -8,7 +8,7 @@ import yaml
 from tests import models
 from tritune.analyzer.convert import Refusal, convert
 from tritune.api.job import ProfileJob
-from tritune.tuning.preflight import check_spec
+from tritune.tuning.preflight.planning import check_spec
 
 CONFIGS = {
     "m": models.config("m", max_batch_size=4, instances=2, dims="3, -1, -1"),

@@ -12,7 +12,7 @@ from tritune.analyzer import goals, keys
 from tritune.analyzer.convert import Refusal, convert
 from tritune.api.job import ProfileJob
 from tritune.triton.config import ModelConfig
-from tritune.tuning.preflight import check_spec
+from tritune.tuning.preflight.planning import check_spec
 
 SOUND = [
     """

@@ -7,7 +7,7 @@ from tritune.api.job import ProfileJob
 from tritune.search.problem import Problem
 from tritune.search.space import candidates
 from tritune.triton import config as configs
-from tritune.tuning.axes import config_axes
+from tritune.tuning.preflight.axes import config_axes
 
 CPU = "instance_group { count: 2 kind: KIND_CPU }"
 

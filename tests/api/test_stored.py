@@ -5,7 +5,7 @@ import pytest
 from tests.report.records import stored
 from tritune.api.job import ProfileJob
 from tritune.api.trial import ProfileTrial
-from tritune.tuning.status import run_for
+from tritune.tuning.records.status import run_for
 
 # If one of these changes, an upgrade runs every finished job of a cluster again.
 SPEC_HASHES = {

@@ -9,12 +9,12 @@ import pytest
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
-from tritune.controller import queue
-from tritune.controller.line import Claim
-from tritune.controller.queue import Queue
+from tritune.controller.queue import admission
+from tritune.controller.queue.admission import Queue
+from tritune.controller.queue.ordering import Claim
 from tritune.controller.settings import GpuCap
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Unavailable
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Unavailable
 from tritune.tuning.runtime import ServerRequest
 
 
@@ -61,7 +61,7 @@ def owner(name):
 
 @pytest.fixture
 async def hall(monkeypatch):
-    monkeypatch.setattr(queue, "LOOK_AGAIN_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "LOOK_AGAIN_SECONDS", 0.01)
     with ExitStack() as tickets:
         yield Hall(tickets)
 
@@ -139,7 +139,7 @@ async def test_a_job_that_can_never_fit_fails_and_holds_up_none(hall):
 
 async def test_when_a_long_line_moves_every_job_hears_its_new_place(hall):
     hall.in_use["team", "uid-gone"] = 1
-    names = [f"job-{index}" for index in range(queue.FRONT + 4)]
+    names = [f"job-{index}" for index in range(admission.FRONT + 4)]
     searches = [hall.search(hall.enter(name)) for name in names]
 
     async def until_numbered(waiting):

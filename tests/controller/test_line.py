@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tritune.controller import line
-from tritune.controller.line import Claim
+from tritune.controller.queue import ordering
+from tritune.controller.queue.ordering import Claim
 from tritune.controller.settings import GpuCap
-from tritune.runtime.kubernetes.children import Owner
+from tritune.runtime.kubernetes.api.children import Owner
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -24,7 +24,7 @@ def arrive(*wishes):
 
 
 def turns(claims, cap, in_use=()):
-    line.grant(reversed(claims), dict(in_use), GpuCap(**cap))
+    ordering.grant(reversed(claims), dict(in_use), GpuCap(**cap))
     return [claim.granted for claim in claims]
 
 
@@ -57,7 +57,7 @@ def test_a_pod_counts_against_other_jobs_and_not_twice_against_its_own():
 def test_a_job_that_ran_before_a_restart_goes_on_before_an_earlier_one_starts():
     earlier, running = claims = arrive(("a", 1, 1), ("b", 1, 1))
     running.was_running = True
-    assert line.places(claims, GpuCap(cluster=1)) == {running: 1, earlier: 2}
+    assert ordering.places(claims, GpuCap(cluster=1)) == {running: 1, earlier: 2}
     assert turns(claims, {"cluster": 1}) == [0, 1]
 
 
@@ -66,7 +66,7 @@ def test_there_is_one_line_under_a_cap_for_the_cluster_and_else_one_a_namespace(
     claims = arrive(*((namespace, 1, 1) for namespace in "ababa"))
     cap = {"cluster": cluster, "per_namespace": 1}
     turns(claims, cap)
-    assert line.places(claims, GpuCap(**cap)) == dict(zip(claims[2:], places, strict=True))
+    assert ordering.places(claims, GpuCap(**cap)) == dict(zip(claims[2:], places, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_job_holds_up_only_those_that_could_use_its_gpus(cluster, last, held_u
     claims = arrive(("a", 1, 1), ("b", 1, 1), (last, 1, 1))
     cap = {"cluster": cluster, "per_namespace": 1}
     assert turns(claims, cap) == [1, 1, 0]
-    assert line.holds_up_others(claims[0], claims, GpuCap(**cap)) is held_up
+    assert ordering.holds_up_others(claims[0], claims, GpuCap(**cap)) is held_up
 
 
 @given(

@@ -4,8 +4,8 @@ import pytest
 
 from tritune.controller.logs import current_job
 from tritune.controller.supervisor import Supervisor
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Unavailable
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Unavailable
 from tritune.runtime.kubernetes.store import JobGone
 
 JOB = Owner("team", "job", "uid-1")

@@ -8,8 +8,8 @@ import pytest
 
 from tritune.api.policy import PolicySpec, Selector
 from tritune.api.policy_status import DeploymentState, PolicyStatus
+from tritune.controller.policies.planner import Survey
 from tritune.controller.policies.plans import Plans
-from tritune.controller.policies.survey import Survey
 from tritune.policy import jobs, status
 from tritune.policy.mounts import Surroundings
 from tritune.policy.schedule import schedule_of

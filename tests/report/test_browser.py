@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from tests.report.records import MARKUP, every_state
-from tritune.report import html
+from tritune.report.formats import html
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("chromium") and shutil.which("pdftotext")),

@@ -8,16 +8,16 @@ import pytest
 from tests.local.conftest import Project
 from tests.models import ensemble, sleeper, space
 from tests.report.records import dropped, measurements, sample, unstarted
-from tritune.report.explain import explanation
-from tritune.report.limits import limits
+from tritune.report.analysis.bottlenecks import bottlenecks
+from tritune.report.analysis.study import studies
+from tritune.report.formats.explain import explanation
 from tritune.report.record import NothingToReport
-from tritune.report.study import studies
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.store import read_record
 
 
 def limits_of(name, edit=None):
-    return {note.reason: note.message for note in limits(studies(sample(name, edit))[0])}
+    return {note.reason: note.message for note in bottlenecks(studies(sample(name, edit))[0])}
 
 
 def with_figures(members=None, **figures):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.report.records import measurements, sample
 from tritune.api.goals import Constraint, Objective
-from tritune.report import rank
+from tritune.report.analysis import rank
 from tritune.report.record import NothingToReport
 
 

@@ -11,13 +11,15 @@ from markdown_it import MarkdownIt
 from benchmarks.report import SHAPES, replayed
 from tests.report import records
 from tests.report.records import MARKUP, dropped, every_state, hostile, measurements, sample
-from tritune.report import analyzer_csv, csv, data, diff, explain, html, markdown, rank, terminal
+from tritune.report.analysis import rank
+from tritune.report.analysis.study import studies
+from tritune.report.formats import analyzer_csv, csv, explain, html, markdown, resources, terminal
 from tritune.report.record import NothingToReport
-from tritune.report.scale import Scale
-from tritune.report.study import studies
+from tritune.report.sections import diff
+from tritune.report.sections.scale import Scale
 
 STATES = every_state()
-FROM_THE_STATUS = (html.page, markdown.text, lambda record: json.dumps(data.document(record), allow_nan=False))
+FROM_THE_STATUS = (html.page, markdown.text, lambda record: json.dumps(resources.document(record), allow_nan=False))
 FROM_THE_TRIALS = (csv.measurements, analyzer_csv.files, rank.rank)
 
 
@@ -66,12 +68,12 @@ def test_trials_of_another_basis_are_left_out():
             trial["spec"]["basis"] = "old"
         trials += stale
 
-    assert data.document(sample("single", edit)) == data.document(sample("single"))
+    assert resources.document(sample("single", edit)) == resources.document(sample("single"))
 
 
 def test_the_json_holds_the_resources_with_the_winner_first():
     record = sample("single")
-    document = data.document(record)
+    document = resources.document(record)
     assert document["job"] == record.job.to_json()
     assert document["trials"][0]["metadata"]["name"] == record.job.status.best.models[0].trial
     assert len(document["trials"]) == len(record.trials)

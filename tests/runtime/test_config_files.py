@@ -1,7 +1,7 @@
 import subprocess
 
 from tritune.api.spec import Model
-from tritune.runtime.kubernetes.config_files import printing_command, read_printed
+from tritune.runtime.kubernetes.manifests.config_files import printing_command, read_printed
 
 FILES = {"plain": 'name: "plain"\n', "a b$x*": "/not a model\r\n\n# 名前", "empty": ""}
 

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from tritune.runtime.kubernetes.load_script import Transcript, load_command
+from tritune.runtime.kubernetes.manifests.generator_script import Transcript, load_command
 from tritune.tuning.runtime import LoadCall
 
 

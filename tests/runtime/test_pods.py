@@ -5,13 +5,13 @@ import pytest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.gpus import gpu_count, gpus_of_pod, sharing_warnings
-from tritune.runtime.kubernetes.load_inputs import StagedInputs, config_map_data
-from tritune.runtime.kubernetes.load_pod import check_load, load_job
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.manifests.generator_inputs import StagedInputs, config_map_data
+from tritune.runtime.kubernetes.manifests.generator_job import check_load, load_job
+from tritune.runtime.kubernetes.manifests.gpus import gpu_count, gpus_of_pod, sharing_warnings
+from tritune.runtime.kubernetes.manifests.server_pod import server_pod
+from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
-from tritune.runtime.kubernetes.server_pod import server_pod
-from tritune.runtime.kubernetes.site import Site
 from tritune.runtime.kubernetes.store import config_key, config_map_name
 from tritune.triton.inputs.plan import InputPlan
 from tritune.tuning.runtime import LoadCall, ServerRequest

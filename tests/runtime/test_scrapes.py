@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from tritune.prometheus.client import Prometheus, Series, selector
 from tritune.runtime.kubernetes import scrapes
-from tritune.runtime.kubernetes.prometheus import Prometheus, Series, selector
 from tritune.runtime.kubernetes.scrapes import NoSamples, Patience, Scrapes, bracket
 
 TARGET = {"job": "triton", "instance": "10.0.0.1:8002", "namespace": "team", "pod": "p"}

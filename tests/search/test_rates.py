@@ -12,9 +12,9 @@ from tritune.api.goals import Objective
 from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.status import Outcome
-from tritune.search import sustain
+from tritune.search.capacity import rate_ladder
+from tritune.search.capacity.rate_ladder import Probe, next_probe
 from tritune.search.problem import Axis, ConfigAxes, Problem
-from tritune.search.sustain import Probe, next_probe
 
 SERVER = Server({"model": Model(10, 0.5, device_share=0.8)})
 LOWEST_P99 = (Objective(metric=Metric.LATENCY_P99),)
@@ -84,7 +84,7 @@ def climb(holds):
     return step.rung, held
 
 
-@given(st.integers(sustain.LOWEST + 4, sustain.HIGHEST - 4), st.integers(-3, 3))
+@given(st.integers(rate_ladder.LOWEST + 4, rate_ladder.HIGHEST - 4), st.integers(-3, 3))
 def test_the_sustained_rate_is_a_rung_below_the_edge_that_long_readings_see(edge, luck):
     rung, held = climb(lambda probe: probe.rung <= edge + (0 if probe.long else luck))
     assert (rung, held[Probe(rung, long=True)]) == (edge - 1, True)

@@ -1,7 +1,8 @@
 import pytest
 
 from tritune.api.reasons import Failure
-from tritune.triton import perf_flags, server_flags
+from tritune.loadgen.perf_analyzer import flags
+from tritune.triton import server_flags
 
 
 @pytest.mark.parametrize(
@@ -14,9 +15,9 @@ from tritune.triton import perf_flags, server_flags
     ],
 )
 def test_a_load_flag_that_a_field_sets_is_refused_with_that_field(args, said):
-    perf_flags.check_user_flags(["--async", "--max-threads=8", "-H", "a:b"])
+    flags.check_user_flags(["--async", "--max-threads=8", "-H", "a:b"])
     with pytest.raises(Failure, match=said):
-        perf_flags.check_user_flags(args)
+        flags.check_user_flags(args)
 
 
 def test_a_server_flag_of_ours_is_refused():

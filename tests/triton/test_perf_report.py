@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritune.api.metrics import Metric
-from tritune.triton.perf_report import read_report, request_failed
+from tritune.loadgen.perf_analyzer.report import read_report, request_failed
 
 SAMPLES = Path(__file__).with_name("samples")
 REPORT = (SAMPLES / "perf_analyzer-2.60.csv").read_text()

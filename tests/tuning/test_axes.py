@@ -3,7 +3,7 @@ import pytest
 from tritune.api.knobs import Space
 from tritune.api.reasons import Failure
 from tritune.triton import config as configs
-from tritune.tuning import axes
+from tritune.tuning.preflight import axes
 
 GPU = "instance_group { kind: KIND_GPU count: 1 }"
 

@@ -3,12 +3,12 @@ import pytest
 from tritune.api.goals import Capacity
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
+from tritune.loadgen.perf_analyzer.flags import Windows
+from tritune.loadgen.perf_analyzer.report import Report, Window
 from tritune.search.problem import Point
 from tritune.search.steps import Observation
-from tritune.triton.perf_flags import Windows
-from tritune.triton.perf_report import Report, Window
-from tritune.tuning.backlog import FellBehind, require_achieved
-from tritune.tuning.capacity import plan
+from tritune.tuning.capacity.replicas import plan
+from tritune.tuning.measurement.backlog import FellBehind, require_achieved
 
 
 def traffic(rate, size=1, arrivals="Poisson"):

@@ -2,11 +2,11 @@ import pytest
 
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
+from tritune.loadgen.perf_analyzer.report import Report, Window
 from tritune.triton.figures import Activity
-from tritune.triton.perf_report import Report, Window
 from tritune.triton.samples import Sample
-from tritune.tuning.doubts import doubts, idle_doubts, noise
-from tritune.tuning.pace import Effort, Pace
+from tritune.tuning.measurement.quality_checks import doubts, idle_doubts, noise
+from tritune.tuning.measurement.windows import Effort, Pace
 
 
 def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):

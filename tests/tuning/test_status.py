@@ -2,7 +2,7 @@ import pytest
 
 from tritune.api.job import ProfileJob
 from tritune.api.status import Defaults, Phase, Status
-from tritune.tuning.status import run_for, with_state
+from tritune.tuning.records.status import run_for, with_state
 
 
 def job(status=None, **spec):

@@ -12,8 +12,8 @@ from tritune.api.spec import Member, Model
 from tritune.search.space import axes_of
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
-from tritune.tuning import axes
-from tritune.tuning.preflight import MAX_BRUTE_CANDIDATES, MAX_BRUTE_LOADS
+from tritune.tuning.preflight import axes
+from tritune.tuning.preflight.planning import MAX_BRUTE_CANDIDATES, MAX_BRUTE_LOADS
 
 _BRUTE_BUDGET, _MOST_BUDGET = 1000, 10_000
 

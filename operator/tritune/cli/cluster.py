@@ -17,8 +17,8 @@ from tritune.api.trial import ProfileTrial
 from tritune.cli.address import OnCluster
 from tritune.cli.exits import Stop
 from tritune.report.record import Record
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
 
 _POLL_SECONDS = 2
 _COMPLETION_SECONDS = 3

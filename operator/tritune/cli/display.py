@@ -11,7 +11,8 @@ from rich.text import Text
 from tritune.api.status import Phase
 from tritune.cli import output
 from tritune.cli.exits import Exit
-from tritune.report import live, terminal, words
+from tritune.report import formatting
+from tritune.report.formats import live, terminal
 from tritune.report.record import Record
 
 _EXITS = {Phase.SUCCEEDED: Exit.SUCCESS, Phase.CONSTRAINTS_NOT_MET: Exit.CONSTRAINTS_NOT_MET}
@@ -41,7 +42,7 @@ class Display:
             output.say(line, warning)
             return
         with suppress(OSError):
-            self._console.print(Text(words.printable(line), style="yellow" if warning else ""), soft_wrap=True)
+            self._console.print(Text(formatting.printable(line), style="yellow" if warning else ""), soft_wrap=True)
 
     def show(self, record: Record) -> None:
         """What was measured before the first call gets no line."""

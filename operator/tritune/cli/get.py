@@ -9,11 +9,11 @@ from pathlib import Path
 from tritune.cli import output, records
 from tritune.cli.address import Address
 from tritune.cli.exits import Exit, Stop
-from tritune.report import diff
+from tritune.report.analysis.study import has_own_result, state
+from tritune.report.formatting import printable
 from tritune.report.record import Record
-from tritune.report.study import has_own_result, state
-from tritune.report.words import printable
-from tritune.tuning.status import published_configs
+from tritune.report.sections import diff
+from tritune.tuning.records.status import published_configs
 
 
 def get(address: Address, form: str, *, model: str | None, as_diff: bool, repository: Path | None) -> None:

@@ -16,7 +16,7 @@ from tritune.cli.repository import is_model, model_names, written_config
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import Tensor
-from tritune.tuning import axes
+from tritune.tuning.preflight import axes
 
 MAX_MODELS = 32
 _GOAL = """\

@@ -11,7 +11,7 @@ import typer
 import yaml
 
 from tritune.api.job import ProfileJob
-from tritune.report.words import printable
+from tritune.report.formatting import printable
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 

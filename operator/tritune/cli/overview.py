@@ -15,8 +15,8 @@ from tritune.cli.address import OnCluster
 from tritune.cli.exits import Stop
 from tritune.policy.jobs import POLICY, view_of
 from tritune.policy.status import UNUSABLE
-from tritune.report.words import printable
-from tritune.runtime.kubernetes.client import Json
+from tritune.report.formatting import printable
+from tritune.runtime.kubernetes.api.client import Json
 
 
 class Row(Part):

@@ -12,7 +12,7 @@ from tritune.api.metrics import Metric
 from tritune.cli import output, records
 from tritune.cli.address import Address
 from tritune.cli.exits import Stop
-from tritune.report import rank as ranking
+from tritune.report.analysis import rank as ranking
 
 _DIRECTIONS = {"": None, "max": "Maximize", "min": "Minimize"}
 

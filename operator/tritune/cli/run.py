@@ -17,11 +17,11 @@ from tritune.cli.output import say
 from tritune.report.record import Record
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.loan import LoanError, NotPutBack
 from tritune.runtime.local.remote import RunningTriton
+from tritune.runtime.local.remote_server import LoanError, NotPutBack
 from tritune.runtime.local.run import run_locally
 from tritune.runtime.local.store import CheckpointError, read_record
-from tritune.tuning.status import with_state
+from tritune.tuning.records.status import with_state
 
 
 @dataclass(frozen=True)

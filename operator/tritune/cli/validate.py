@@ -11,14 +11,14 @@ from tritune.cli import output
 from tritune.cli.exits import Stop
 from tritune.cli.job_file import JobFile, read_job_file
 from tritune.cli.repository import model_names, written_config
-from tritune.report import words
-from tritune.report.outlook import Extent, extent
+from tritune.report import formatting
+from tritune.report.analysis.progress_estimate import Extent, extent
 from tritune.runtime.local.folders import local_folder
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.render import render
-from tritune.tuning import discovery, preflight
-from tritune.tuning.run import groups_of
+from tritune.tuning.job import groups_of
+from tritune.tuning.preflight import discovery, planning
 from tritune.tuning.tuner import label_of
 
 
@@ -35,14 +35,14 @@ def validate(path: Path, form: str) -> None:
     if mistakes:
         raise Stop("\n".join(dict.fromkeys(mistakes)))
     if form == "text":
-        output.emit(words.printable("\n".join([f"{path} is valid.", *_described(file.job.spec, extents)])) + "\n")
+        output.emit(formatting.printable("\n".join([f"{path} is valid.", *_described(file.job.spec, extents)])) + "\n")
     else:
         output.emit(output.serialised({"searches": [_entry(*pair) for pair in extents.items()]}, form))
 
 
 def _check(file: JobFile, models: Mapping[str, Model]) -> Extent:
     spec = file.job.spec
-    preflight.check_spec(spec, models)
+    planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
     bases, guessed = _bases(models, repository)
     if guessed:
@@ -52,7 +52,7 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> Extent:
         output.say(file.document.located(f"{said} {', '.join(guessed)}. {unchecked}"), warning=True)
     blank = {"inputs": None, "input_data": None}
     known = {field: m.model_copy(update=blank) if m.name in guessed else m for field, m in models.items()}
-    subject, notes = preflight.outline(spec, known, bases)
+    subject, notes = planning.outline(spec, known, bases)
     for note in notes:
         output.say(file.document.located(note.message), warning=True)
     files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
@@ -111,8 +111,8 @@ def _described(spec: Spec, extents: Mapping[str, Extent]) -> Iterator[str]:
     for label, size in extents.items():
         yield (
             f"{label}: {counted(size.configs, 'config')} x {counted(size.loads, 'load')}. {spec.search.strategy} stops "
-            f"by {counted(size.measurements, 'measurement')}, {words.duration(size.seconds)} of a server or "
-            f"{words.duration(size.gpu_seconds)} of GPU time, whichever is first, and then confirms the winner."
+            f"by {counted(size.measurements, 'measurement')}, {formatting.duration(size.seconds)} of a server or "
+            f"{formatting.duration(size.gpu_seconds)} of GPU time, whichever is first, and then confirms the winner."
         )
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from tritune.cli import output, records
 from tritune.cli.address import Address, OnDisk
 from tritune.cli.exits import Stop
-from tritune.report import analyzer_csv, csv, data, markdown
-from tritune.report.explain import explanation
+from tritune.report.formats import analyzer_csv, csv, markdown, resources
+from tritune.report.formats.explain import explanation
 from tritune.report.record import NothingToReport, Record
 from tritune.runtime.local import toolchain
 
 
 def _page(record: Record) -> str:
     # Only this form needs the template engine.
-    from tritune.report import html
+    from tritune.report.formats import html
 
     return html.page(record)
 
@@ -24,8 +24,8 @@ def _page(record: Record) -> str:
 _FORMS: Mapping[str, Callable[[Record], str]] = {
     "markdown": markdown.text,
     "html": _page,
-    "json": lambda record: output.serialised(data.document(record), "json"),
-    "yaml": lambda record: output.serialised(data.document(record), "yaml"),
+    "json": lambda record: output.serialised(resources.document(record), "json"),
+    "yaml": lambda record: output.serialised(resources.document(record), "yaml"),
     "csv": csv.measurements,
 }
 

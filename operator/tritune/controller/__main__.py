@@ -17,12 +17,12 @@ from tritune.api.job import describe
 from tritune.controller import logs, metrics, probes
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import GIVE_UP_SECONDS, Lease
-from tritune.controller.policies.keeper import Keeper
+from tritune.controller.policies.reconciler import Keeper
 from tritune.controller.reconciler import Reconciler
 from tritune.controller.settings import Settings
 from tritune.controller.supervisor import Supervisor
 from tritune.controller.watches import watch
-from tritune.runtime.kubernetes.client import Client
+from tritune.runtime.kubernetes.api.client import Client
 
 # Each running search may be in a query or a step. Python's default would let six slow ones hold up all others.
 THREADS = 256

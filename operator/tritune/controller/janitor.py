@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tritune.api.status import Phase
-from tritune.controller import standing
-from tritune.runtime.kubernetes.children import JOB_UID, RESULTS, Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
+from tritune.controller import job_state
+from tritune.runtime.kubernetes.api.children import JOB_UID, RESULTS, Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
 
 WAKES_A_SECOND = 10
 SWEEP_SECONDS = 600
@@ -44,7 +44,7 @@ class Janitor:
         """A job is `listed` when a watch begins, so after a gap."""
         phase = job.get("status", {}).get("phase", Phase.PENDING)
         self._jobs[Owner.of(job)] = _Known(
-            job["metadata"]["generation"], phase, standing.has_published(job), standing.trials_expire_at(job)
+            job["metadata"]["generation"], phase, job_state.has_published(job), job_state.trials_expire_at(job)
         )
         if listed:
             self._next_sweep = time.monotonic() + AFTER_LISTING_SECONDS

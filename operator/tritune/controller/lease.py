@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
 
 DURATION_SECONDS = 30
 RENEW_SECONDS = 3

@@ -8,8 +8,8 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from tritune.api.status import Phase, Status
 from tritune.api.trial import ProfileTrial
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client
 from tritune.runtime.kubernetes.store import KubernetesStore
 
 JOBS = Gauge("tritune_jobs", "ProfileJobs, by phase.", ["phase"])

@@ -10,21 +10,21 @@ from pydantic import ValidationError
 from tritune.api.job import ProfileJob, describe
 from tritune.api.reasons import Reason, shorten
 from tritune.api.status import Phase, Run, Status
-from tritune.controller.census import Census
+from tritune.controller.job_state import asked_at, has_published, is_settled, trials_expire_at
 from tritune.controller.lease import Lease
-from tritune.controller.line import Claim
 from tritune.controller.metrics import GPUS_HELD, QUEUE_LENGTH, MeteredStore
-from tritune.controller.queue import Queue
+from tritune.controller.queue.admission import Queue
+from tritune.controller.queue.gpu_usage import Census
+from tritune.controller.queue.ordering import Claim
 from tritune.controller.settings import Settings
-from tritune.controller.standing import asked_at, has_published, is_settled, trials_expire_at
-from tritune.runtime.kubernetes import children
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused
+from tritune.runtime.kubernetes.api import children
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused
+from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
-from tritune.runtime.kubernetes.site import Site
 from tritune.runtime.kubernetes.store import KubernetesStore
-from tritune.tuning.run import groups_of, run_job
-from tritune.tuning.status import is_finished, published_configs, run_for, with_state
+from tritune.tuning.job import groups_of, run_job
+from tritune.tuning.records.status import is_finished, published_configs, run_for, with_state
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from tritune.api.part import Part
 from tritune.api.status import Defaults
-from tritune.runtime.kubernetes.prometheus import Prometheus
+from tritune.prometheus.client import Prometheus
 
 
 class PrometheusSettings(Part):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tritune.controller.logs import current_job
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Unavailable
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Unavailable
 from tritune.runtime.kubernetes.store import JobGone
 
 FAULTS_BEFORE_REPORT = 4

@@ -8,11 +8,11 @@ import kopf
 
 from tritune.api import GROUP, VERSION
 from tritune.controller.janitor import Janitor
+from tritune.controller.job_state import is_settled
 from tritune.controller.reconciler import Reconciler
-from tritune.controller.standing import is_settled
 from tritune.controller.supervisor import Supervisor
-from tritune.runtime.kubernetes.children import RESULTS, Owner
-from tritune.runtime.kubernetes.client import PAGE_SIZE
+from tritune.runtime.kubernetes.api.children import RESULTS, Owner
+from tritune.runtime.kubernetes.api.client import PAGE_SIZE
 from tritune.runtime.kubernetes.store import JobGone
 
 CLEAN_UP_SECONDS = 10

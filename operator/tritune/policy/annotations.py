@@ -19,7 +19,7 @@ from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.sources import Repository
 from tritune.api.spec import Model
 from tritune.api.yaml_text import YamlError, parse
-from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.api.client import Json
 
 PREFIX = f"{GROUP}/"
 MAX_CHARACTERS = 32_768

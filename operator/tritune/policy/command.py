@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tritune.policy import shell
 from tritune.policy.environment import Environment
-from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.api.client import Json
 
 REPOSITORY_FLAG = "--model-repository"
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")

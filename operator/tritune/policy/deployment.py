@@ -14,8 +14,8 @@ from tritune.policy.command import REPOSITORY_FLAG, Launch, read_launch, triton_
 from tritune.policy.environment import Environment, config_maps_in, read_environment
 from tritune.policy.mounts import Mount, Surroundings, config_maps_to_read, read_mounts
 from tritune.policy.storage import Storage, read_storage
-from tritune.runtime.kubernetes.client import Json
-from tritune.runtime.kubernetes.pod import NO_GPU, present
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.pod import NO_GPU, present
 
 # How production is reached, watched and fed with models. tritune sets these itself, or must not have them.
 _NOT_COPIED = re.compile(

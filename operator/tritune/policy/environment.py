@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tritune.api import patterns
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.policy.shell import UNKNOWN, Allowance
-from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.api.client import Json
 
 ConfigMaps = Mapping[str, Mapping[str, str]]
 """The data of a namespace's ConfigMaps, by name. One that does not exist is absent."""

@@ -10,9 +10,9 @@ from tritune.api.job import ProfileJob, child_name
 from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_status import ModelState
 from tritune.api.status import Outcome, Phase, Status
-from tritune.report.study import has_own_result
-from tritune.runtime.kubernetes.children import MANAGED_BY, MAX_LABEL_LENGTH
-from tritune.runtime.kubernetes.client import Json
+from tritune.report.analysis.study import has_own_result
+from tritune.runtime.kubernetes.api.children import MANAGED_BY, MAX_LABEL_LENGTH
+from tritune.runtime.kubernetes.api.client import Json
 
 POLICY = f"{GROUP}/policy"
 DEPLOYMENT = f"{GROUP}/deployment"

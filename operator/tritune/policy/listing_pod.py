@@ -4,11 +4,11 @@ from tritune.api import GROUP
 from tritune.api.results import Note
 from tritune.api.spec import Spec
 from tritune.policy.catalogue import END, listing_command
-from tritune.runtime.kubernetes import pod
-from tritune.runtime.kubernetes.children import COMPONENT, MANAGED_BY
-from tritune.runtime.kubernetes.client import Json
-from tritune.runtime.kubernetes.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
-from tritune.runtime.kubernetes.site import Site
+from tritune.runtime.kubernetes.api.children import COMPONENT, MANAGED_BY
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests import pod
+from tritune.runtime.kubernetes.manifests.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
+from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.triton.log_lines import without_credentials
 from tritune.tuning.runtime import ServerRequest
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.policy.environment import ConfigMaps, Environment
 from tritune.policy.shell import UNKNOWN
-from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.api.client import Json
 
 SHARE_IT = "Put the models on a ReadOnlyMany or ReadWriteMany claim, or name a copy in tritune.dev/repository."
 _SHARED_MODES = {"ReadOnlyMany", "ReadWriteMany"}

@@ -16,9 +16,9 @@ from tritune.policy.annotations import PREFIX, read_wishes
 from tritune.policy.deployment import Copy, copy_of
 from tritune.policy.mounts import Surroundings
 from tritune.policy.shell import UNKNOWN
-from tritune.runtime.kubernetes.client import Json
-from tritune.runtime.kubernetes.gpus import named_gpus
-from tritune.runtime.kubernetes.pod import present
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.gpus import named_gpus
+from tritune.runtime.kubernetes.manifests.pod import present
 
 MAX_MODELS = 32
 _NAME_THEM = f"Name the models to tune in the annotation {PREFIX}models."

@@ -8,7 +8,7 @@ from typing import Literal
 from tritune.api.policy_reasons import PolicyReason
 from tritune.api.policy_status import Counts, DeploymentState, PolicyCondition, PolicyStatus, ScheduleState
 from tritune.api.status import Phase
-from tritune.tuning.status import Truth
+from tritune.tuning.records.status import Truth
 
 DISCOVERING, UNUSABLE = "Discovering", "Unusable"
 MAX_ENTRY_BYTES = 256 * 1024

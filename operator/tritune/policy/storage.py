@@ -10,8 +10,8 @@ from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.policy.command import Launch
 from tritune.policy.environment import data_of
 from tritune.policy.mounts import SHARE_IT, Mount, Surroundings, clean
-from tritune.runtime.kubernetes.client import Json
-from tritune.runtime.kubernetes.server_pod import REPOSITORY
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.server_pod import REPOSITORY
 
 SHARED_MEMORY = PurePosixPath("/dev/shm")
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from tritune.search import space
-from tritune.search.auto import Auto
-from tritune.search.brute import Brute
-from tritune.search.confirmation import Confirmation, Decision
+from tritune.search.confirmation.sequential_test import Confirmation, Decision
+from tritune.search.confirmation.verdict import verdict
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
-from tritune.search.race import Race
 from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
-from tritune.search.verdict import verdict
+from tritune.search.strategies.auto import Auto
+from tritune.search.strategies.brute import Brute
+from tritune.search.strategies.open_loop import Race
 
 
 def next_step(problem: Problem, history: Sequence[Observation], *, remaining: int) -> Step:

@@ -15,20 +15,21 @@ from tritune.search import ranking
 from tritune.search.driver import next_step
 from tritune.search.steps import Confirm, Measure, Observation, Verdict
 from tritune.triton.figures import Activity
-from tritune.tuning import preflight, results
-from tritune.tuning.bench import Bench, CandidateFailure
 from tritune.tuning.budget import Meter
-from tritune.tuning.doubts import idle_doubts
 from tritune.tuning.gate import Reference
-from tritune.tuning.ledger import Ledger
-from tritune.tuning.measuring import Measurer
-from tritune.tuning.pace import Effort
-from tritune.tuning.progress import Progress
-from tritune.tuning.results import Findings
+from tritune.tuning.measurement.measurer import Measurer
+from tritune.tuning.measurement.quality_checks import idle_doubts
+from tritune.tuning.measurement.server_session import Bench, CandidateFailure
+from tritune.tuning.measurement.trial_runner import Taker
+from tritune.tuning.measurement.windows import Effort
+from tritune.tuning.preflight import planning
+from tritune.tuning.records import results
+from tritune.tuning.records.progress import Progress
+from tritune.tuning.records.results import Findings
+from tritune.tuning.records.trial_history import Ledger
 from tritune.tuning.runtime import Interrupted, Runtime, Store
-from tritune.tuning.sizer import Sizer
-from tritune.tuning.subject import Subject
-from tritune.tuning.taking import Taker
+from tritune.tuning.stages.sizing import Sizer
+from tritune.tuning.workload import Subject
 
 TOP_CONFIGS = 5
 CURVE_POINTS = 12
@@ -63,7 +64,7 @@ class Tuner:
 
     async def tune(self) -> Findings:
         try:
-            preflight.check_spec(self._job.spec, self._models)
+            planning.check_spec(self._job.spec, self._models)
             while True:
                 try:
                     return await self._search(await self._preflight())
@@ -86,7 +87,7 @@ class Tuner:
             idle = Activity(observed.samples).of_server()
             self._progress.record(self._label, idle=to_figures(idle) or None)
             await self._warn(idle_doubts(idle))
-        subject, notes = await preflight.study(self._bench, self._job.spec, self._models)
+        subject, notes = await planning.study(self._bench, self._job.spec, self._models)
         await self._warn(notes)
         try:
             await Measurer(self._bench, subject).warm(subject.problem.baseline)

@@ -13,19 +13,20 @@ from tritune.api.reasons import Failure
 from tritune.api.results import Note
 from tritune.api.spec import Spec
 from tritune.controller.lease import Lease
-from tritune.controller.policies.mirror import Key
 from tritune.controller.settings import Settings
 from tritune.policy import catalogue
 from tritune.policy.jobs import job_name
 from tritune.policy.listing_pod import LISTING, failure_in, listing_pod
-from tritune.runtime.kubernetes import children, pod_state
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes.api import children
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.informer import Key
 from tritune.runtime.kubernetes.launcher import Launcher
-from tritune.runtime.kubernetes.server_pod import CONTAINER
-from tritune.runtime.kubernetes.site import Site
+from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER
+from tritune.runtime.kubernetes.manifests.site import Site
+from tritune.tuning.records.status import now
 from tritune.tuning.runtime import Interrupted
-from tritune.tuning.status import now
 
 # For each namespace, so that one whose pods cannot start holds up no other.
 AT_ONCE = 4

@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 from tritune.api.policy import TemplateSpec
 from tritune.api.policy_reasons import Unusable
-from tritune.controller.policies.mirror import Key
 from tritune.policy.jobs import job_name
 from tritune.policy.mounts import Surroundings
 from tritune.policy.plan import Plan, plan_for
-from tritune.runtime.kubernetes.client import Json
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.api.informer import Key
 from tritune.runtime.kubernetes.store import config_map_name
 
 

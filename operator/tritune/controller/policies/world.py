@@ -5,11 +5,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from tritune.controller.policies.mirror import Key, Mirror
 from tritune.policy.deployment import config_maps_needed, essence
 from tritune.policy.jobs import view_of
 from tritune.policy.mounts import Surroundings
-from tritune.runtime.kubernetes.client import Client, Json, path_of
+from tritune.runtime.kubernetes.api.client import Client, Json, path_of
+from tritune.runtime.kubernetes.api.informer import Key, Mirror
 
 # A watch of all ConfigMaps would cost far more than reading the few that Deployments name.
 CONFIG_MAP_SECONDS = 300

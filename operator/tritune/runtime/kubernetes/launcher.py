@@ -8,10 +8,11 @@ from http import HTTPStatus
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.runtime.kubernetes import config_files, pod_state
-from tritune.runtime.kubernetes.children import Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
-from tritune.runtime.kubernetes.pod import COPY_CONTAINER
+from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.manifests import config_files
+from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.runtime.kubernetes.pod_state import Role
 
 # A healthy pod starts sooner, and so costs no look at its events.

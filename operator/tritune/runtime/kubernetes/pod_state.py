@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
-from tritune.runtime.kubernetes.client import Json
-from tritune.runtime.kubernetes.pod import COPY_CONTAINER
+from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.tuning.runtime import Ending, Interrupted
 
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable", "ImageInspectError")

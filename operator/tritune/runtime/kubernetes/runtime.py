@@ -5,16 +5,17 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Protocol
 
-from tritune.runtime.kubernetes import children, config_files
-from tritune.runtime.kubernetes.client import Client
+from tritune.prometheus.client import Prometheus
+from tritune.runtime.kubernetes.api import children
+from tritune.runtime.kubernetes.api.client import Client
 from tritune.runtime.kubernetes.launcher import Launcher, Stuck
-from tritune.runtime.kubernetes.load_pod import check_load
+from tritune.runtime.kubernetes.manifests import config_files
+from tritune.runtime.kubernetes.manifests.generator_job import check_load
+from tritune.runtime.kubernetes.manifests.server_pod import key_secret, server_pod
+from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import SERVER_ROLE
-from tritune.runtime.kubernetes.prometheus import Prometheus
 from tritune.runtime.kubernetes.scrapes import Patience, Scrapes
 from tritune.runtime.kubernetes.server import PodServer
-from tritune.runtime.kubernetes.server_pod import key_secret, server_pod
-from tritune.runtime.kubernetes.site import Site
 from tritune.tuning.runtime import Server, ServerRequest
 
 # Servers that hold a GPU each do not disturb each other. Without a cap, this keeps one job from taking every GPU.

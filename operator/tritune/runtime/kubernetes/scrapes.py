@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tritune.runtime.kubernetes.prometheus import Prometheus, QueryFailed, Series, selector
-from tritune.runtime.kubernetes.server_pod import CONTAINER
+from tritune.prometheus.client import Prometheus, QueryFailed, Series, selector
+from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER
 from tritune.triton.samples import HOST_MEMORY, Sample
 from tritune.tuning.runtime import Observed
 

@@ -8,14 +8,14 @@ from contextlib import aclosing, suppress
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.runtime.kubernetes import pod_state
-from tritune.runtime.kubernetes.client import Client, Json, Refused, path_of
-from tritune.runtime.kubernetes.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, path_of
+from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, Stuck
-from tritune.runtime.kubernetes.loads import Loads
+from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
+from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
+from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
-from tritune.runtime.kubernetes.server_pod import CONTAINER, PORTS, server_args
-from tritune.runtime.kubernetes.site import Site
 from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed, ServerEnded, ServerRequest
 
 # A pod's status tells of a dead process this much later at most.

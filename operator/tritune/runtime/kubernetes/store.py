@@ -13,8 +13,8 @@ from tritune.api.job import ProfileJob, child_name, describe, digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
-from tritune.runtime.kubernetes.children import RESULT, Owner
-from tritune.runtime.kubernetes.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.children import RESULT, Owner
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
 
 MAX_NAME_LENGTH = 253
 MAX_EVENT_LENGTH = 1024

@@ -10,7 +10,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.loan import Loan
+from tritune.runtime.local.remote_server import Loan
 from tritune.runtime.local.server import DirectServer, RenderedInputs
 from tritune.runtime.local.toolchain import Program
 from tritune.tuning.runtime import ServerRequest

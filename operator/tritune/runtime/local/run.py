@@ -11,13 +11,13 @@ from tritune.api.job import ProfileJob, digest
 from tritune.api.spec import Spec
 from tritune.api.status import Phase, Status
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.loan import Loan
 from tritune.runtime.local.remote import RemoteRuntime, RunningTriton
+from tritune.runtime.local.remote_server import Loan
 from tritune.runtime.local.runtime import LocalRuntime
 from tritune.runtime.local.store import CheckpointError, FileStore, Listener
 from tritune.runtime.local.toolchain import Toolchain
-from tritune.tuning.run import run_job
-from tritune.tuning.status import is_finished, run_for
+from tritune.tuning.job import run_job
+from tritune.tuning.records.status import is_finished, run_for
 
 # `tritune watch` holds the lock for an instant, to see whether a run does.
 _LOCK_SECONDS = 0.5

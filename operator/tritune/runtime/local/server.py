@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from tritune.api.results import Note, ServerFacts
+from tritune.loadgen.perf_analyzer.flags import INPUT_FILE, REPORT_FILE
 from tritune.runtime.local import processes
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
-from tritune.triton.perf_flags import INPUT_FILE, REPORT_FILE
 from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
 from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed
 

@@ -1,0 +1,1 @@
+"""Load generators: programs that send requests to Triton and time the answers."""

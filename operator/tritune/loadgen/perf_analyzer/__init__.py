@@ -1,0 +1,1 @@
+"""NVIDIA's perf_analyzer as a load generator."""

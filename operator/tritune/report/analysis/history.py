@@ -1,0 +1,112 @@
+"""From the stored resources back to the search's own terms, so that reports rank as the search does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from tritune.api.knobs import Space
+from tritune.api.metrics import Metric, Readings, to_readings
+from tritune.api.reasons import Reason
+from tritune.api.results import Traffic
+from tritune.api.spec import Model, Spec
+from tritune.api.status import LoadFigures, ModelResult, SearchStatus
+from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
+from tritune.report.record import Record
+from tritune.search.problem import Axis, Candidate, ConfigAxes, Point, Problem, Target
+from tritune.search.steps import Observation
+from tritune.tuning.preflight.axes import concurrency_axis, rates
+
+_REASONS: Mapping[str, Reason] = {reason.value: reason for reason in Reason}
+
+
+def current_trials(record: Record, search: SearchStatus) -> list[ProfileTrial]:
+    """Those that the current run rests on. The status has no basis, so a trial that it names gives it."""
+    own = {trial.metadata.name: trial for trial in record.trials if trial.spec.model == search.model}
+    run = record.job.status.run
+    of_this_run = {
+        entry.time: trial
+        for trial in own.values()
+        for entry in trial.status.measurements
+        if run and entry.run == run.number
+    }
+    named = [own[point.trial] for point in search.top or () if point.trial in own]
+    anchors = named or [of_this_run[time] for time in sorted(of_this_run, reverse=True)]
+    return [trial for _, trial in sorted(own.items()) if anchors and _kind(trial) == _kind(anchors[0])]
+
+
+def _kind(trial: ProfileTrial) -> tuple[str, ...]:
+    # A member that is no longer tuned changes the candidates' shape and not the basis.
+    return trial.spec.basis, *(settings.name for settings in trial.spec.settings)
+
+
+def goal_of(spec: Spec, models: Sequence[Model], baseline: Candidate) -> Problem:
+    """The job's goal. Ranking needs no space, so each config's axes hold only its baseline."""
+    targets = (
+        Target(
+            name=model.name,
+            path=(),
+            concurrency=concurrency_axis(model.space or Space()),
+            client_batch_size=Axis((1,)),
+            objectives=spec.objectives_of(model),
+            constraints=spec.constraints_of(model),
+            weight=model.weight,
+            rates=rates(model.space or Space()),
+        )
+        for model in models
+    )
+    return Problem(tuple(map(ConfigAxes.pinned, baseline)), tuple(targets), check_only=spec.check_only)
+
+
+def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult | ModelMeasurement]) -> Observation:
+    load = tuple(
+        Traffic(
+            name=model.name,
+            concurrency=model.concurrency or 0,
+            client_batch_size=model.client_batch_size or 1,
+            request_rate=model.request_rate,
+            arrivals=model.arrivals,
+        )
+        for model in models
+    )
+    return Observation(Point(candidate, load), tuple(to_readings(model.metrics or {}) for model in models))
+
+
+def observation(candidate: Candidate, entry: Measurement) -> Observation:
+    seen = summarised(candidate, entry.models)
+    if entry.failure:
+        reason = _REASONS.get(entry.failure.reason)
+        return Observation(seen.point, failed="config" if entry.failure_scope == "Config" else "load", reason=reason)
+    return Observation(seen.point, seen.readings, members_of(entry.models))
+
+
+def members_of(models: Iterable[ModelMeasurement]) -> dict[str, Readings]:
+    """A model lists itself among its members, and is left out."""
+    return {
+        part.name: to_readings(part.metrics)
+        for model in models
+        for part in model.members or ()
+        if part.name != model.name
+    }
+
+
+def with_members_queue(seen: Observation, target: int, members: Iterable[Readings]) -> Readings:
+    """perf_analyzer counts the wait in an ensemble's members as network time. This moves it to the queue."""
+    figures = seen.readings[target]
+    is_ensemble = all(settings.name != seen.point.load[target].name for settings in seen.point.candidate)
+    if not (is_ensemble and Metric.NETWORK_TIME in figures):
+        return figures
+    network, queue = figures[Metric.NETWORK_TIME], figures.get(Metric.QUEUE_TIME, 0)
+    moved = min(network, max(sum(member.get(Metric.QUEUE_TIME, 0) for member in members) - queue, 0))
+    return {**figures, Metric.NETWORK_TIME: network - moved, Metric.QUEUE_TIME: queue + moved}
+
+
+def observations(trials: Iterable[ProfileTrial]) -> list[Observation]:
+    return [observation(trial.spec.settings, entry) for trial in trials for entry in of_the_search(trial)]
+
+
+def of_the_search(trial: ProfileTrial) -> list[Measurement]:
+    """Those for a capacity go past the limits on purpose, and rank nothing."""
+    return [entry for entry in trial.status.measurements if entry.stage != "Capacity"]
+
+
+def texts_of(results: Iterable[ModelResult]) -> dict[str, str]:
+    """The config.pbtxt of each member and model that has one."""
+    return {part.name: part.config for model in results for part in (*(model.members or ()), model) if part.config}

@@ -1,0 +1,95 @@
+"""How large a search is, and how far a run has come."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.spec import Model, Spec
+from tritune.api.status import SearchStatus
+from tritune.report.record import Record
+from tritune.search import space
+from tritune.search.problem import Problem
+from tritune.triton import config as configs
+from tritune.tuning import budget
+from tritune.tuning.job import groups_of
+from tritune.tuning.preflight import planning
+from tritune.tuning.tuner import label_of
+
+# The first measurements carry the time of preflight.
+_FEWEST_FOR_A_PACE = 3
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A search's space, and the most that it may spend before it confirms."""
+
+    configs: int
+    loads: int
+    measurements: int
+    seconds: float
+    gpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Outlook:
+    measured: int
+    most: int
+    """The measurements after which every search has stopped. Most stop sooner."""
+    seconds_left: float | None
+    """Until then, at the pace so far. None before there is a pace, and while confirming."""
+
+
+def extent(spec: Spec, problem: Problem) -> Extent:
+    caps = _caps(spec)
+    count = space.candidate_count(problem) + (not _spans_baseline(problem))
+    loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in problem.targets)
+    # Auto may measure a point twice, and Brute may split a range between two of its values.
+    on_grid = problem.strategy == "Brute" and all(target.levels.listed for target in problem.targets)
+    # The baseline is measured whatever the budget.
+    most = max(1, int(min(caps["measurements"], count * loads if on_grid else math.inf)))
+    return Extent(count, loads, most, caps["seconds"], caps["gpuSeconds"])
+
+
+def outlook(record: Record) -> Outlook:
+    spec, status = record.job.spec, record.job.status
+    searches = {search.model: search for search in status.searches or ()}
+    measured = left = 0
+    room = 0.0
+    for models in groups_of(spec):
+        search = searches.get(label_of(models)) or SearchStatus(model=label_of(models))
+        measured += search.spent.measurements
+        if not search.stopped:
+            left += max(0, _most(record, models) - search.spent.measurements)
+            room += max(0, _caps(spec)["seconds"] - search.spent.seconds)
+    confirming = status.reason == Reason.CONFIRMING and sum(not search.stopped for search in searches.values()) <= 1
+    if confirming or not left:
+        return Outlook(measured, measured, None)
+    if measured < _FEWEST_FOR_A_PACE or not status.spent:
+        return Outlook(measured, measured + left, None)
+    return Outlook(measured, measured + left, min(room, left * status.spent.seconds / measured))
+
+
+def _most(record: Record, models: Mapping[str, Model]) -> int:
+    """The baseline's trial has the served configs, and so tells the size of the space."""
+    spec = record.job.spec
+    baselines = [trial for trial in record.trials if trial.spec.baseline and trial.spec.model == label_of(models)]
+    if baselines:
+        newest = max(baselines, key=lambda trial: max((entry.run for entry in trial.status.measurements), default=0))
+        bases = {part.name: configs.parse(part.config) for part in newest.spec.configs or ()}
+        # One of an earlier run may not fit the spec.
+        with suppress(Failure, KeyError):
+            return extent(spec, planning.outline(spec, models, bases)[0].problem).measurements
+    return max(1, int(_caps(spec)["measurements"]))
+
+
+def _caps(spec: Spec) -> dict[str, float]:
+    return budget.caps(spec.search, len(groups_of(spec)))
+
+
+def _spans_baseline(problem: Problem) -> bool:
+    return all(
+        space.settings_from(config, space.nearest_values(config, config.baseline)) == config.baseline
+        for config in problem.configs
+    )

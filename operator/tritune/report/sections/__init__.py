@@ -1,0 +1,1 @@
+"""The tables, charts and sentences that the formats share."""

@@ -1,0 +1,123 @@
+"""Shell commands that repeat a measurement without tritune's search."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+from google.protobuf import text_format
+
+from tritune.api.results import ServerFacts
+from tritune.api.sources import Files
+from tritune.api.spec import Model, Spec
+from tritune.api.trial import ModelMeasurement
+from tritune.report.analysis.study import Config, Study
+from tritune.triton import config as pbtxt
+from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.server_flags import EXPLICIT_CONTROL, name_of
+from tritune.tuning.records.redaction import Discretion
+
+Programs = Mapping[str, Sequence[str]]
+"""The words that start `tritonserver` or `perf_analyzer`, for those that are not on PATH."""
+
+_REPLACED = (
+    *("--model-repository=", EXPLICIT_CONTROL),
+    # Shared memory that only tritune cleans up.
+    "--backend-config=python,shm-region-prefix-name=",
+    # The script waits for a line of the log.
+    *("--log-file=", "--log-info="),
+)
+_PORTS = {"--http-port": "8000", "--grpc-port": "8001"}
+
+
+def commands(spec: Spec, study: Study, config: Config, programs: Programs) -> str | None:
+    """A POSIX shell script for the config at its best load; None if its trial, which has the flags, is gone."""
+    taken = [entry for entry in config.at_best if not entry.failure]
+    if not (taken and config.trial and config.texts):
+        return None
+    server = config.trial.status.server or ServerFacts()
+    configs = {name: pbtxt.parse(text) for name, text in config.texts.items()}
+    ports = _PORTS | {name_of(arg): arg.partition("=")[2] for arg in server.args if name_of(arg) in _PORTS}
+    lines = [
+        *_folders(spec),
+        'cd "$(mktemp -d)" && mkdir tuned',
+        *(line for name, parsed in configs.items() for line in _model(name, parsed)),
+        *(_inputs(spec, *pair, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
+        f"{_server(spec, server, list(configs), programs)} >triton.log 2>&1 & server=$!",
+        # Its own log, and not its port, on which another Triton may answer.
+        "while kill -0 $server && ! grep -qs 'Started HTTPService' triton.log; do sleep 1; done",
+    ]
+    loads = [_load(spec, model, ports, programs) for model in taken[-1].models]
+    load = loads[0] if len(loads) == 1 else f"({' & '.join(loads)} & wait)"
+    return "\n".join([*lines, f"if kill -0 $server; then {load}; kill $server; else cat triton.log; fi"])
+
+
+def withheld(spec: Spec) -> list[str]:
+    """The server's variables that the script leaves to the user: those from a Secret, and those that look like one."""
+    hide = Discretion(spec).hide
+    return [
+        entry.name for entry in spec.server.env or () if entry.value_from or hide(text := entry.value or "") != text
+    ]
+
+
+def _folders(spec: Spec) -> Iterator[str]:
+    def folder(source: Files) -> str:
+        return f"$(realpath -- {shlex.quote(source.path)})" if source.path else "/path/to/a/copy"
+
+    yield f"repository={folder(spec.repository)}"
+    if any(model.input_data or any(entry.file for entry in model.inputs or ()) for model in spec.models):
+        yield f"files={folder(spec.input_files) if spec.input_files else '$PWD'}"
+
+
+def _model(name: str, config: ModelConfig) -> Iterator[str]:
+    text = text_format.MessageToString(
+        config, as_one_line=True, as_utf8=False, use_short_repeated_primitives=True, use_index_order=True
+    )
+    yield f'cp -RL "$repository"/{shlex.quote(name)} tuned/'
+    yield f"printf '%s\\n' {shlex.quote(text)} >{shlex.quote(f'tuned/{name}/config.pbtxt')}"
+
+
+def _file(spec: Spec, model: str, ending: str) -> str:
+    return f"{[entry.name for entry in spec.models].index(model)}-{ending}"
+
+
+def _inputs(spec: Spec, model: Model, taken: ModelMeasurement, configs: Mapping[str, ModelConfig]) -> str:
+    def has_sequences(name: str) -> bool:
+        return pbtxt.is_sequence(configs[name]) or any(map(has_sequences, pbtxt.steps_of(configs[name])))
+
+    plan = InputPlan(
+        model=model.name,
+        field=f"spec.models[{spec.models.index(model)}]",
+        tensors=pbtxt.tensors_of(configs[model.name]),
+        batched=configs[model.name].max_batch_size > 0,
+        sequence=has_sequences(model.name),
+        inputs=model.inputs or (),
+        input_data=model.input_data,
+        largest_client_batch=taken.client_batch_size,
+        seed=spec.search.seed,
+    )
+    described = shlex.quote(json.dumps(plan.model_dump(mode="json", exclude_defaults=True), separators=(",", ":")))
+    render = [sys.executable, "-m", "tritune.triton.inputs", "/dev/stdin", _file(spec, model.name, "inputs.json")]
+    return f"printf %s {described} | {shlex.join(render)}" + ' "$files"' * plan.needs_files
+
+
+def _server(spec: Spec, server: ServerFacts, models: Sequence[str], programs: Programs) -> str:
+    env = [f"{entry.name}={entry.value or ''}" for entry in spec.server.env or () if entry.name not in withheld(spec)]
+    if not server.gpus:
+        env.append("CUDA_VISIBLE_DEVICES=")
+    start = [*["env"] * bool(env), *env, *programs.get("tritonserver", ["tritonserver"])]
+    flags = [arg for arg in server.args if not arg.startswith(_REPLACED)]
+    loaded = (f"--load-model={name}" for name in models)
+    return f'{shlex.join(start)} --model-repository="$PWD/tuned" {shlex.join([*flags, EXPLICIT_CONTROL, *loaded])}'
+
+
+def _load(spec: Spec, taken: ModelMeasurement, ports: Mapping[str, str], programs: Programs) -> str:
+    # tritune's own flags come in pairs, before the user's.
+    args = list(taken.argv or ())[1:]
+    place = {flag: index + 1 for index, flag in reversed(list(enumerate(args))) if index % 2 == 0}
+    protocol = args[place["-i"]]
+    args[place["-u"]] = "127.0.0.1:" + ports[f"--{protocol}-port"]
+    args[place["--input-data"]] = _file(spec, taken.name, "inputs.json")
+    args[place["-f"]] = _file(spec, taken.name, "report.csv")
+    return shlex.join([*programs.get("perf_analyzer", ["perf_analyzer"]), *args])

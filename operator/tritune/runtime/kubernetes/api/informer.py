@@ -1,0 +1,85 @@
+"""All objects of one kind, kept current by a watch.
+
+kopf does not say when a listing is complete, nor what was deleted between two watches. A policy deletes jobs, so it
+has to know both.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
+
+WATCH_SECONDS = 300
+MAX_PAUSE_SECONDS = 30
+
+Key = tuple[str, str]
+"""A namespace, which is empty for a cluster-wide object, and a name."""
+View = TypeVar("View")
+
+logger = logging.getLogger(__name__)
+
+
+def key_of(body: Json) -> Key:
+    return body["metadata"].get("namespace", ""), body["metadata"]["name"]
+
+
+class Mirror(Generic[View]):
+    def __init__(self, client: Client, plural: str, view: Callable[[Json], View], changed: Callable[[], None]) -> None:
+        """Only `view` of each object is kept, and `changed` is called only if that has changed."""
+        self._client, self._plural, self._view, self._changed = client, plural, view, changed
+        self.views: dict[Key, View] = {}
+        self.is_complete = False
+        self._versions: dict[Key, int] = {}
+
+    def wrote(self, body: Json) -> None:
+        """Takes the answer to a write of ours, so that it is not made again while the watch lags."""
+        self._take("MODIFIED", body)
+
+    async def run(self) -> None:
+        path, version, pause, told = path_of(self._plural, None), None, 1, ""
+        while True:
+            try:
+                version = version or await self._list(path)
+                async with aclosing(self._client.changes(path, version, seconds=WATCH_SECONDS)) as events:
+                    async for event in events:
+                        self._take(event["type"], event["object"])
+                        version, pause = event["object"]["metadata"]["resourceVersion"], 1
+            except Exception as error:  # whatever it was, the watch must go on
+                has_expired = isinstance(error, Refused) and error.status == HTTPStatus.GONE
+                if not isinstance(error, Unavailable):
+                    version, self.is_complete = None, False
+                if not has_expired and told != (told := str(error)):
+                    logger.warning("Policies wait, since %s cannot be watched: %s", self._plural, error)
+                pause = min(2 * pause, MAX_PAUSE_SECONDS)
+            await asyncio.sleep(pause / 2)
+
+    async def _list(self, path: str) -> str:
+        views: dict[Key, View] = {}
+        version = ""
+        async for page in self._client.pages(path, {}):
+            views |= {key_of(item): self._view(item) for item in page["items"] or ()}
+            version = page["metadata"]["resourceVersion"]
+        self.views, self._versions, self.is_complete = views, {}, True
+        self._changed()
+        return version
+
+    def _take(self, kind: str, body: Json) -> None:
+        if kind == "BOOKMARK":
+            return
+        key, version = key_of(body), int(body["metadata"]["resourceVersion"])
+        # An event and the answer to a write may pass each other.
+        if version < self._versions.get(key, 0):
+            return
+        if kind == "DELETED":
+            self._versions.pop(key, None)
+            self.views.pop(key, None)
+            self._changed()
+            return
+        self._versions[key], view = version, self._view(body)
+        if key not in self.views or self.views[key] != view:
+            self.views[key] = view
+            self._changed()

@@ -1,0 +1,40 @@
+"""How input data reaches a load pod: in a ConfigMap, as it is if it is small, and otherwise as a plan."""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritune.loadgen.perf_analyzer.flags import INPUT_FILE
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.render import render
+
+PLAN_FILE = "plan.json"
+MAX_RENDERED_BYTES = 900_000  # a ConfigMap holds 1 MiB
+MAX_ELEMENTS = 20_000  # in one request; more would not fit, and would cost the operator memory to find out
+
+
+@dataclass(frozen=True)
+class StagedInputs:
+    config_map: str
+    rendered: bool
+    needs_files: bool
+
+
+def config_map_data(plan: InputPlan) -> dict[str, str]:
+    """Rendering here saves an init container, about two seconds of every load. Raises Failure."""
+    if not plan.needs_files and _elements(plan) <= MAX_ELEMENTS:
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder, INPUT_FILE)
+            render(plan, out, None)
+            if out.stat().st_size <= MAX_RENDERED_BYTES:
+                return {INPUT_FILE: out.read_text(encoding="utf-8")}
+    return {PLAN_FILE: plan.model_dump_json()}
+
+
+def _elements(plan: InputPlan) -> int:
+    shapes = {entry.name: entry.shape for entry in plan.inputs}
+    longest = {entry.name: max(map(len, entry.text)) for entry in plan.inputs if entry.text}
+    return sum(
+        abs(math.prod(shapes.get(tensor.name) or tensor.dims)) * longest.get(tensor.name, 1) for tensor in plan.tensors
+    )

@@ -1,0 +1,95 @@
+"""The POSIX shell script that runs perf_analyzer in a load pod, and the reading of what it prints.
+
+The results travel in the pod's log, which can be followed: the pod's status would tell of them a second later.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tritune.loadgen.perf_analyzer.flags import INPUT_FILE, REPORT_FILE
+from tritune.tuning.runtime import LoadCall, LoadOutput
+
+MAX_LOG_BYTES = 256 * 1024
+
+_FUNCTIONS = f"""\
+call() {{
+  n=$1 inputs=$2
+  shift 2
+  mkdir "call-$n" && cd "call-$n" && ln -s "$inputs" {INPUT_FILE} || exit
+  echo "started $n"
+  perf_analyzer "$@" >log 2>&1
+  echo "ended $n $?"
+}}
+show() {{
+  if [ -f "call-$1/$2" ]; then {{ tail -c {MAX_LOG_BYTES} "call-$1/$2"; echo; }} | sed "s/^/$3 $1 /"; fi
+}}
+finish() {{
+  trap '' USR1
+  for n in $calls; do show "$n" log log; show "$n" {REPORT_FILE} report; done
+  echo finished
+  exit 0
+}}
+trap finish USR1
+trap 'exit 143' TERM
+"""
+
+
+def load_command(calls: Sequence[LoadCall], inputs: Sequence[str], deadline: float) -> list[str]:
+    """The calls' words are arguments that the script refers to by position, so the shell never parses them.
+
+    At the deadline the script exits, and the end of its container kills whatever still runs.
+    """
+    lines = [
+        f"calls='{' '.join(map(str, range(len(calls))))}' running=",
+        f"(sleep {math.ceil(deadline)}; kill -USR1 $$) >/dev/null 2>&1 &",
+    ]
+    words: list[str] = []
+    for number, (call, path) in enumerate(zip(calls, inputs, strict=True)):
+        first = len(words) + 1
+        words += [path, *call.args]
+        references = " ".join(f'"${{{position}}}"' for position in range(first, len(words) + 1))
+        lines += [f"call {number} {references} &", 'running="$running $!"']
+    return ["sh", "-c", _FUNCTIONS + "\n".join([*lines, "wait $running", "finish"]), "sh", *words]
+
+
+@dataclass
+class Transcript:
+    """A load pod's log, read with the kubelet's timestamps."""
+
+    finished: float | None = None
+    stray: list[str] = field(default_factory=list)
+    """What the shell itself said."""
+    _times: dict[tuple[str, int], float] = field(default_factory=dict)
+    _texts: dict[tuple[str, int], list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def read(self, line: str) -> None:
+        stamp, _, text = line.partition(" ")
+        try:
+            time = datetime.fromisoformat(stamp).timestamp()
+        except ValueError:  # the kubelet reports its own trouble in the stream
+            self.stray.append(line)
+            return
+        match text.split(" ", 2):
+            case ["finished"]:
+                self.finished = time
+            case [("started" | "ended" | "log" | "report") as kind, number, *rest] if number.isdecimal():
+                self._times[kind, int(number)] = time
+                self._texts[kind, int(number)] += rest
+            case _:
+                self.stray.append(text)
+
+    def output(self, number: int) -> LoadOutput | None:
+        """None if the call never started, or the script has not finished."""
+        if self.finished is None or ("started", number) not in self._times:
+            return None
+        codes = [code for code in self._texts["ended", number] if code.isdecimal()]
+        return LoadOutput(
+            exit_code=int(codes[0]) if codes else None,
+            log="\n".join(self._texts["log", number]),
+            report="\n".join(self._texts["report", number]),
+            started=self._times["started", number],
+            ended=self._times.get(("ended", number), self.finished),
+        )

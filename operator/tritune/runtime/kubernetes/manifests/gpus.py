@@ -1,0 +1,70 @@
+"""Which GPUs a server asks for, and what its node says of them."""
+
+import math
+from collections.abc import Mapping
+
+from kubernetes.utils import parse_quantity
+
+from tritune.api.pods import Resources
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.runtime.kubernetes.api.client import Json
+
+PRODUCT = "nvidia.com/gpu.product"
+SHARING = "nvidia.com/gpu.sharing-strategy"
+
+
+def named_gpus(resources: Resources | None, default: str) -> dict[str, int | str]:
+    given = {**(resources.requests or {}), **(resources.limits or {})} if resources else {}
+    return {name: amount for name, amount in given.items() if _is_gpu(name, default)}
+
+
+def held_gpus(resources: Resources | None, default: str) -> dict[str, int | str]:
+    """What a server holds: one GPU unless it names some, and none if it names 0."""
+    named = named_gpus(resources, default) or {default: 1}
+    return {name: amount for name, amount in named.items() if _whole(amount)}
+
+
+def gpu_count(gpus: Mapping[str, int | str]) -> int:
+    # Some device plugins have a second resource for memory or cores, which counts no devices.
+    devices = [amount for name, amount in gpus.items() if "mem" not in name and "cores" not in name]
+    return sum(max(0, _whole(amount)) for amount in devices) if devices else min(1, len(gpus))
+
+
+def gpus_of_pod(pod: Json, default: str) -> int:
+    limits = (container.get("resources", {}).get("limits", {}) for container in pod["spec"]["containers"])
+    return sum(gpu_count({name: own[name] for name in own if _is_gpu(name, default)}) for own in limits)
+
+
+def without_gpus(resources: Resources | None, default: str) -> Json:
+    named = named_gpus(resources, default)
+    return {
+        kind: {name: amount for name, amount in amounts.items() if name not in named}
+        for kind, amounts in (resources.to_json() if resources else {}).items()
+    }
+
+
+def _whole(amount: int | str) -> int:
+    """The cluster reads 2000m as 2, so the cap must too."""
+    whole: int = math.ceil(parse_quantity(amount))  # type: ignore[no-untyped-call]
+    return whole
+
+
+def _is_gpu(resource: str, default: str) -> bool:
+    return resource.startswith("nvidia.com/") or resource == default
+
+
+def sharing_warnings(gpus: Mapping[str, int | str], node: str, labels: Mapping[str, str]) -> list[Note]:
+    """Time-slicing can hide behind plain nvidia.com/gpu."""
+    shared = (
+        labels.get(SHARING, "none") != "none"
+        or labels.get(PRODUCT, "").endswith("-SHARED")
+        or any(name.endswith(".shared") for name in gpus)
+    )
+    if not gpus or not shared:
+        return []
+    message = (
+        f"The GPUs of node {node} are shared between pods, so other work can change the figures. "
+        "Set spec.server.nodeSelector to a node with whole GPUs, unless production shares them too."
+    )
+    return [Note(reason=Reason.SHARED_GPU, message=message)]

@@ -1,0 +1,121 @@
+"""What the server's pod and the load's pod have in common."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tritune.api.job import digest
+from tritune.api.pods import PodFields, Server
+from tritune.api.sources import ClaimSource, ConfigMapSource, Files
+from tritune.runtime.kubernetes.api.client import Json
+
+# NVIDIA's images name no user. The server's has triton-server with this id.
+USER_ID = 1000
+# Nothing here has anything to save. With 0 the pod would be forgotten while it still holds its GPU.
+GRACE_SECONDS = 1
+COPY_CONTAINER = "copy"
+# A container that asks for no GPU would otherwise see all of its node's.
+NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+HOME = {"name": "HOME", "value": "/tmp"}
+LABELS = {"sidecar.istio.io/inject": "false"}
+ANNOTATIONS = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+    "linkerd.io/inject": "disabled",
+}
+
+
+def literal(text: str) -> str:
+    """The kubelet expands $(NAME) in commands, arguments and variables, and turns $$ into $."""
+    return text.replace("$", "$$")
+
+
+def present(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value not in (None, [], {})}
+
+
+def with_users_metadata(ours: Json, fields: PodFields) -> Json:
+    """Ours win: the clean-up, the cap and the measurements rest on them."""
+    given = {"labels": fields.labels, "annotations": fields.annotations}
+    return ours | {kind: entries | ours.get(kind, {}) for kind, entries in given.items() if entries}
+
+
+def container(name: str, image: str, resources: Json, **fields: object) -> Json:
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return present({"name": name, "image": image, "resources": resources, "securityContext": restricted, **fields})
+
+
+def command(*words: str | Iterable[str]) -> list[str]:
+    return [literal(word) for part in words for word in ([part] if isinstance(part, str) else part)]
+
+
+@dataclass
+class Volumes:
+    """A pod's volumes, with the init containers that fill them. Each method returns a mount."""
+
+    sources: dict[str, Json] = field(default_factory=dict)
+    init_containers: list[Json] = field(default_factory=list)
+
+    def read_only(self, source: Json, path: str, sub_path: str | None = None) -> Json:
+        # Named by its source, since a pod that lists one claim twice can hang.
+        name = f"source-{digest(source)}"
+        self.sources[name] = source
+        return present({"name": name, "mountPath": path, "subPath": sub_path, "readOnly": True})
+
+    def scratch(self, path: str, options: Json | None = None) -> Json:
+        name = f"scratch-{digest(path)}"
+        self.sources[name] = {"emptyDir": options or {}}
+        return {"name": name, "mountPath": path}
+
+    def claim(self, claim: ClaimSource, path: str) -> Json:
+        source = {"persistentVolumeClaim": {"claimName": claim.claim_name, "readOnly": True}}
+        return self.read_only(source, path, claim.sub_path)
+
+    def config_map(self, config_map: ConfigMapSource, path: str) -> Json:
+        return self.read_only({"configMap": config_map.to_json()}, path)
+
+    def files(self, files: Files, path: str, resources: Json) -> Json | None:
+        """None for a source that needs no volume."""
+        if files.persistent_volume_claim:
+            return self.claim(files.persistent_volume_claim, path)
+        if files.config_map:
+            return self.config_map(files.config_map, path)
+        if not files.image:
+            return None
+        mount = self.scratch(path)
+        copy = container(
+            COPY_CONTAINER,
+            files.image.reference,
+            resources,
+            command=command("cp", "-RL", f"{files.image.path}/.", "/tritune-copy"),
+            env=[NO_GPU],
+            volumeMounts=[mount | {"mountPath": "/tritune-copy"}],
+        )
+        self.init_containers.append(copy)
+        return mount | {"readOnly": True}
+
+
+def pod_spec(main: Json, volumes: Volumes, fields: PodFields, server: Server, *, seconds: int) -> Json:
+    """A pod that passes Pod Security `restricted`, holds no token and ends by itself."""
+    return present(
+        {
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": seconds,
+            "terminationGracePeriodSeconds": GRACE_SECONDS,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": USER_ID,
+                "runAsGroup": USER_ID,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "priorityClassName": server.priority_class_name,
+            "imagePullSecrets": [secret.to_json() for secret in server.image_pull_secrets or ()],
+            "nodeSelector": fields.node_selector,
+            "affinity": fields.affinity,
+            "tolerations": [toleration.to_json() for toleration in fields.tolerations or ()],
+            "initContainers": volumes.init_containers,
+            "containers": [main],
+            "volumes": [{"name": name} | source for name, source in volumes.sources.items()],
+        }
+    )

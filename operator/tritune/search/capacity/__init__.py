@@ -1,0 +1,1 @@
+"""The search for the request rate that one config sustains."""

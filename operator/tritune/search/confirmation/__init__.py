@@ -1,0 +1,1 @@
+"""Measuring the winner and the baseline again, and the verdict that follows."""

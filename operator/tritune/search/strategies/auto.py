@@ -1,0 +1,175 @@
+"""Auto: measure the point that promises the most for its cost, until none promises enough."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.search import space
+from tritune.search.confirmation.contenders import Contender
+from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Candidate, Point
+from tritune.search.ranking import bounds, rank_key
+from tritune.search.steps import Observation, Pruned
+from tritune.search.strategies import proposals
+from tritune.search.strategies.acquisition import Prospect, Prospects
+from tritune.search.strategies.feasibility import Odds
+from tritune.search.strategies.load_grid import queued_share
+from tritune.search.surrogate.posterior import Surrogate
+
+ENOUGH = 0.0022
+"""The expected gain, as a share, for which one more measurement is made."""
+ENOUGH_FOR_BASELINE = 0.03
+"""The baseline's load only sets the gain that is printed, unless the race is close."""
+CLOSE_RACE = 0.2
+PATIENCE = 7
+"""ENOUGH has doubled after this many measurements, times the root of the number of knobs and loads."""
+TIE = 0.01
+"""Estimates this close are equal. They pool many readings, so this is less than the noise of one."""
+SHORT_QUEUE = 0.15
+"""A server may take more load while less than this share of its requests wait."""
+AMPLE_ROOM = 0.2
+"""More load is worth a try while every upper bound is this far away, in logs."""
+POOL = 48
+ROUNDS = 3
+"""A space larger than the pool is weighed in rounds, each of variations on the most promising so far."""
+MAX_OBSERVATIONS = 100
+"""The surrogate's cost is cubic in these."""
+MODELS_AT_FULL_EFFORT = 5
+"""With more models than this, POOL and MAX_OBSERVATIONS shrink so that a step stays under a second."""
+
+
+class Auto:
+    ending = Note(reason=Reason.CONVERGED, message="No further measurement was likely to find a better config.")
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.problem, self.evidence = evidence.problem, evidence
+        self.seed = [abs(self.problem.seed), len(evidence.history)]
+        self.eligible = {mean.point for mean in evidence.eligible}
+        # A colocated target brings its own loads and metrics, and costs as much as three more members.
+        models = len(self.problem.configs) + 3 * (len(self.problem.targets) - 1)
+        self.effort = MODELS_AT_FULL_EFFORT / max(models, MODELS_AT_FULL_EFFORT)
+
+    def next_point(self) -> Point | None:
+        """The baseline's best load, then the search, then a last look at the loads of the winner and the baseline."""
+        if not self.estimates:
+            return self._first_that_works()
+        own = [each for each in self.estimates if each.point.candidate == self.problem.baseline]
+        if len(own) in (1, len(self.estimates)):
+            enough = ENOUGH if len(own) == 1 else ENOUGH_FOR_BASELINE
+            if point := self._baseline_point(own, enough):
+                return point
+        lead = self._lead(own)
+        # A gain too small to be confirmed would not unseat the baseline.
+        prospects = Prospects(self.evidence, self.surrogate, self.estimates, max(SMALLEST_GAIN - lead, 0))
+        if (found := self._most_promising(prospects)) and found.worth > self._enough():
+            return prospects.point(found)
+        if (point := self._more_load(self.estimates[0])) or not own:
+            return point
+        return self._baseline_point(own, 2 * ENOUGH_FOR_BASELINE if lead > CLOSE_RACE else ENOUGH)
+
+    def contenders(self) -> list[Contender]:
+        return [Contender.of(self.problem, each, TIE) for each in self.estimates or self.evidence.eligible]
+
+    def pruned(self) -> tuple[Pruned, ...]:
+        """Auto plans no points."""
+        return ()
+
+    @cached_property
+    def surrogate(self) -> Surrogate:
+        return Surrogate(self.evidence, self._observations, np.random.default_rng(self.seed))
+
+    @cached_property
+    def estimates(self) -> list[Observation]:
+        """The points that may win, with the surrogate's figures, best first."""
+        if not self._observations:
+            return []
+        found = [each for each in self.surrogate.estimates() if each.point in self.eligible]
+        return sorted(found, key=lambda each: rank_key(self.problem, each.readings), reverse=True)
+
+    @cached_property
+    def _observations(self) -> list[Observation]:
+        """All that can be learnt from; of a long history, the baseline's, the latest, the best and a few others."""
+        means = [m for m in self.evidence.means.values() if all(r.get(Metric.THROUGHPUT, 0) > 0 for r in m.readings)]
+        tenth = max(round(self.effort * MAX_OBSERVATIONS / 10), 4)
+        if len(means) <= 10 * tenth:
+            return means
+        ranked = sorted(means, key=lambda m: (m.point in self.eligible, rank_key(self.problem, m.readings)))[::-1]
+        own = [mean for mean in ranked if mean.point.candidate == self.problem.baseline]
+        kept = [*own[:tenth], *means[-4 * tenth :], *ranked[: 3 * tenth], *means[:: len(means) // (2 * tenth)]]
+        return list({mean.point: mean for mean in kept}.values())
+
+    def _lead(self, own: Sequence[Observation]) -> float:
+        """The best point's score over the baseline's, if both keep the constraints."""
+        ranks = [rank_key(self.problem, each.readings) for each in (self.estimates[0], *own[:1])]
+        return ranks[0].score - ranks[1].score if own and ranks[1].keeps_constraints else math.inf
+
+    def _enough(self) -> float:
+        """The bar rises as the search drags on, since a rough server always leaves something unexplored."""
+        knobs = sum(len(axis.values) > 1 for config in self.problem.configs for axis in space.axes_of(config))
+        usual = PATIENCE * math.sqrt(knobs + len(self.problem.targets))
+        return ENOUGH * min(1 + (len(self.evidence.history) / usual) ** 3, 8)
+
+    def _most_promising(self, prospects: Prospects) -> Prospect | None:
+        problem = proposals.without_idle_knobs(self.problem, self.estimates)
+        if space.candidate_count(problem) <= max(self.effort * POOL, 1):
+            return max(prospects.weigh(space.candidates(problem)), key=lambda each: each.worth, default=None)
+        rng, best = np.random.default_rng(self.seed), prospects.best.point.candidate
+        parents = [best, *list(dict.fromkeys(each.point.candidate for each in self.estimates))[:3]]
+        count = max(round(self.effort * POOL), 2)
+        # At least the largest of the coarse grid, which moves every model at once.
+        pool = [*parents, *list(proposals.spread(problem))[-count:]]
+        if prospects.loaded in prospects.best_loads:
+            pool.append(prospects.loaded)
+        weighed: set[Candidate] = set()
+        found: list[Prospect] = []
+        for _ in range(ROUNDS):
+            pool += proposals.variations(problem, parents, rng, count)
+            pool = [candidate for candidate in dict.fromkeys(pool) if candidate not in weighed]
+            weighed.update(pool)
+            found = sorted([*found, *prospects.weigh(pool)], key=lambda each: each.worth, reverse=True)
+            parents, pool = [best, *(each.candidate for each in found[:3])], []
+        return found[0] if found else None
+
+    def _baseline_point(self, own: Sequence[Observation], enough: float) -> Point | None:
+        prospects = Prospects(self.evidence, self.surrogate, own)
+        found = prospects.weigh([self.problem.baseline])
+        return prospects.point(found[0]) if found and found[0].worth > enough else self._more_load(own[0])
+
+    def _more_load(self, best: Observation) -> Point | None:
+        """Twice the load, for each target that shows no sign of saturation.
+
+        This needs no serving model, so it also finds the best load of a server that does more at once than its
+        config says.
+        """
+        own = [each for each in self.estimates if each.point.candidate == best.point.candidate]
+        load = list(best.point.load)
+        for index, (target, traffic) in enumerate(zip(self.problem.targets, best.point.load, strict=True)):
+            speed, concurrency = best.readings[index][Metric.THROUGHPUT], traffic.concurrency
+            others = [(each.point.load[index].concurrency, each.readings[index][Metric.THROUGHPUT]) for each in own]
+            limits = [bound for bound in bounds(self.problem) if bound.target == index and bound.is_upper]
+            if (
+                any(objective.metric is Metric.THROUGHPUT for objective in target.objectives)
+                and queued_share(traffic, best.readings[index]) < SHORT_QUEUE
+                and all(bound.room(best.readings) > AMPLE_ROOM for bound in limits)
+                and not any(c >= 1.5 * concurrency or (1.5 * c <= concurrency and s > 0.9 * speed) for c, s in others)
+            ):
+                higher = [c for c in target.concurrency.values if c > concurrency and target.concurrency.listed]
+                wanted = space.nearest_concurrency(target, min(higher, default=2 * concurrency))
+                load[index] = traffic.model_copy(update={"concurrency": wanted})
+        point = Point(best.point.candidate, tuple(load))
+        return None if point in self.evidence.repeats or self.evidence.has_failed(point) else point
+
+    def _first_that_works(self) -> Point | None:
+        """With no reading to learn from, try the likeliest candidates at the lowest load."""
+        pool = list(proposals.spread(self.problem))
+        pool += proposals.variations(self.problem, pool, np.random.default_rng(self.seed), ROUNDS * POOL)
+        odds, load = Odds(self.evidence), space.lowest_load(self.problem)
+        points = [Point(candidate, load) for candidate in pool if odds.of(candidate)]
+        untried = [each for each in points if each not in self.evidence.repeats and not self.evidence.has_failed(each)]
+        return max(untried, key=lambda point: odds.of(point.candidate), default=None)

@@ -1,0 +1,160 @@
+"""Auto under a request rate: a closed-loop search names the favourites, and they race under the real load.
+
+A closed-loop measurement is several times shorter and cannot flood the server. It only guides: none is published.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tritune.api.goals import Constraint
+from tritune.api.metrics import Metric
+from tritune.api.results import Note
+from tritune.search import space
+from tritune.search.confirmation.contenders import Contender, favourite
+from tritune.search.evidence import Evidence
+from tritune.search.noise import Noise
+from tritune.search.problem import Candidate, Point, Target
+from tritune.search.ranking import Rank
+from tritune.search.steps import BUDGET_SPENT, Observation, Pruned
+from tritune.search.strategies import proposals
+from tritune.search.strategies.auto import Auto
+from tritune.search.strategies.feasibility import Odds
+from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
+
+HEADROOM = 1.4
+"""Random arrivals queue steeply once a server is used beyond the inverse of this."""
+RUNNERS_UP = 2
+MOST_CONFIGS = 12
+CHALLENGE = 1.08
+"""A challenger is tried at this multiple of the leader's rate, since to match it gains nothing."""
+GUESSES = (1, 0.6, 0.3)
+"""Multiples of the first guess that are put up for confirmation if the budget ran out before a rate was found."""
+
+
+class Race:
+    def __init__(self, evidence: Evidence, history: Sequence[Observation], remaining: int) -> None:
+        """`history` has the closed-loop measurements too."""
+        self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
+        closed = replace(self.problem, targets=tuple(map(_closed_loop, self.problem.targets)))
+        self.guide = Auto(Evidence(closed, (seen for seen in history if not seen.confirming)))
+
+    @property
+    def ending(self) -> Note:
+        return BUDGET_SPENT if self._guides_point else self.guide.ending
+
+    def next_point(self) -> Point | None:
+        # The guide gets at most half of what is left.
+        may_guide = self.remaining > len(self.guide.evidence.history)
+        if (may_guide or not self._starts) and self._guides_point:
+            return self._guides_point
+        for candidate in self._favourites:
+            if point := self._walk(self._starts[candidate]):
+                return point
+        if not self._measured:
+            return next(filter(None, map(self._walk, self._shortlist)), None)
+        leader = favourite(self.problem, self._measured).point
+        walks = map(self._walk, (leader, *self._unbeaten(leader)))
+        return next(filter(None, walks), None) or next(self._challenges(leader), None)
+
+    def contenders(self) -> list[Contender]:
+        placed = {contender.point.candidate for contender in self._measured if contender.rank.keeps_constraints}
+        cut_short = (c for c in self._favourites if c not in placed and self._walk(self._starts[c]))
+        return self._measured + [guess for candidate in cut_short for guess in self._guesses(candidate)]
+
+    def pruned(self) -> tuple[Pruned, ...]:
+        return ()
+
+    @cached_property
+    def _guides_point(self) -> Point | None:
+        """Asked once, since it draws from a random generator."""
+        loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in self.problem.targets)
+        has_no_choice = self.problem.check_only and loads == 1
+        return None if has_no_choice and self._starts else self.guide.next_point()
+
+    @cached_property
+    def _measured(self) -> list[Contender]:
+        repeats = self.evidence.repeats
+        noise = Noise(self.problem, repeats.values())
+        return [
+            Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in self.evidence.eligible
+        ]
+
+    @cached_property
+    def _guided(self) -> dict[Candidate, Contender]:
+        """Each config that works, at its best closed-loop load, the best first."""
+        best: dict[Candidate, Contender] = {}
+        contenders = [c for c in self.guide.contenders() if c.point.candidate not in self.evidence.failed_configs]
+        for contender in sorted(contenders, key=lambda each: each.rank, reverse=True):
+            best.setdefault(contender.point.candidate, contender)
+        return best
+
+    @cached_property
+    def _starts(self) -> dict[Candidate, Point]:
+        """The first rate to try for each."""
+        starts = {}
+        for candidate, contender in self._guided.items():
+            readings = self.guide.evidence.means[contender.point].readings
+            load = tuple(
+                target.traffic(own.get(Metric.THROUGHPUT, 0) / t.client_batch_size / HEADROOM, t.client_batch_size)
+                for target, t, own in zip(self.problem.targets, contender.point.load, readings, strict=True)
+            )
+            starts[candidate] = Point(candidate, snapped(self.problem, load))
+        return starts
+
+    @property
+    def _favourites(self) -> list[Candidate]:
+        """The baseline, and the guide's best."""
+        return [c for c in dict.fromkeys((self.problem.baseline, *list(self._starts)[:1])) if c in self._starts]
+
+    @property
+    def _shortlist(self) -> list[Point]:
+        return list(self._starts.values())[: 1 + RUNNERS_UP]
+
+    def _walk(self, start: Point) -> Point | None:
+        guided = self._guided.get(start.candidate)
+        can_keep_limits = guided is not None and guided.rank.keeps_constraints
+        return RateWalk(self.evidence, start, can_keep_limits=can_keep_limits).next_point()
+
+    def _unbeaten(self, leader: Point) -> Iterator[Point]:
+        """Those that keep the limits at a higher rate. By chance they may have been sent fewer requests."""
+        for contender in self._measured if seeks_rate(self.problem) else ():
+            pairs = zip(contender.point.load, leader.load, strict=True)
+            if contender.rank.keeps_constraints and all(own.level > theirs.level for own, theirs in pairs):
+                yield contender.point
+
+    def _challenges(self, leader: Point) -> Iterator[Point]:
+        """One measurement for each of the guide's runners-up and the leader's neighbours."""
+        raced = {seen.point.candidate for seen in self.evidence.history}
+        if len(raced) >= MOST_CONFIGS:
+            return
+        leads_within_limits = favourite(self.problem, self._measured).rank.keeps_constraints
+        higher = seeks_rate(self.problem) and leads_within_limits
+        load = moved(self.problem, leader.load, CHALLENGE) if higher else leader.load
+        odds = Odds(self.guide.evidence)
+        rivals = (
+            *(start.candidate for start in self._shortlist),
+            *proposals.neighbours(self.problem, leader.candidate),
+        )
+        # A burst of arrivals fills a batch that steady load never would, so a smaller one often has the shorter tail.
+        for candidate in sorted(rivals, key=lambda rival: sum(settings.max_batch_size for settings in rival)):
+            point = Point(candidate, load)
+            works = odds.of(candidate) and not self.evidence.smaller_failure(candidate)
+            if candidate not in raced and works and space.has_load(self.problem, point):
+                yield point
+
+    def _guesses(self, candidate: Candidate) -> Iterator[Contender]:
+        guided, start = self._guided[candidate], self._starts[candidate]
+        loads = (snapped(self.problem, tuple(t.at(t.level * share) for t in start.load)) for share in GUESSES)
+        for place, load in enumerate(dict.fromkeys(loads)):
+            if (point := Point(candidate, load)) not in self.evidence.repeats:
+                # Whether it keeps the constraints is for its confirmation to say.
+                yield Contender(point, Rank(True, 0, 0, guided.rank.score - place), tie=0)
+
+
+def _closed_loop(target: Target) -> Target:
+    """The same goal, for a server that could serve the lowest rate with room to spare."""
+    least = target.levels.values[0] * target.client_batch_size.values[0] * HEADROOM
+    enough = Constraint(metric=Metric.THROUGHPUT, min=f"{least:.3f}/s")
+    return replace(target, rates=None, constraints=(*target.constraints, enough))

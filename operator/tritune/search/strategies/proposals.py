@@ -1,0 +1,87 @@
+"""The candidates that Auto weighs in one step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from tritune.api.metrics import Metric
+from tritune.api.results import Settings
+from tritune.search import space
+from tritune.search.problem import Axis, Candidate, ConfigAxes, Problem
+from tritune.search.steps import Observation
+from tritune.search.strategies.load_grid import queued_share
+
+
+def without_idle_knobs(problem: Problem, observations: Sequence[Observation]) -> Problem:
+    """Keep the smallest max batch size for a model that forms no batches, as when its requests differ in shape."""
+    configs = {config.baseline.name: config for config in problem.configs}
+    for index, target in enumerate(problem.targets):
+        config = configs.get(target.name)
+        if config and target.path == (target.name,) and _forms_no_batches(problem, index, observations):
+            sizes = [size for size in config.max_batch_size.values if size >= target.client_batch_size.values[-1]]
+            if sizes and not config.preferred_batch_sizes.listed:
+                configs[target.name] = replace(config, max_batch_size=Axis((sizes[0],)))
+    return replace(problem, configs=tuple(configs.values()))
+
+
+def _forms_no_batches(problem: Problem, target: int, observations: Sequence[Observation]) -> bool:
+    """Whether requests always ran one at a time, even when two or more were waiting for each instance."""
+    formed = []
+    for each in observations:
+        (settings,) = space.on_path(problem.targets[target], each.point.candidate)
+        traffic, readings = each.point.load[target], each.readings[target]
+        waiting = queued_share(traffic, readings) * traffic.concurrency / space.instances(problem, settings)
+        if settings.dynamic_batching and min(settings.max_batch_size / traffic.client_batch_size, waiting) >= 2:
+            formed.append(readings.get(Metric.MEAN_BATCH_SIZE, math.inf) / traffic.client_batch_size)
+    return max(formed, default=math.inf) < 1.05
+
+
+def spread(problem: Problem) -> Iterator[Candidate]:
+    """The nearest to the baseline, then a coarse grid with every model equally far up its ladders."""
+    yield tuple(space.settings_from(c, space.nearest_values(c, c.baseline)) for c in problem.configs)
+    for batch, instances in product((0, 0.3, 0.6, 1), (0, 0.4, 1)):
+        yield tuple(_part_way(config, batch, instances) for config in problem.configs)
+
+
+def _part_way(config: ConfigAxes, batch_share: float, instance_share: float) -> Settings:
+    def part_way(values: tuple[int, ...], share: float) -> int:
+        return values[round(share * (len(values) - 1))]
+
+    *fields, kind, _, _, delay, _, _ = space.nearest_values(config, config.baseline)
+    batch = part_way(config.max_batch_size.values, batch_share)
+    dynamic = (max if batch else min)(config.dynamic_batching.values)
+    preferred = min(config.preferred_batch_sizes.values, key=lambda sizes: max(sizes, default=0))
+    instances = part_way(config.instance_count.values, instance_share)
+    return space.settings_from(config, [*fields, kind, dynamic, preferred, delay, instances, batch])
+
+
+def neighbours(problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
+    """With one knob moved to its next value, up or down."""
+    origin = list(map(space.nearest_values, problem.configs, candidate))
+    for index, config in enumerate(problem.configs):
+        for place, axis in reversed(list(enumerate(space.axes_of(config)))):
+            here = axis.values.index(origin[index][place])
+            for value in (*axis.values[here + 1 : here + 2], *axis.values[max(here - 1, 0) : here]):
+                values = [list(own) for own in origin]
+                values[index][place] = value
+                yield tuple(map(space.settings_from, problem.configs, values))
+
+
+def variations(
+    problem: Problem, parents: Sequence[Candidate], rng: np.random.Generator, count: int
+) -> Iterator[Candidate]:
+    """The parents with one knob changed, or now and then a few: to the next value, or to any other."""
+    axes = [space.axes_of(config) for config in problem.configs]
+    knobs = [(index, place) for index, own in enumerate(axes) for place, axis in enumerate(own) if len(axis.values) > 1]
+    origins = [list(map(space.nearest_values, problem.configs, parent)) for parent in parents]
+    for number in range(count if knobs else 0):
+        values = [list(own) for own in origins[number % len(origins)]]
+        for knob in rng.permutation(len(knobs))[: rng.geometric(0.45)]:
+            index, place = knobs[knob]
+            choices = axes[index][place].values
+            move = 2 * rng.integers(2) - 1 if rng.random() < 0.5 else rng.integers(1, len(choices))
+            values[index][place] = choices[(choices.index(values[index][place]) + move) % len(choices)]
+        yield tuple(map(space.settings_from, problem.configs, values))

@@ -1,0 +1,127 @@
+"""Finds values of the serving model's unknowns that agree with the readings."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tritune.api.metrics import Metric, Readings
+from tritune.search.problem import Problem
+from tritune.search.ranking import log
+from tritune.search.steps import Observation
+from tritune.search.surrogate.features import Array, Layout
+from tritune.search.surrogate.gaussian_process import Residuals
+from tritune.search.surrogate.serving_model import ServingModel, batch_ms
+
+ROUNDS = 5
+BATCH_TIME_ERROR = 0.17
+"""How far, in logs, a model's compute time may be from the formula's."""
+
+
+class BatchTimes(NamedTuple):
+    """One model's own readings, as columns. They tell which member of an ensemble is the slow one."""
+
+    stage: int
+    batch: Array
+    busy: Array
+    log_ms: Array
+
+
+def paired_normals(rng: np.random.Generator, rows: int, count: int) -> Array:
+    """In opposite pairs, so that their mean is exact."""
+    half = rng.standard_normal((rows, count // 2), dtype=np.float32)
+    return np.hstack([half, -half])
+
+
+class Fitting:
+    def __init__(
+        self,
+        model: ServingModel,
+        observations: Sequence[Observation],
+        seen: Layout,
+        speeds: Sequence[tuple[Array, Residuals]],
+    ) -> None:
+        """`speeds` has each target's log throughputs, and their residuals, whose roughness is learnt on the way."""
+        self.model, self.seen, self.speeds = model, seen, speeds
+        self.batch_times = _batch_times(model, observations, seen)
+
+    def draws(self, rng: np.random.Generator, count: int) -> Array:
+        """[unknown, draw]: from a normal belief, then weighed by the model itself and drawn again."""
+        mean, root = self._belief(paired_normals(rng, self.model.unknowns, max(count, 4 * self.model.unknowns)))
+        normals = paired_normals(rng, self.model.unknowns, 4 * count)
+        draws = (mean + root @ normals).astype(np.float32)
+        misfit = np.square(draws).sum(axis=0) - np.square(normals).sum(axis=0)
+        for errors, covariance in zip(self._errors(draws), self._covariances(), strict=True):
+            misfit = misfit + (errors * (np.linalg.inv(covariance) @ errors)).sum(axis=0)
+        # The largest weights are capped, so that a few lucky draws cannot stand for the whole belief.
+        weights = np.exp(np.minimum(np.quantile(misfit, 0.05) - misfit, 0) / 2)
+        picks = np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(count) + 0.5) / count)
+        return np.asarray(draws[:, rng.permutation(picks)])
+
+    def _belief(self, normals: Array) -> tuple[Array, Array]:
+        """Its mean and the root of its covariance.
+
+        Each round fits a plane to the model over the present belief, which steps over kinks where a gradient would
+        not, and updates the prior by that plane.
+        """
+        size, count = normals.shape
+        regression = np.linalg.pinv(normals)
+        mean, root = np.zeros((size, 1)), np.eye(size)
+        for number in range(ROUNDS):
+            precision, pull, to_normals = np.eye(size), np.zeros((size, 1)), np.linalg.inv(root)
+            blocks = zip(self._errors((mean + root @ normals).astype(np.float32)), self._covariances(), strict=True)
+            for block, (errors, covariance) in enumerate(blocks):
+                centre, tilt = errors.mean(axis=1, keepdims=True), errors @ regression
+                slope, bends = -tilt @ to_normals, errors - centre - tilt @ normals
+                at_prior = centre + slope @ mean
+                # Early planes are too crude to say how rough the server is.
+                if block < len(self.speeds) and number >= ROUNDS - 2:
+                    residuals = self.speeds[block][1]
+                    residuals.learn_roughness(at_prior[:, 0], slope @ slope.T)
+                    covariance = residuals.covariance()
+                weighted = np.linalg.solve(covariance + bends @ bends.T / count, slope).T
+                precision, pull = precision + weighted @ slope, pull + weighted @ at_prior
+            belief = np.linalg.inv(precision)
+            mean, root = belief @ pull, np.linalg.cholesky(belief)
+        return mean, root
+
+    def _errors(self, draws: Array) -> list[Array]:
+        """Reading less model, [reading, draw]: each target's throughput, then each model's batch time."""
+        stages, flows = self.model.stages(draws), self.model.flows(self.seen, draws)
+        speeds = zip(self.speeds, flows, strict=True)
+        return [
+            *(logs[:, None] - np.log(flow.throughput[:, 0]) for (logs, _), flow in speeds),
+            *(each.log_ms - np.log(batch_ms(stages[each.stage], each.batch, each.busy)) for each in self.batch_times),
+        ]
+
+    def _covariances(self) -> list[Array]:
+        return [
+            *(residuals.covariance() for _, residuals in self.speeds),
+            *(BATCH_TIME_ERROR**2 * (np.eye(len(each.log_ms)) + 0.5) for each in self.batch_times),
+        ]
+
+
+def _batch_times(model: ServingModel, observations: Sequence[Observation], seen: Layout) -> list[BatchTimes]:
+    found = []
+    for stage, settings in enumerate(model.problem.baseline):
+        rows = []
+        for place, each in enumerate(observations):
+            own, calls = _own_readings(model.problem, each, settings.name)
+            unbatched = None if each.point.candidate[stage].dynamic_batching else each.point.load[0].client_batch_size
+            time, batch = own.get(Metric.COMPUTE_TIME, 0), own.get(Metric.MEAN_BATCH_SIZE, unbatched) or 0
+            if time > 0 and batch > 0:
+                busy = min(seen.instances[stage, place, 0], sum(traffic.concurrency for traffic in each.point.load))
+                rows.append((batch, busy, log(time * calls)))
+        if rows and not model.own_batching[stage]:
+            found.append(BatchTimes(stage, *np.array(rows, dtype=np.float32).T[..., None]))
+    return found
+
+
+def _own_readings(problem: Problem, observation: Observation, name: str) -> tuple[Readings, float]:
+    """A model's figures where they could be had, and how often a request of its target calls it."""
+    for target, readings in zip(problem.targets, observation.readings, strict=True):
+        if name in target.path and (own := observation.members.get(name)):
+            return own, (own.get(Metric.THROUGHPUT) or readings[Metric.THROUGHPUT]) / readings[Metric.THROUGHPUT]
+        if target.name == name and target.path == (name,):
+            return readings, 1
+    return {}, 1

@@ -1,0 +1,153 @@
+"""What is known of serving, as a formula with a few unknowns for each model.
+
+A batch takes a + b x batch. Instances that run together share a part of each term. A batch never exceeds its share
+of the requests in flight, and Little's law ties load, throughput and latency.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tritune.api.metrics import Metric
+from tritune.search.problem import Problem
+from tritune.search.ranking import log
+from tritune.search.steps import Observation
+from tritune.search.surrogate.features import Array, Layout
+
+
+class Stage(NamedTuple):
+    """The unknowns of one model."""
+
+    single_ms: Array
+    """The time of a batch of one."""
+    item_share: Array
+    """The part of that time which each further item adds again. At 1, batching gains nothing."""
+    shared_fixed: Array
+    """The part of the fixed time that instances cannot overlap. At 1, with the next, instances gain nothing."""
+    shared_items: Array
+    crowding: Array
+    """Batch time also grows with this power of the busy instances."""
+    waiting_batches: Array
+    """Batches that form in the queue while all instances are busy."""
+    lanes: Array
+    """Requests that one instance runs at once; above 1 only for an engine that does its own batching."""
+
+
+PRIOR = np.array(
+    [
+        (0, 0.7),  # about the quickest request seen, shared among the models on its path
+        (-2.9, 1.8),  # 5 %, and anything from nothing to most
+        (-1.5, 1.5),  # 18 %: launches and Python overlap well
+        (0, 1.3),  # half
+        (0.09, 0.12),
+        (-0.05, 0.4),  # one
+        (2, 2),  # from 1 to hundreds
+    ],
+    dtype=np.float32,
+)
+"""Mean and deviation for each field of a Stage: of the logit of a share, of `crowding` itself, else of the log."""
+OVERHEAD_PRIOR = -2.5, 1.0
+"""The log of the time that a request spends outside the models, over the time inside."""
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One target's figures, indexed [candidate, load, draw]."""
+
+    throughput: Array
+    latency_ms: Array
+    compute_ms: Array
+    batch_size: Array
+    unevenness: Array
+    """From 0, where batches are all alike because they are single or full, towards 1."""
+
+
+class ServingModel:
+    def __init__(self, problem: Problem, observations: Sequence[Observation]) -> None:
+        """The observations only set the scale of time."""
+        self.problem = problem
+        names = [settings.name for settings in problem.baseline]
+        self.paths = [[names.index(name) for name in target.path if name in names] for target in problem.targets]
+        self.own_batching = [settings.instance_kind == "MODEL" for settings in problem.baseline]
+        # A target whose models are not tuned is one stage of which nothing is known.
+        for path in self.paths:
+            if not path:
+                path.append(len(self.own_batching))
+                self.own_batching.append(True)
+        self.request_ms = [
+            min(
+                np.exp(log(each.point.load[t].concurrency * 1000) - log(each.readings[t][Metric.THROUGHPUT]))
+                for each in observations
+            )
+            for t in range(len(problem.targets))
+        ]
+        self.scale_ms = [1.0] * len(self.own_batching)
+        for path, request_ms in zip(self.paths, self.request_ms, strict=True):
+            for stage in path:
+                self.scale_ms[stage] = request_ms / len(path)
+        self.unknowns = len(self.own_batching) * len(PRIOR) + len(problem.targets)
+
+    def stages(self, draws: Array) -> list[Stage]:
+        """`draws` is indexed [unknown, draw], and is standard normal under the prior."""
+        stages = []
+        for index, (scale, own_batching) in enumerate(zip(self.scale_ms, self.own_batching, strict=True)):
+            raw = PRIOR[:, :1] + PRIOR[:, 1:] * draws[index * len(PRIOR) : (index + 1) * len(PRIOR)]
+            grown = np.exp(np.clip(raw, -12, 12))
+            shares = grown[1:4] / (1 + grown[1:4])
+            lanes = 1 + grown[6] * own_batching
+            stages.append(Stage(grown[0] * float(scale), shares[0], shares[1], shares[2], raw[4], grown[5], lanes))
+        return stages
+
+    def flows(self, layout: Layout, draws: Array) -> list[Flow]:
+        stages = self.stages(draws)
+        flows = []
+        for target, path in enumerate(self.paths):
+            requests, size = layout.concurrency[target, ..., None], layout.client_batch_size[target, ..., None]
+            items = requests * size
+            overhead = np.exp(OVERHEAD_PRIOR[0] + OVERHEAD_PRIOR[1] * draws[-1 - target])
+            round_trip, batch = overhead * float(self.request_ms[target]), size
+            compute = unevenness = np.zeros(1, np.float32)
+            capacity = np.full(1, np.inf, np.float32)
+            for index in path:
+                stage = stages[index]
+                instances, largest, delay = _knobs(layout, index, size)
+                busy = np.minimum(instances, requests)
+                waiting = stage.waiting_batches
+                if delay.any():
+                    # A queue delay lets batches fill from fewer requests, and is paid in full when they cannot.
+                    waiting = waiting * np.exp(-delay / stage.single_ms)
+                    round_trip = round_trip + delay * (items < largest)
+                own_batch = np.maximum(_soft_minimum(items / (busy + waiting), largest), size)
+                own_ms = batch_ms(stage, own_batch, busy)
+                capacity = np.minimum(capacity, instances * stage.lanes * own_batch / own_ms)
+                round_trip = round_trip + batch_ms(stage, size, busy)
+                compute, batch = compute + own_ms, np.maximum(batch, own_batch)
+                room = np.maximum(1 - own_batch / np.minimum(largest, items), 0)
+                unevenness = np.maximum(unevenness, room * (1 - size / own_batch))
+            per_ms = np.minimum(capacity, items / round_trip)
+            flows.append(Flow(1000 * per_ms, items / per_ms, compute, batch, unevenness))
+        return flows
+
+
+def batch_ms(stage: Stage, batch: Array, busy: Array) -> Array:
+    """The time of one batch while `busy` instances run."""
+    fixed, items = 1 - stage.item_share, stage.item_share * batch
+    alone, shared = fixed + items, stage.shared_fixed * fixed + stage.shared_items * items
+    crowded = np.exp(stage.crowding * np.log(busy))
+    return np.asarray(stage.single_ms * crowded * np.sqrt(alone * alone + (busy * busy - 1) * shared * shared))
+
+
+def _knobs(layout: Layout, index: int, client_batch_size: Array) -> tuple[Array, Array, Array]:
+    """A stage's instances, largest batch and queue delay."""
+    if index >= len(layout.instances):
+        return np.ones(1, np.float32), client_batch_size, np.zeros(1, np.float32)
+    largest = np.where(layout.batches[index, ..., None], layout.max_batch_size[index, ..., None], client_batch_size)
+    return layout.instances[index, ..., None], largest, layout.delay_ms[index, ..., None]
+
+
+def _soft_minimum(wanted: Array, largest: Array) -> Array:
+    """Arrivals are uneven, so batches are 8 % short of full at the load that could just fill them."""
+    power = np.square(np.square(np.square(np.minimum(wanted, largest) / np.maximum(wanted, largest))))
+    return np.asarray(np.minimum(wanted, largest) / np.sqrt(np.sqrt(np.sqrt(1 + power))))

@@ -1,0 +1,1 @@
+"""From a sustained rate to replicas and costs."""

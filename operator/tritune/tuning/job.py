@@ -1,0 +1,97 @@
+"""One run of a job, from its first server to its published result."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from tritune.api.job import ProfileJob
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note
+from tritune.api.spec import Model, Spec
+from tritune.api.status import ModelResult, Outcome, Phase, Result, Run, Status
+from tritune.tuning.gate import find_reference
+from tritune.tuning.records.progress import Progress
+from tritune.tuning.records.results import Findings, of_failure
+from tritune.tuning.records.status import published_configs
+from tritune.tuning.runtime import Runtime, Store
+from tritune.tuning.tuner import Tuner, label_of
+
+# From the worst.
+_PHASES = {
+    Outcome.FAILED: Phase.FAILED,
+    Outcome.CONSTRAINTS_NOT_MET: Phase.CONSTRAINTS_NOT_MET,
+    Outcome.IMPROVED: Phase.SUCCEEDED,
+    Outcome.KEPT_BASELINE: Phase.SUCCEEDED,
+}
+
+
+async def run_job(job: ProfileJob, runtime: Runtime, store: Store, *, run: Run) -> Status:
+    """Resumes from the store's trials. It may be cancelled at any point."""
+    groups = groups_of(job.spec)
+    progress = Progress(job, run, store, map(label_of, groups))
+    await progress.save()
+    try:
+        reference = await find_reference(job, store, partial(progress.wait, label_of(groups[0])))
+    except Failure as failure:
+        return await _publish(job, [of_failure((model.name for model in job.spec.models), failure)], store, progress)
+    slots = asyncio.Semaphore(runtime.parallel_servers)
+
+    async def tune(models: Mapping[str, Model]) -> Findings:
+        async with slots:
+            return await Tuner(
+                job, models, run=run.number, runtime=runtime, store=store, progress=progress, reference=reference
+            ).tune()
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            searches = [tasks.create_task(tune(models)) for models in groups]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return await _publish(job, [search.result() for search in searches], store, progress)
+
+
+def groups_of(spec: Spec) -> list[dict[str, Model]]:
+    """The models that are tuned together, by their place in the job."""
+    places = {f"spec.models[{index}]": model for index, model in enumerate(spec.models)}
+    return [places] if spec.colocate else [{field: model} for field, model in places.items()]
+
+
+async def _publish(job: ProfileJob, findings: Sequence[Findings], store: Store, progress: Progress) -> Status:
+    generation = job.metadata.generation
+    best = Result(observed_generation=generation, models=tuple(model for found in findings for model in found.best))
+    baselines = tuple(model for found in findings for model in found.baseline)
+    phase, note = _ending(findings)
+    if phase is not Phase.SUCCEEDED and published_configs(job.status):
+        # Deployments may be reading the earlier result.
+        return await progress.finish(phase, note, None)
+    if not job.spec.check_only and (texts := published_configs(Status(best=best))):
+        try:
+            _require_one_config_each(best.models)
+            best = best.model_copy(update={"config_map": await store.publish(texts)})
+        except Failure as failure:
+            phase, note = Phase.FAILED, Note(reason=failure.reason, message=failure.message)
+        else:
+            await store.announce(Reason.PUBLISHED, f"Published the config of {', '.join(texts)}.")
+    baseline = Result(observed_generation=generation, models=baselines) if baselines else None
+    return await progress.finish(phase, note, (baseline, best))
+
+
+def _ending(findings: Sequence[Findings]) -> tuple[Phase, Note]:
+    """The worst outcome, with what each search that ended so has to say."""
+    leads = [found.best[0] for found in findings]
+    outcome = next(outcome for outcome in _PHASES if any(lead.outcome is outcome for lead in leads))
+    speaking = [lead for lead in leads if lead.outcome and _PHASES[lead.outcome] is _PHASES[outcome]]
+    lines = (f"{lead.name}: {lead.message}" if len(leads) > 1 else f"{lead.message}" for lead in speaking)
+    reason = next(lead.reason for lead in speaking if lead.outcome is outcome)
+    return _PHASES[outcome], Note(reason=reason or outcome, message="\n".join(lines))
+
+
+def _require_one_config_each(models: Sequence[ModelResult]) -> None:
+    texts: dict[str, str] = {}
+    for entry in (entry for model in models for entry in (model, *(model.members or ()))):
+        if entry.config and texts.setdefault(entry.name, entry.config) != entry.config:
+            raise Failure(
+                Reason.INVALID_SPEC,
+                f"{entry.name!r} is part of several of spec.models, which were tuned apart and want different "
+                "configs for it. Set spec.colocate, or give it `tune: false` in their members.",
+            )

@@ -1,0 +1,51 @@
+"""Whether a request rate was achieved. perf_analyzer reports a result either way."""
+
+import math
+from itertools import pairwise
+
+from tritune.api.metrics import Metric
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, Traffic
+from tritune.loadgen.perf_analyzer.flags import Windows
+from tritune.loadgen.perf_analyzer.report import Report
+from tritune.tuning.measurement.server_session import CandidateFailure
+
+MOST_OVERLOAD = 2.5
+"""No rate is sent that is more than this many times what the config has been seen to serve."""
+SHORTFALL = 0.03
+POISSON_ERRORS = 2.6
+"""Standard errors by which the count of random arrivals may fall short. perf_analyzer's schedule reaches 2.5."""
+GROWTH = 0.04
+"""Latency that grows by this many seconds a second means a rate this share above what is served."""
+
+
+class FellBehind(CandidateFailure):
+    """A rate was not achieved, and the server is none the worse."""
+
+    def __init__(self, traffic: Traffic, why: str, warnings: tuple[Note, ...] = ()) -> None:
+        message = f"{traffic.name!r} did not achieve {traffic.in_words}: {why}"
+        super().__init__(Failure(Reason.RATE_NOT_ACHIEVED, message), "Load")
+        self.warnings = warnings
+
+
+def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None:
+    if not traffic.request_rate:
+        return
+    served = report.readings[Metric.THROUGHPUT] / traffic.client_batch_size
+    latencies = [window.latency_ms / 1000 for window in report.windows] or [0]
+    seconds = len(latencies) * windows.seconds_each
+    is_steady = all(earlier < later for earlier, later in pairwise(latencies))
+    growth = latencies[-1] - latencies[0]
+    if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each)):
+        grew = f"latency grew from {latencies[0] * 1000:.0f} to {latencies[-1] * 1000:.0f} ms"
+        raise FellBehind(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
+    by_chance = (POISSON_ERRORS if traffic.arrivals == "Poisson" else 0) / math.sqrt(traffic.request_rate * seconds)
+    # No answer comes for the first moments of the first window.
+    if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds):
+        return
+    cause = f"only {served:.4g}/s were answered, and no queue grew, so perf_analyzer did not send more."
+    fix = "Give it more CPU in spec.load.resources, or more --max-threads or --num-of-sequences in load.args."
+    limited = Note(reason=Reason.CLIENT_LIMITED, message=f"{traffic.name!r} at {traffic.in_words}: {cause} {fix}")
+    if report.readings.get(Metric.QUEUE_TIME, 0) < report.readings.get(Metric.COMPUTE_TIME, 0):
+        raise FellBehind(traffic, f"{cause} {fix}", (limited,))
+    raise FellBehind(traffic, f"it answered {served:.4g}/s.")

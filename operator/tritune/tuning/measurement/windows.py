@@ -1,0 +1,132 @@
+"""Sizing windows and deadlines from how fast the model has been seen to answer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tritune.api.metrics import Metric, Readings
+from tritune.api.results import Traffic
+from tritune.loadgen.perf_analyzer.flags import MERGED_WINDOWS, WINDOW_STRETCH
+from tritune.search.problem import Candidate, Point, Problem
+from tritune.search.steps import Observation
+
+_MEASURED = MERGED_WINDOWS * WINDOW_STRETCH
+SHORTEST_WINDOW = 0.35
+# Answers come in bursts, one for each batch. With 6 bursts a window, one more or less moves the result by 5 %.
+BURSTS = 6
+# For a slow model the window stops growing here, until it holds only the fewest bursts.
+LONG_WINDOW = 5.0
+FEWEST_BURSTS = 3
+# Under 100 requests, the 99th percentile is simply the slowest one.
+FEW_REQUESTS = 100
+# Under a rate, latency is made by queues that take many batches to build and to drain.
+BURSTS_UNDER_A_RATE = 25
+REQUESTS_UNDER_A_RATE = 300
+# perf_analyzer gives up on a window without an answer, and random arrivals leave long gaps.
+FEWEST_GAPS = 8
+
+
+class Effort(IntEnum):
+    """How many times as long as in the search a measurement takes."""
+
+    SEARCH = 1
+    CONFIRM = 2
+    SETTLE = 5
+
+    @classmethod
+    def to_confirm(cls, point: Point) -> "Effort":
+        """Rare bursts set the tail under Poisson arrivals, and a short reading misses them."""
+        return cls.SETTLE if point.load[0].arrivals == "Poisson" else cls.CONFIRM
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    burst: float = 0
+    """How long one batch takes."""
+    latency: float = 0
+    request_gap: float = 0
+    """The mean time from one answer to the next."""
+
+    @classmethod
+    def of(cls, readings: Readings, traffic: Traffic) -> "Pace":
+        latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
+        burst = min(latency, readings.get(Metric.COMPUTE_TIME, 0) / 1000) or latency
+        return cls(burst, latency, traffic.client_batch_size / readings[Metric.THROUGHPUT])
+
+    def window(self, traffic: Traffic, effort: Effort) -> float:
+        if traffic.request_rate:
+            gap = 1 / traffic.request_rate
+            enough = max(BURSTS_UNDER_A_RATE * self.burst, REQUESTS_UNDER_A_RATE * gap / _MEASURED)
+            least = max(FEWEST_GAPS * gap, FEWEST_BURSTS * self.burst)
+            return max(effort * max(SHORTEST_WINDOW, min(enough, LONG_WINDOW)), least)
+        bursts = max(min(BURSTS * self.burst, LONG_WINDOW), FEWEST_BURSTS * self.burst)
+        seconds = max(SHORTEST_WINDOW, bursts, self.latency)
+        if effort is Effort.SEARCH:
+            return seconds
+        # A fifth to spare, since the rate is itself a reading.
+        for_the_tail = 1.2 * FEW_REQUESTS * self.request_gap / _MEASURED
+        return max(2 * seconds, min(for_the_tail, 2 * LONG_WINDOW))
+
+
+def expected_pace(problem: Problem, history: Sequence[Observation], point: Point, target: int) -> Pace:
+    """A guess from the most similar measurement. If it is far too short, the measurement is repeated."""
+    traffic = point.load[target]
+    if traffic.request_rate:
+        return _pace_under_a_rate(history, point, target)
+    history = [seen for seen in history if not seen.point.load[target].request_rate]
+    batch, instances = _parallelism(problem, point, target)
+
+    def distance(other: Observation) -> tuple[bool, float]:
+        other_batch, other_instances = _parallelism(problem, other.point, target)
+        ratios = (batch / other_batch, instances / other_instances, _items(traffic) / _items(other.point.load[target]))
+        return other.point != point, sum(abs(math.log(ratio)) for ratio in ratios)
+
+    nearest = min((seen for seen in reversed(history) if seen.readings), key=distance, default=None)
+    if nearest is None:
+        return Pace()
+    pace = Pace.of(nearest.readings[target], nearest.point.load[target])
+    if nearest.point == point:
+        return pace
+    # Batch time grows somewhere between not at all and in step with the batch.
+    burst = pace.burst * math.sqrt(batch / _parallelism(problem, nearest.point, target)[0])
+    latency = burst * max(1, _items(traffic) / (batch * instances))
+    return Pace(burst, latency, latency / traffic.concurrency)
+
+
+def _pace_under_a_rate(history: Sequence[Observation], point: Point, target: int) -> Pace:
+    """Batches grow with the load, so it is that of the same config at the nearest throughput."""
+    traffic = point.load[target]
+    wanted = traffic.level * traffic.client_batch_size
+    own = (seen for seen in history if seen.readings and seen.point.candidate == point.candidate)
+    nearest = min(own, key=lambda seen: abs(math.log(seen.readings[target][Metric.THROUGHPUT] / wanted)), default=None)
+    return Pace.of(nearest.readings[target], nearest.point.load[target]) if nearest else Pace()
+
+
+def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:
+    """Enough requests at once that every instance gets one, even if all the others take a full batch."""
+    needs = [
+        max(1, settings.max_batch_size) * (_instances(problem, settings.instance_count, settings.instance_kind) - 1) + 1
+        for settings in candidate
+        if settings.name in problem.targets[target].path
+    ]
+    return max(needs, default=1)
+
+
+def _parallelism(problem: Problem, point: Point, target: int) -> tuple[float, int]:
+    """The batch that this load can fill, and the instances that serve it, at the path's widest model."""
+    traffic = point.load[target]
+    path = [settings for settings in point.candidate if settings.name in problem.targets[target].path]
+    instances = max((_instances(problem, s.instance_count, s.instance_kind) for s in path), default=1)
+    largest = max((s.max_batch_size for s in path if s.dynamic_batching), default=1)
+    return max(traffic.client_batch_size, min(largest, _items(traffic) / instances)), instances
+
+
+def _instances(problem: Problem, count: int, kind: str) -> int:
+    return count * (problem.gpus if kind == "GPU" else 1)
+
+
+def _items(traffic: Traffic) -> int:
+    return traffic.concurrency * traffic.client_batch_size

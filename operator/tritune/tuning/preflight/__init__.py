@@ -1,0 +1,1 @@
+"""From a job and its served models to a problem that can be searched."""

@@ -1,0 +1,229 @@
+"""Preflight: from the job and the served models to a problem that can be searched."""
+
+from collections.abc import Iterable, Mapping
+
+from tritune.api.job import digest
+from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.part import Part
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, ServerFacts
+from tritune.api.spec import Member, Model, Spec
+from tritune.loadgen.perf_analyzer import flags
+from tritune.search.problem import ConfigAxes, Problem, Target
+from tritune.search.space import candidate_count
+from tritune.triton import config as configs
+from tritune.triton import server_flags
+from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.checks import check
+from tritune.triton.inputs.plan import InputPlan
+from tritune.tuning.measurement.server_session import Bench
+from tritune.tuning.preflight import axes, discovery
+from tritune.tuning.records.status import OUTSIDE_THE_RUN
+from tritune.tuning.workload import Caller, Subject
+
+MAX_BRUTE_CANDIDATES = 512
+# So that a trial with all its measurements stays well inside the API server's size limit.
+MAX_BRUTE_LOADS = 256
+# The status holds each config twice, and a resource holds 1.5 MiB.
+MAX_CONFIG_BYTES = 450_000
+_LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size"}
+# The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
+_OUTSIDE_THE_BASIS = ("models", "objectives", "constraints", "capacity", "gate", "check_only", "search", "colocate")
+
+
+def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
+    """Finds the mistakes for which no server is needed."""
+    server_flags.check_user_flags(spec.server.args or ())
+    for field, model in models.items():
+        open_loop = bool(model.request_rate or spec.capacity_of(model))
+        flags.check_user_flags(spec.load_settings(model).args or (), open_loop=open_loop)
+        for entry, place in discovery.entries(model, field):
+            discovery.base_config(entry, place)
+
+
+async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[Subject, list[Note]]:
+    """Loads the models, by their place in the job, and checks the job against them."""
+    bases, on_files = await discovery.load_as_given(bench, models)
+    _check_config_size(bases, shares=1 if spec.colocate else len(spec.models))
+    held = await bench.hold()
+    if any(map(configs.is_ensemble, bases.values())):
+        purpose = "keep a member's config when its ensemble is loaded"
+        server_flags.require_release(held.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
+    tuned, on_spaces = _config_axes(spec, models, bases)
+    targets, callers = [], {}
+    for field, model in models.items():
+        members = discovery.members_of(model, bases)
+        targets.append(target := _target(spec, model, field, bases, tuned, members))
+        async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
+            version = _version(model, field, await held.control.served_versions(model.name))
+        callers[model.name] = _caller(spec, model, field, target, version, bases, members)
+    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, held.facts.gpus)
+    problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
+    _check_size(problem)
+    subject = Subject(problem, bases, callers, _basis(spec, bases, callers, held.facts))
+    return subject, [*on_files, *on_spaces, *_remarks(subject, held.facts)]
+
+
+def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Subject, list[Note]]:
+    """What `study` would find if Triton served these configs, less what only a server can tell."""
+    tuned, notes = _config_axes(spec, models, bases)
+    targets, callers = [], {}
+    for field, model in models.items():
+        members = discovery.members_of(model, bases)
+        targets.append(target := _target(spec, model, field, bases, tuned, members))
+        callers[model.name] = _caller(spec, model, field, target, model.version or 1, bases, members)
+    problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy, check_only=spec.check_only)
+    _check_size(problem)
+    return Subject(problem, bases, callers, basis=""), notes
+
+
+def _config_axes(
+    spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]
+) -> tuple[dict[str, ConfigAxes], list[Note]]:
+    listed: dict[str, tuple[Model | Member, str]] = {
+        entry.name: (entry, place)
+        for field, model in models.items()
+        for entry, place in discovery.entries(model, field)
+    }
+    tuned, notes = {}, []
+    for name, base in bases.items():
+        entry, field = listed.get(name, (Member(name=name), "members[]"))
+        space = entry.space or ConfigSpace()
+        if configs.is_ensemble(base):
+            if space.model_dump(exclude_none=True, exclude=_LOAD_KNOBS):
+                message = f"{field}.space: {name!r} is an ensemble, which has no settings. Give its members a space."
+                notes.append(Note(reason=Reason.IGNORED, message=message))
+        elif spec.check_only:
+            tuned[name] = ConfigAxes.pinned(configs.settings_of(base))
+        elif isinstance(entry, Model) or entry.tune:
+            callers = (other.max_batch_size for other in bases.values() if name in configs.steps_of(other))
+            tuned[name], left_out = axes.config_axes(
+                base, space, field=f"{field}.space", least_batch=max(callers, default=1)
+            )
+            notes += left_out
+    return tuned, notes
+
+
+def _target(
+    spec: Spec,
+    model: Model,
+    field: str,
+    bases: Mapping[str, ModelConfig],
+    tuned: Mapping[str, ConfigAxes],
+    members: Iterable[str],
+) -> Target:
+    space, base = model.space or Space(), bases[model.name]
+    sizes = (base.max_batch_size, *(tuned[model.name].max_batch_size.values if model.name in tuned else ()))
+    stateful = any(configs.is_sequence(bases[name]) for name in (model.name, *members))
+    client_batch = axes.client_batch_axis(space, field=f"{field}.space", largest=1 if stateful else max(1, *sizes))
+    return Target(
+        name=model.name,
+        path=tuple(name for name in (*members, model.name) if name in tuned),
+        concurrency=axes.concurrency_axis(space),
+        client_batch_size=client_batch,
+        objectives=spec.objectives_of(model),
+        constraints=spec.constraints_of(model),
+        weight=model.weight,
+        rates=axes.rates(space),
+    )
+
+
+def _caller(
+    spec: Spec,
+    model: Model,
+    field: str,
+    target: Target,
+    version: int,
+    bases: Mapping[str, ModelConfig],
+    members: tuple[str, ...],
+) -> Caller:
+    base, settings = bases[model.name], spec.load_settings(model)
+    # An ensemble takes after its steps, while a BLS model's callees are hidden from the client.
+    seen = [base, *(bases[name] for name in members if configs.is_ensemble(base))]
+    streaming = any(map(configs.is_decoupled, seen))
+    if streaming and settings.protocol == "HTTP":
+        message = f"{model.name!r} is decoupled, which Triton serves only over gRPC. Set load.protocol to gRPC."
+        raise Failure(Reason.INVALID_SPEC, message)
+    plan = InputPlan(
+        model=model.name,
+        field=field,
+        tensors=configs.tensors_of(base),
+        batched=base.max_batch_size > 0,
+        sequence=any(map(configs.is_sequence, seen)),
+        inputs=model.inputs or (),
+        input_data=model.input_data,
+        largest_client_batch=max(target.client_batch_size.values),
+        seed=spec.search.seed,
+    )
+    if not plan.needs_files:
+        check(plan)
+    client = flags.Client(version, settings.protocol == "HTTP", streaming, settings.args or ())
+    return Caller(client, plan, settings, members)
+
+
+def _version(model: Model, field: str, served: list[int]) -> int:
+    if model.version is not None and model.version not in served:
+        raise Failure(
+            Reason.VERSION_MISSING,
+            f"Triton serves {model.name!r} in version {', '.join(map(str, served))} and not {model.version}. "
+            f"Correct {field}.version, or the config's version_policy.",
+        )
+    return model.version or served[-1]
+
+
+def _check_config_size(bases: Mapping[str, ModelConfig], *, shares: int) -> None:
+    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), MAX_CONFIG_BYTES // shares
+    if size > limit:
+        fix = "Tune fewer models in one job" if shares > 1 else "Move long parameters into files of the model"
+        raise Failure(Reason.TOO_LARGE, f"The configs of {', '.join(bases)} take {size} bytes, over {limit}. {fix}.")
+
+
+def _check_size(problem: Problem) -> None:
+    if problem.strategy != "Brute":
+        return
+    loads = 1
+    for target in problem.targets:
+        loads *= len(target.levels.values) * len(target.client_batch_size.values)
+    sizes = (("configs", candidate_count(problem), MAX_BRUTE_CANDIDATES), ("loads a config", loads, MAX_BRUTE_LOADS))
+    for what, size, limit in sizes:
+        if size > limit:
+            message = f"The space has {size} {what}, and Brute takes at most {limit}."
+            raise Failure(Reason.INVALID_SPEC, f"{message} Narrow the space, or set spec.search.strategy to Auto.")
+
+
+def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, Caller], facts: ServerFacts) -> str:
+    def given(part: Part, *, without: Iterable[str] = ()) -> object:
+        return part.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
+
+    return digest(
+        {
+            "spec": given(spec, without=(*_OUTSIDE_THE_BASIS, *OUTSIDE_THE_RUN)),
+            "configs": {name: configs.to_text(base) for name, base in bases.items()},
+            "callers": {
+                name: [
+                    caller.client.version,
+                    given(caller.settings),
+                    given(caller.inputs, without=("field", "largest_client_batch")),
+                ]
+                for name, caller in callers.items()
+            },
+            "server": given(facts, without=("node", "args")),
+        }
+    )
+
+
+def _remarks(subject: Subject, facts: ServerFacts) -> Iterable[Note]:
+    kinds = {kind for config in subject.problem.configs for kind in config.instance_kind.values}
+    if facts.gpus and kinds == {"CPU"}:
+        yield Note(
+            reason=Reason.NO_GPU,
+            message="The server holds a GPU, but every instance runs on the CPU. If the config does not ask for that, "
+            "Triton sees no GPU: check spec.server.runtimeClassName. To tune on the CPU, set nvidia.com/gpu to 0.",
+        )
+    for name, caller in subject.callers.items():
+        if caller.client.streaming:
+            yield Note(
+                reason=Reason.DECOUPLED,
+                message=f"{name!r} is decoupled: throughput counts requests, and latency runs to a request's last "
+                "response (to its first with perf_analyzer from 23.04 or earlier).",
+            )

@@ -1,0 +1,1 @@
+"""What a run writes: its trials and its status."""

@@ -1,0 +1,132 @@
+"""The one writer of a running job's status."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tritune.api.job import ProfileJob
+from tritune.api.reasons import Reason, shorten
+from tritune.api.results import Note
+from tritune.api.status import Phase, Result, Run, SearchStatus, Spent, Status
+from tritune.tuning.records.status import now, with_state
+from tritune.tuning.runtime import Place, Store
+
+MAX_WARNINGS = 20
+
+
+@dataclass
+class _Search:
+    status: SearchStatus
+    stage: Note | None = None
+    waiting: Note | None = None
+    done: bool = False
+    warnings: list[Note] = field(default_factory=list)
+
+
+class Progress:
+    """Merges the searches of one run, which may go on at the same time, into the job's status."""
+
+    def __init__(self, job: ProfileJob, run: Run, store: Store, labels: Iterable[str]) -> None:
+        resumed = job.status.run is not None and job.status.run.number == run.number
+        earlier = {search.model: search for search in job.status.searches or ()} if resumed else {}
+        self._searches = {label: _Search(earlier.get(label) or SearchStatus(model=label)) for label in labels}
+        if resumed and (position := job.status.queue_position):
+            # It still waits, so a restart of the operator need not write to every job in line.
+            for search in self._searches.values():
+                search.waiting = Place(reason=Reason.QUEUED, message=job.status.message or "", position=position)
+        self._store = store
+        self._generation = job.metadata.generation
+        self._run = run.model_copy(update={"completion_time": None, "trials_dropped": None})
+        self._saved = job.status
+        self._lock = asyncio.Lock()
+
+    def search(self, label: str) -> SearchStatus:
+        return self._searches[label].status
+
+    def record(self, label: str, **changes: object) -> None:
+        """Changes fields of a search's status. They are written with the next save."""
+        self._searches[label].status = self.search(label).model_copy(update=changes)
+
+    async def enter(self, label: str, stage: Reason, message: str) -> None:
+        search = self._searches[label]
+        if search.stage is None or search.stage.reason != stage:
+            search.stage = Note(reason=stage, message=message)
+            await self._store.announce(stage, message)
+        await self.save()
+
+    async def wait(self, label: str, note: Note | None) -> None:
+        search = self._searches[label]
+        before, search.waiting = search.waiting, note
+        if isinstance(note, Place):
+            news = self._saved.queue_position is None and self._place() is not None
+        else:
+            news = before is None or note is None or before.reason != note.reason
+        if note and news and note.reason != Reason.POD_STARTING:
+            await self._store.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
+        await self.save()
+
+    async def warn(self, label: str, notes: Iterable[Note]) -> None:
+        warnings = self._searches[label].warnings
+        for note in notes:
+            if note not in warnings and len(warnings) < MAX_WARNINGS:
+                warnings.append(note)
+                await self._store.announce(Reason(note.reason), note.message, warning=True)
+
+    def leave(self, label: str) -> None:
+        self._searches[label].done = True
+
+    async def save(self) -> None:
+        live = [search for search in self._searches.values() if not search.done]
+        working = [search.stage for search in live if search.stage and not search.waiting]
+        waiting = [search.waiting for search in live if search.waiting and not isinstance(search.waiting, Place)]
+        if working:
+            await self._write(Phase.RUNNING, working[0])
+        elif place := self._place():
+            await self._write(Phase.PENDING, place)
+        elif waiting or self._saved.phase is not Phase.RUNNING or self._saved.run != self._run:
+            await self._write(Phase.PENDING, (*waiting, Note(reason=Reason.STARTING, message="Starting Triton."))[0])
+
+    async def finish(self, phase: Phase, note: Note, results: tuple[Result | None, Result] | None) -> Status:
+        """Ends the run. `results` are the baseline and the best, if they replace those in the status."""
+        self._run = self._run.model_copy(update={"completion_time": now()})
+        await self._write(phase, note, **({"baseline": results[0], "best": results[1]} if results else {}))
+        await self._store.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
+        return self._saved
+
+    def _place(self) -> Place | None:
+        """The job is in line only while none of its searches has a turn."""
+        notes = [search.waiting for search in self._searches.values() if not search.done]
+        places = [note for note in notes if isinstance(note, Place) and note.position]
+        return places[0] if places and len(places) == len(notes) else None
+
+    async def _write(self, phase: Phase, note: Note, **results: Result | None) -> None:
+        async with self._lock:
+            searches = tuple(search.status for search in self._searches.values())
+            spent = _total([search.spent for search in searches])
+            warnings = dict.fromkeys(note for search in self._searches.values() for note in search.warnings)
+            summary = {
+                "run": self._run,
+                "searches": searches,
+                "spent": spent,
+                "progress": f"{spent.measurements} measured",
+                "queue_position": note.position if isinstance(note, Place) else None,
+                "warnings": tuple(warnings)[:MAX_WARNINGS] or None,
+            }
+            status = with_state(
+                self._saved.model_copy(update=summary | results),
+                generation=self._generation,
+                phase=phase,
+                reason=note.reason,
+                message=note.message,
+            )
+            if status != self._saved:
+                await self._store.save_status(status)
+                self._saved = status
+
+
+def _total(parts: Sequence[Spent]) -> Spent:
+    return Spent(
+        measurements=sum(part.measurements for part in parts),
+        seconds=round(sum(part.seconds for part in parts), 1),
+        gpu_seconds=round(sum(part.gpu_seconds for part in parts), 1),
+    )

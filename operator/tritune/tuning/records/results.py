@@ -1,0 +1,117 @@
+"""From a verdict and a history to what the status shows of them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from tritune.api import status
+from tritune.api.metrics import Metric, rounded, to_figures
+from tritune.api.reasons import Failure, Reason
+from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
+from tritune.search.problem import Candidate
+from tritune.search.ranking import meets_constraints
+from tritune.search.steps import Estimate, Observation, Verdict
+from tritune.triton import config as configs
+from tritune.tuning.records.trial_history import Ledger
+from tritune.tuning.workload import Subject
+
+_SHOWN = {Metric.THROUGHPUT, Metric.LATENCY_P99, Metric.GPU_MEMORY, Metric.HOST_MEMORY}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What one search found, for each of its models."""
+
+    best: tuple[ModelResult, ...]
+    baseline: tuple[ModelResult, ...] = ()
+
+
+def of_failure(models: Iterable[str], failure: Failure) -> Findings:
+    said = {"outcome": Outcome.FAILED, "reason": failure.reason, "message": failure.message}
+    return Findings(tuple(ModelResult.model_validate({"name": name, **said}) for name in models))
+
+
+def of_verdict(verdict: Verdict, best: Estimate, subject: Subject, ledger: Ledger) -> Findings:
+    published = verdict.outcome is not Outcome.CONSTRAINTS_NOT_MET
+    winners = []
+    for result in _results(best, subject, ledger, with_configs=published):
+        intervals = (result.intervals or Intervals()).model_copy(update={"gain": _interval(verdict.gain_interval)})
+        said = {"outcome": verdict.outcome, "reason": verdict.outcome.value, "message": verdict.message}
+        gain = None if verdict.gain is None else rounded(verdict.gain)
+        winners.append(result.model_copy(update={**said, "gain": gain, "intervals": intervals}))
+    baseline = _results(verdict.baseline, subject, ledger, with_configs=True) if verdict.baseline else ()
+    return Findings(tuple(winners), tuple(baseline))
+
+
+def regressed(findings: Findings, gate: GateResult) -> Findings:
+    """The figures without the configs, which must not be deployed."""
+    said = {"outcome": Outcome.FAILED, "reason": Reason.REGRESSED, "message": gate.message, "config": None}
+    best = []
+    for model in findings.best:
+        members = tuple(member.model_copy(update={"config": None}) for member in model.members or ())
+        best.append(model.model_copy(update={**said, "members": members}))
+    return replace(findings, best=tuple(best))
+
+
+def of_configs(candidate: Candidate, subject: Subject, ledger: Ledger, *, with_texts: bool = True) -> list[ModelResult]:
+    """Each target's result, without figures."""
+    texts = subject.texts(candidate)
+
+    def config_result(name: str) -> ConfigResult:
+        config = configs.parse(texts[name])
+        return ConfigResult(
+            name=name,
+            max_batch_size=config.max_batch_size,
+            instance_count=None if configs.is_ensemble(config) else configs.settings_of(config).instance_count,
+            config=texts[name] if with_texts else None,
+        )
+
+    return [
+        ModelResult(
+            **config_result(target.name).model_dump(),
+            members=tuple(map(config_result, subject.callers[target.name].members)),
+            trial=ledger.name(candidate),
+        )
+        for target in subject.problem.targets
+    ]
+
+
+def points(observations: Iterable[Observation], subject: Subject, ledger: Ledger) -> tuple[status.Point, ...] | None:
+    shown = _SHOWN | subject.goal_metrics
+    listed = tuple(
+        status.Point(
+            trial=ledger.name(seen.point.candidate),
+            settings=seen.point.candidate,
+            models=tuple(
+                LoadFigures(**traffic.model_dump(), metrics=to_figures({m: readings[m] for m in shown & set(readings)}))
+                for traffic, readings in zip(seen.point.load, seen.readings, strict=True)
+            ),
+            meets_constraints=meets_constraints(subject.problem, seen.readings),
+        )
+        for seen in observations
+    )
+    return listed or None
+
+
+def _results(estimate: Estimate, subject: Subject, ledger: Ledger, *, with_configs: bool) -> list[ModelResult]:
+    bare = of_configs(estimate.point.candidate, subject, ledger, with_texts=with_configs)
+    parts = zip(bare, estimate.point.load, estimate.readings, estimate.intervals, strict=True)
+    return [
+        result.model_copy(
+            update={
+                "concurrency": traffic.concurrency or None,
+                "request_rate": traffic.request_rate,
+                "arrivals": traffic.arrivals,
+                "client_batch_size": traffic.client_batch_size,
+                "metrics": to_figures(readings),
+                "intervals": Intervals(
+                    throughput=_interval(intervals.get(Metric.THROUGHPUT)),
+                    latency_p99_ms=_interval(intervals.get(Metric.LATENCY_P99)),
+                ),
+            }
+        )
+        for result, traffic, readings, intervals in parts
+    ]
+
+
+def _interval(ends: tuple[float, float] | None) -> Interval | None:
+    return Interval(low=rounded(ends[0]), high=rounded(ends[1])) if ends else None

@@ -1,0 +1,161 @@
+"""A search's trials: its checkpoint, and the history that it is a function of."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from tritune.api.job import child_name, digest
+from tritune.api.metrics import Metric, to_readings
+from tritune.api.part import Metadata
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note, ServerFacts, Traffic
+from tritune.api.trial import Config, Measurement, ProfileTrial, PrunedLoads, TrialSpec, TrialStatus
+from tritune.search.problem import Candidate, Point
+from tritune.search.ranking import meets_constraints, rank_key
+from tritune.search.steps import Observation, Pruned
+from tritune.tuning.runtime import Store
+from tritune.tuning.workload import Subject
+
+_LISTED_LOADS = 64
+
+
+class Ledger:
+    def __init__(self, store: Store, trials: Iterable[ProfileTrial], subject: Subject, *, job: str, run: int) -> None:
+        self._store, self._subject, self._job, self._run = store, subject, job, run
+        self._trials = {trial.spec.settings: trial for trial in trials if trial.spec.basis == subject.basis}
+
+    def name(self, candidate: Candidate) -> str:
+        settings = [entry.model_dump(mode="json", exclude_defaults=True) for entry in candidate]
+        return child_name(self._job, digest([self._subject.basis, settings])[:10])
+
+    async def forget_deleted(self) -> None:
+        """Deleting a trial asks for it to be measured again."""
+        names = await self._store.trial_names()
+        self._trials = {key: trial for key, trial in self._trials.items() if trial.metadata.name in names}
+
+    def history(self) -> list[Observation]:
+        return self._observations(lambda entry: entry.stage != "Capacity" and self._serves_the_goal(entry))
+
+    def capacity_history(self) -> list[Observation]:
+        return self._observations(lambda entry: entry.stage == "Capacity" and entry.run == self._run)
+
+    def of_this_run(self) -> list[tuple[Candidate, Measurement]]:
+        return [(candidate, entry) for candidate, entry in self._entries() if entry.run == self._run]
+
+    def last_failure(self) -> Note | None:
+        failed = (entry for _, entry in self._entries() if entry.failure)
+        return last.failure if (last := max(failed, key=lambda entry: entry.index, default=None)) else None
+
+    def next_index(self) -> int:
+        return max((entry.index for _, entry in self._entries()), default=0) + 1
+
+    def attempts(self, candidate: Candidate) -> int:
+        return self._status(candidate).attempts
+
+    async def set_attempts(self, candidate: Candidate, attempts: int) -> None:
+        await self._save(candidate, attempts=attempts, phase="Running", reason=None, message=None)
+
+    async def record(self, candidate: Candidate, entry: Measurement, server: ServerFacts | None) -> None:
+        status = self._status(candidate)
+        measurements = (*status.measurements, entry)
+        await self._save(
+            candidate, measurements=measurements, server=server or status.server, **self._summary(measurements)
+        )
+
+    async def abandon(self, candidate: Candidate, failure: Failure) -> None:
+        """The run failed during this candidate's step, which says nothing of the candidate."""
+        measurements = self._status(candidate).measurements
+        failed = {"phase": "Failed", "attempts": 0, "reason": failure.reason, "message": failure.message}
+        await self._save(candidate, **(self._summary(measurements) if measurements else failed))
+
+    async def close(self, pruned: Iterable[Pruned]) -> None:
+        """Records what was planned and not measured, and ranks reused trials under this run's goal."""
+        skipped: dict[Candidate, list[PrunedLoads]] = defaultdict(list)
+        for entry in pruned:
+            loads, count = entry.loads[:_LISTED_LOADS], len(entry.loads)
+            skipped[entry.candidate].append(
+                PrunedLoads(reason=entry.reason, message=entry.message, loads=loads, count=count)
+            )
+        for candidate in dict.fromkeys((*self._trials, *skipped)):
+            notes = tuple(skipped.get(candidate, ()))
+            if measurements := self._status(candidate).measurements:
+                await self._save(candidate, pruned=notes or None, **self._summary(measurements))
+            else:
+                why = (notes[0].reason, notes[0].message) if notes else (Reason.IGNORED, "This run did not need it.")
+                await self._save(candidate, pruned=notes or None, phase="Pruned", reason=why[0], message=why[1])
+
+    def _entries(self) -> list[tuple[Candidate, Measurement]]:
+        return [(candidate, entry) for candidate, trial in self._trials.items() for entry in trial.status.measurements]
+
+    def _observations(self, is_wanted: Callable[[Measurement], bool]) -> list[Observation]:
+        wanted = [(candidate, entry) for candidate, entry in self._entries() if is_wanted(entry)]
+        return [self._observation(*pair) for pair in sorted(wanted, key=lambda pair: pair[1].index)]
+
+    def _serves_the_goal(self, entry: Measurement) -> bool:
+        """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
+        if entry.failure and entry.failure.reason not in set(Reason):  # from a later release
+            return False
+        if entry.run == self._run:
+            return True
+        if entry.failure:
+            return entry.failure.reason != Reason.TOO_MANY_ATTEMPTS
+        complete = all(self._subject.goal_metrics <= set(to_readings(model.metrics or {})) for model in entry.models)
+        return complete and bool(entry.fresh_server or not self._subject.needs_fresh_servers)
+
+    def _observation(self, candidate: Candidate, entry: Measurement) -> Observation:
+        load = (Traffic.model_validate(model.model_dump(include=set(Traffic.model_fields))) for model in entry.models)
+        point = Point(candidate, tuple(load))
+        confirming = entry.stage == "Confirm" and entry.run == self._run
+        if entry.failure:
+            scope, reason = entry.failure_scope, Reason(entry.failure.reason)
+            return Observation(
+                point, failed="config" if scope == "Config" else "load", reason=reason, confirming=confirming
+            )
+        return Observation(
+            point,
+            readings=_readings(entry),
+            members={part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()},
+            noise=max(model.noise or 0 for model in entry.models),
+            confirming=confirming,
+        )
+
+    def _summary(self, measurements: Sequence[Measurement]) -> dict[str, object]:
+        problem = self._subject.problem
+        measured = [entry for entry in measurements if not entry.failure]
+        if not measured:
+            failure = next(entry.failure for entry in reversed(measurements) if entry.failure)
+            return {"phase": "Failed", "attempts": 0, "reason": failure.reason, "message": failure.message}
+
+        def is_comparable(entry: Measurement) -> bool:
+            return entry.stage != "Capacity" and entry.models[0].arrivals == problem.targets[0].arrivals
+
+        best = max(measured, key=lambda entry: (is_comparable(entry), rank_key(problem, _readings(entry))))
+        return {
+            "phase": "Measured",
+            "attempts": 0,
+            "best": best.models[0].model_copy(update={"argv": None, "members": None}),
+            "meets_constraints": meets_constraints(problem, _readings(best)),
+        }
+
+    def _status(self, candidate: Candidate) -> TrialStatus:
+        return self._trials[candidate].status if candidate in self._trials else TrialStatus(phase="Running")
+
+    async def _save(self, candidate: Candidate, **changes: object) -> None:
+        subject, status = self._subject, self._status(candidate).model_copy(update=changes)
+        texts = {} if status.phase == "Pruned" else subject.texts(candidate)
+        spec = TrialSpec(
+            job=self._job,
+            model=",".join(subject.callers),
+            basis=subject.basis,
+            baseline=candidate == subject.problem.baseline,
+            settings=candidate,
+            configs=tuple(Config(name=name, config=text) for name, text in texts.items()) or None,
+        )
+        stored = self._trials.get(candidate)
+        if stored is None or (stored.spec, stored.status) != (spec, status):
+            trial = ProfileTrial(metadata=Metadata(name=self.name(candidate)), spec=spec, status=status)
+            await self._store.save_trial(trial)
+            self._trials[candidate] = trial
+
+
+def _readings(entry: Measurement) -> tuple[dict[Metric, float], ...]:
+    return tuple(to_readings(model.metrics or {}) for model in entry.models)

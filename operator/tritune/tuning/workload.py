@@ -1,0 +1,49 @@
+"""What preflight learned of the models that are tuned together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tritune.api.metrics import Metric
+from tritune.api.spec import LoadSettings
+from tritune.loadgen.perf_analyzer.flags import Client
+from tritune.search.problem import Candidate, Problem
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.plan import InputPlan
+
+_MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
+
+
+@dataclass(frozen=True)
+class Caller:
+    """How one model is put under load."""
+
+    client: Client
+    inputs: InputPlan
+    settings: LoadSettings
+    members: tuple[str, ...]
+    """Every model that it calls, however deep."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    problem: Problem
+    bases: Mapping[str, ModelConfig]
+    """The user's config of each model and member, in the order of loading."""
+    callers: Mapping[str, Caller]
+    basis: str
+    """A hash of all that a measurement rests on, apart from the candidate and the load."""
+
+    @property
+    def goal_metrics(self) -> set[Metric]:
+        return {goal.metric for target in self.problem.targets for goal in target.objectives + target.constraints}
+
+    @property
+    def needs_fresh_servers(self) -> bool:
+        """Backends keep memory from earlier loads, which would count against later candidates."""
+        return bool(self.goal_metrics & _MEMORY)
+
+    def texts(self, candidate: Candidate) -> dict[str, str]:
+        """The config.pbtxt of each model and member. What is measured and what is published both come from here."""
+        tuned = {settings.name: configs.with_settings(self.bases[settings.name], settings) for settings in candidate}
+        return {name: configs.to_text(tuned.get(name, base)) for name, base in self.bases.items()}
