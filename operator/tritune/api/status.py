@@ -153,7 +153,7 @@ class LoadFigures(Traffic):
     """Throughput, p99 latency, memory and the goal's metrics."""
 
 
-class Point(Part):
+class MeasuredPoint(Part):
     """A config under a load."""
 
     trial: str
@@ -205,9 +205,9 @@ class SearchStatus(Part):
     """Planned points that were not measured. The trials say why."""
     failed: int | None = None
     """Configs and loads that failed. The trials say why."""
-    top: tuple[Point, ...] | None = None
+    top: tuple[MeasuredPoint, ...] | None = None
     """The best few configs, each at its best load, as the search read them."""
-    curve: tuple[Point, ...] | None = None
+    curve: tuple[MeasuredPoint, ...] | None = None
     """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
     gate: GateResult | None = None
     """The gate's comparison, once it is made."""

@@ -12,7 +12,7 @@ from tritune.cli.exits import Stop
 from tritune.cli.job_file import JobFile, read_job_file
 from tritune.cli.repository import model_names, written_config
 from tritune.report import formatting
-from tritune.report.analysis.progress_estimate import Extent, extent
+from tritune.report.analysis.progress_estimate import SearchSize, search_size
 from tritune.runtime.local.folders import local_folder
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
@@ -26,21 +26,21 @@ def validate(path: Path, form: str) -> None:
     file = read_job_file(path)
     for line in file.warnings:
         output.say(line, warning=True)
-    extents, mistakes = {}, []
+    sizes, mistakes = {}, []
     for models in groups_of(file.job.spec):
         try:
-            extents[label_of(models)] = _check(file, models)
+            sizes[label_of(models)] = _check(file, models)
         except Failure as failure:
             mistakes.append(file.document.located(failure.message))
     if mistakes:
         raise Stop("\n".join(dict.fromkeys(mistakes)))
     if form == "text":
-        output.emit(formatting.printable("\n".join([f"{path} is valid.", *_described(file.job.spec, extents)])) + "\n")
+        output.emit(formatting.printable("\n".join([f"{path} is valid.", *_described(file.job.spec, sizes)])) + "\n")
     else:
-        output.emit(output.serialised({"searches": [_entry(*pair) for pair in extents.items()]}, form))
+        output.emit(output.serialised({"searches": [_entry(*pair) for pair in sizes.items()]}, form))
 
 
-def _check(file: JobFile, models: Mapping[str, Model]) -> Extent:
+def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     spec = file.job.spec
     planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
@@ -62,7 +62,7 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> Extent:
             continue
         with TemporaryDirectory() as scratch:
             render(plan, Path(scratch, "inputs.json"), files)
-    return extent(spec, subject.problem)
+    return search_size(spec, subject.problem)
 
 
 def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[str, ModelConfig], list[str]]:
@@ -104,11 +104,11 @@ def _require_present(name: str, repository: Path, place: str) -> None:
         raise Failure(Reason.MODEL_NOT_FOUND, f"{place}: {repository} has no model {name!r}. {hint}")
 
 
-def _described(spec: Spec, extents: Mapping[str, Extent]) -> Iterator[str]:
+def _described(spec: Spec, sizes: Mapping[str, SearchSize]) -> Iterator[str]:
     def counted(count: int, noun: str) -> str:
         return f"{count:,} {noun}{'s' * (count != 1)}"
 
-    for label, size in extents.items():
+    for label, size in sizes.items():
         yield (
             f"{label}: {counted(size.configs, 'config')} x {counted(size.loads, 'load')}. {spec.search.strategy} stops "
             f"by {counted(size.measurements, 'measurement')}, {formatting.duration(size.seconds)} of a server or "
@@ -116,6 +116,6 @@ def _described(spec: Spec, extents: Mapping[str, Extent]) -> Iterator[str]:
         )
 
 
-def _entry(label: str, size: Extent) -> dict[str, object]:
+def _entry(label: str, size: SearchSize) -> dict[str, object]:
     most = {"measurements": size.measurements, "seconds": int(size.seconds), "gpuSeconds": int(size.gpu_seconds)}
     return {"model": label, "configs": size.configs, "loads": size.loads, "atMost": most}

@@ -10,7 +10,7 @@ from tritune.search.problem import Point, Problem
 from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
-from tritune.search.strategies.open_loop import Race
+from tritune.search.strategies.open_loop import OpenLoopSearch
 
 
 def next_step(problem: Problem, history: Sequence[Observation], *, remaining: int) -> Step:
@@ -20,7 +20,9 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
     strategy = _strategy(searched, history, remaining)
     if not confirming:
-        if first := _first_point(strategy.guide.evidence if isinstance(strategy, Race) else evidence, remaining):
+        if first := _first_point(
+            strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence, remaining
+        ):
             return Measure(first)
         if remaining > 0 and (point := strategy.next_point()):
             return Measure(point)
@@ -31,10 +33,10 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, strategy.pruned())
 
 
-def _strategy(searched: Evidence, history: Sequence[Observation], remaining: int) -> Auto | Brute | Race:
+def _strategy(searched: Evidence, history: Sequence[Observation], remaining: int) -> Auto | Brute | OpenLoopSearch:
     if searched.problem.strategy == "Brute":
         return Brute(searched)
-    return Race(searched, history, remaining) if searched.problem.is_open_loop else Auto(searched)
+    return OpenLoopSearch(searched, history, remaining) if searched.problem.is_open_loop else Auto(searched)
 
 
 def _first_point(evidence: Evidence, remaining: int) -> Point | None:

@@ -8,7 +8,7 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.report import formatting
 from tritune.report.analysis import history
-from tritune.report.analysis.study import Config, Study
+from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
 from tritune.search.problem import Axis
 from tritune.search.ranking import meets_constraints, rank_key
@@ -34,7 +34,7 @@ def bottlenecks(study: Study) -> list[Note]:
     return [Note(reason=kind, message=message) for kind, message in found]
 
 
-def _client(config: Config) -> list[tuple[str, str]]:
+def _client(config: ConfigRecord) -> list[tuple[str, str]]:
     notes = [note for entry in config.at_best for note in entry.warnings or () if note.reason == Reason.CLIENT_LIMITED]
     return [("Client", note.message) for note in notes[-1:]]
 
@@ -94,7 +94,7 @@ def _constraint(study: Study, best: Observation) -> Iterator[tuple[str, str]]:
             )
 
 
-def _edges(study: Study, lead: Config, best: Observation) -> Iterator[tuple[str, str]]:
+def _edges(study: Study, lead: ConfigRecord, best: Observation) -> Iterator[tuple[str, str]]:
     """Only where throughput is wanted: for any other goal, more is not the way to go."""
     if not any(aim.metric is Metric.THROUGHPUT for target in study.goal.targets for aim in target.objectives):
         return

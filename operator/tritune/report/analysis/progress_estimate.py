@@ -22,7 +22,7 @@ _FEWEST_FOR_A_PACE = 3
 
 
 @dataclass(frozen=True)
-class Extent:
+class SearchSize:
     """A search's space, and the most that it may spend before it confirms."""
 
     configs: int
@@ -33,7 +33,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class ProgressEstimate:
     measured: int
     most: int
     """The measurements after which every search has stopped. Most stop sooner."""
@@ -41,7 +41,7 @@ class Outlook:
     """Until then, at the pace so far. None before there is a pace, and while confirming."""
 
 
-def extent(spec: Spec, problem: Problem) -> Extent:
+def search_size(spec: Spec, problem: Problem) -> SearchSize:
     caps = _caps(spec)
     count = space.candidate_count(problem) + (not _spans_baseline(problem))
     loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in problem.targets)
@@ -49,10 +49,10 @@ def extent(spec: Spec, problem: Problem) -> Extent:
     on_grid = problem.strategy == "Brute" and all(target.levels.listed for target in problem.targets)
     # The baseline is measured whatever the budget.
     most = max(1, int(min(caps["measurements"], count * loads if on_grid else math.inf)))
-    return Extent(count, loads, most, caps["seconds"], caps["gpuSeconds"])
+    return SearchSize(count, loads, most, caps["seconds"], caps["gpuSeconds"])
 
 
-def outlook(record: Record) -> Outlook:
+def estimate_progress(record: Record) -> ProgressEstimate:
     spec, status = record.job.spec, record.job.status
     searches = {search.model: search for search in status.searches or ()}
     measured = left = 0
@@ -65,10 +65,10 @@ def outlook(record: Record) -> Outlook:
             room += max(0, _caps(spec)["seconds"] - search.spent.seconds)
     confirming = status.reason == Reason.CONFIRMING and sum(not search.stopped for search in searches.values()) <= 1
     if confirming or not left:
-        return Outlook(measured, measured, None)
+        return ProgressEstimate(measured, measured, None)
     if measured < _FEWEST_FOR_A_PACE or not status.spent:
-        return Outlook(measured, measured + left, None)
-    return Outlook(measured, measured + left, min(room, left * status.spent.seconds / measured))
+        return ProgressEstimate(measured, measured + left, None)
+    return ProgressEstimate(measured, measured + left, min(room, left * status.spent.seconds / measured))
 
 
 def _most(record: Record, models: Mapping[str, Model]) -> int:
@@ -80,7 +80,7 @@ def _most(record: Record, models: Mapping[str, Model]) -> int:
         bases = {part.name: configs.parse(part.config) for part in newest.spec.configs or ()}
         # One of an earlier run may not fit the spec.
         with suppress(Failure, KeyError):
-            return extent(spec, planning.outline(spec, models, bases)[0].problem).measurements
+            return search_size(spec, planning.outline(spec, models, bases)[0].problem).measurements
     return max(1, int(_caps(spec)["measurements"]))
 
 

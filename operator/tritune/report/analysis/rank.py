@@ -6,9 +6,9 @@ from typing import Any
 
 from tritune.api.goals import Constraint, Objective
 from tritune.api.metrics import METRICS, Unit, to_figures
-from tritune.api.status import LoadFigures, Point
+from tritune.api.status import LoadFigures, MeasuredPoint
 from tritune.report import formatting
-from tritune.report.analysis.study import Config, Study, with_measurements
+from tritune.report.analysis.study import ConfigRecord, Study, with_measurements
 from tritune.report.record import NothingToReport, Record
 from tritune.report.sections import tables
 from tritune.search.problem import Problem
@@ -22,7 +22,7 @@ class Ranking:
 
     model: str
     goal: Problem
-    entries: tuple[tuple[Config, Observation], ...]
+    entries: tuple[tuple[ConfigRecord, Observation], ...]
     """Each config at its best load under the goal, the best first."""
     notes: tuple[str, ...]
 
@@ -75,7 +75,7 @@ def _ranking(study: Study, objectives: Sequence[Objective] | None, constraints: 
     )
     goal = replace(study.goal, targets=tuple(targets))
     usable = [(c, seen) for c in study.configs for seen in c.loads if not study.evidence.has_failed(seen.point)]
-    best: dict[str, tuple[Config, Observation]] = {}
+    best: dict[str, tuple[ConfigRecord, Observation]] = {}
     for config, seen in sorted(usable, key=lambda entry: rank_key(goal, entry[1].readings), reverse=True):
         best.setdefault(config.name, (config, seen))
     notes = _notes(study, goal, [seen for _, seen in usable]) if usable else ["Nothing was measured."]
@@ -100,10 +100,10 @@ def _notes(study: Study, goal: Problem, points: Sequence[Observation]) -> list[s
     return notes
 
 
-def _point(goal: Problem, config: Config, seen: Observation) -> Point:
+def _point(goal: Problem, config: ConfigRecord, seen: Observation) -> MeasuredPoint:
     models = (
         LoadFigures(**traffic.model_dump(), metrics=to_figures(readings))
         for traffic, readings in zip(seen.point.load, seen.readings, strict=True)
     )
     keeps = meets_constraints(goal, seen.readings)
-    return Point(trial=config.name, settings=config.settings, models=tuple(models), meets_constraints=keeps)
+    return MeasuredPoint(trial=config.name, settings=config.settings, models=tuple(models), meets_constraints=keeps)

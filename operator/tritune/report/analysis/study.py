@@ -25,7 +25,7 @@ _LEADS = {Outcome.IMPROVED: WINNER, Outcome.KEPT_BASELINE: WINNER, Outcome.CONST
 
 
 @dataclass(frozen=True)
-class Config:
+class ConfigRecord:
     """A candidate, with all that is known of it."""
 
     name: str
@@ -73,19 +73,19 @@ class Study:
     goal: Problem
     results: tuple[ModelResult, ...]
     """This run's result for each model; empty until it has one."""
-    configs: tuple[Config, ...]
+    configs: tuple[ConfigRecord, ...]
     """The best first, and those without figures last."""
     evidence: Evidence
     baselines: tuple[ModelResult, ...] = ()
     """The baseline's result for each model."""
 
     @property
-    def lead(self) -> Config | None:
+    def lead(self) -> ConfigRecord | None:
         """The winner, the nearest miss, or the best so far."""
         return next((config for config in self.configs if set(config.roles) - {BASELINE}), None)
 
     @property
-    def baseline(self) -> Config | None:
+    def baseline(self) -> ConfigRecord | None:
         return next((config for config in self.configs if BASELINE in config.roles), None)
 
     @property
@@ -169,14 +169,14 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
     for point, mean in evidence.means.items():
         by_candidate[point.candidate].append(mean)
 
-    def config(name: str) -> Config:
+    def config(name: str) -> ConfigRecord:
         loads = sorted(by_candidate[settings[name]], key=_size)
         usable = (mean for mean in loads if not evidence.has_failed(mean.point))
         peak = (
             confirmed.get(name) or top.get(name) or max(usable, key=lambda m: rank_key(goal, m.readings), default=None)
         )
         roles = (BASELINE,) if name == own_config else ()
-        return Config(name, settings[name], trials.get(name), texts.get(name, {}), tuple(loads), peak, roles)
+        return ConfigRecord(name, settings[name], trials.get(name), texts.get(name, {}), tuple(loads), peak, roles)
 
     ordered = _in_order([config(name) for name in settings], goal, first=[lead or "", *top])
     if ordered and (peak := ordered[0].best):
@@ -192,7 +192,7 @@ def _role(job: ProfileJob, results: Sequence[ModelResult], *, keeps_constraints:
     return NEAREST_MISS if job.status.phase is Phase.CONSTRAINTS_NOT_MET and not keeps_constraints else "best so far"
 
 
-def _in_order(configs: list[Config], goal: Problem, *, first: Sequence[str]) -> tuple[Config, ...]:
+def _in_order(configs: list[ConfigRecord], goal: Problem, *, first: Sequence[str]) -> tuple[ConfigRecord, ...]:
     """The run's own order leads, since it leaves out what an earlier run measured outside today's space."""
     configs.sort(key=lambda c: (rank_key(goal, c.best.readings if c.best else ()), bool(c.loads)), reverse=True)
     configs.sort(key=lambda config: first.index(config.name) if config.name in first else len(first))

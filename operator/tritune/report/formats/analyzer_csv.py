@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from tritune.api.metrics import MEBIBYTE, Metric, Readings, to_readings
-from tritune.report.analysis.study import BASELINE, Config, Study, with_measurements
+from tritune.report.analysis.study import BASELINE, ConfigRecord, Study, with_measurements
 from tritune.report.formats.csv import sheet
 from tritune.report.record import Record
 from tritune.search.ranking import meets_constraints, rank_key
@@ -67,7 +67,7 @@ def _rows(study: Study) -> Iterator[Row]:
             }
 
 
-def _path(study: Study, config: Config) -> str:
+def _path(study: Study, config: ConfigRecord) -> str:
     """Model Analyzer's form of name, with the number that the config has in the other reports."""
     ending = f"_config_{'default' if BASELINE in config.roles else config.number}"
     names = [model.name for model in study.models]

@@ -9,7 +9,7 @@ from tritune.api.metrics import Metric, status_key
 from tritune.api.results import Settings
 from tritune.api.trial import Measurement
 from tritune.report.analysis import history
-from tritune.report.analysis.study import BASELINE, Config, Study, with_measurements
+from tritune.report.analysis.study import BASELINE, ConfigRecord, Study, with_measurements
 from tritune.report.formatting import printable
 from tritune.report.record import Record
 from tritune.search.ranking import meets_constraints
@@ -50,7 +50,7 @@ def _cell(value: object) -> object:
     return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
 
 
-def _rows(study: Study, config: Config, entry: Measurement) -> Iterator[Row]:
+def _rows(study: Study, config: ConfigRecord, entry: Measurement) -> Iterator[Row]:
     settings = {part.name: _settings(part) for part in config.settings}
     readings = history.observation(config.settings, entry).readings
     shared = entry.model_dump(mode="json", include={"index", "run", "stage", "time"}) | {

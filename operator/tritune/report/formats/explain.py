@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tritune.api.job import ProfileJob
 from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
-from tritune.report.analysis.study import BASELINE, WINNER, Config, Study, state, studies
+from tritune.report.analysis.study import BASELINE, WINNER, ConfigRecord, Study, state, studies
 from tritune.report.record import NothingToReport, Record
 from tritune.report.sections import capacity, repeat, summary, tables
 from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
@@ -28,7 +28,7 @@ def explanation(record: Record, programs: repeat.Programs | None = None) -> str:
     return formatting.printable("\n\n".join(blocks)) + "\n"
 
 
-def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Programs) -> Iterator[str]:
+def _blocks(job: ProfileJob, study: Study, lead: ConfigRecord, programs: repeat.Programs) -> Iterator[str]:
     yield _section(
         _TITLES.get(lead.roles, f"The {lead.roles[0]}"),
         *(f"The goal for {target.name}: {formatting.goal(target)}." for target in study.goal.targets),
@@ -57,7 +57,7 @@ def _blocks(job: ProfileJob, study: Study, lead: Config, programs: repeat.Progra
     yield f"{_section('To repeat the measurement', f'{where}{first}. It works on a copy of the models.')}\n\n{script}"
 
 
-def _comparisons(study: Study, lead: Config) -> Iterator[str]:
+def _comparisons(study: Study, lead: ConfigRecord) -> Iterator[str]:
     if study.baseline and study.baseline is not lead:
         for before, after in zip(study.baseline.settings, lead.settings, strict=False):
             if before != after:

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tritune.report import formatting
-from tritune.report.analysis.progress_estimate import outlook
+from tritune.report.analysis.progress_estimate import estimate_progress
 from tritune.report.analysis.study import Study, studies
 from tritune.report.record import Record
 from tritune.report.sections import tables
@@ -27,7 +27,7 @@ def _parts(record: Record) -> Iterator[RenderableType]:
     measured = [study for study in studies(record) if study.lead]
     going = [study for study in measured if not study.search.stopped]
     yield from map(_table, (going or measured[-1:])[:_MOST_TABLES])
-    status, ahead = record.job.status, outlook(record)
+    status, ahead = record.job.status, estimate_progress(record)
     stage = (
         f"{status.reason}: {status.message}".partition("\n")[0] if status.reason else "Waiting for the job to start."
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tritune.api.metrics import Metric
 from tritune.report import formatting
-from tritune.report.analysis.study import Config, Study
+from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.report.sections import tables
 from tritune.report.sections.scale import Scale
 from tritune.search.ranking import Bound, bounds, meets_constraints
@@ -43,14 +43,14 @@ class Dot(NamedTuple):
     text: str
 
 
-class Series(NamedTuple):
-    config: Config
+class ChartSeries(NamedTuple):
+    config: ConfigRecord
     dots: list[Dot]
     lines: list[list[Dot]]
     best: Dot | None
 
 
-class Limit(NamedTuple):
+class LimitLine(NamedTuple):
     """With the side of the plot that it rules out."""
 
     place: float
@@ -59,7 +59,7 @@ class Limit(NamedTuple):
     text: str
 
 
-class Axis(NamedTuple):
+class ChartAxis(NamedTuple):
     title: str
     ticks: list[tuple[float, str]]
 
@@ -68,11 +68,11 @@ class Axis(NamedTuple):
 class Chart:
     title: str
     frame: Frame
-    x: Axis
-    y: Axis
-    series: list[Series]
+    x: ChartAxis
+    y: ChartAxis
+    series: list[ChartSeries]
     """In the order of drawing, so the best is last."""
-    limits: list[Limit]
+    limits: list[LimitLine]
     curve: list[Dot]
     """The points that no other beats on both throughput and latency."""
 
@@ -103,8 +103,8 @@ class _Plot:
         return Chart(
             title=f"{formatting.name(self._up)} against latency",
             frame=self._frame,
-            x=Axis(across, [(self._place_x(t), f"{t:,.10g}") for t in self._x.ticks]),
-            y=Axis(formatting.heading(self._up), [(self._place_y(t), f"{t:,.10g}") for t in self._y.ticks]),
+            x=ChartAxis(across, [(self._place_x(t), f"{t:,.10g}") for t in self._x.ticks]),
+            y=ChartAxis(formatting.heading(self._up), [(self._place_y(t), f"{t:,.10g}") for t in self._y.ticks]),
             series=series,
             limits=[self._limit(bound) for metric in (self._across, self._up) for bound in self._bounds(metric)],
             curve=list(_front(dot for each in series for dot in each.dots)) if self._up is Metric.THROUGHPUT else [],
@@ -124,15 +124,15 @@ class _Plot:
     def _drawable(self, points: Iterable[Observation]) -> list[Observation]:
         return [seen for seen in points if {self._across, self._up} <= seen.readings[self._target].keys()]
 
-    def _series(self, config: Config) -> Series:
+    def _series(self, config: ConfigRecord) -> ChartSeries:
         dots = {seen.point: self._dot(config, seen) for seen in self._drawable(_points(config))}
         # Where several loads change at once, a line through the points would say nothing.
         joined = dots if len(self._study.goal.targets) == 1 else {}
         by_batch = groupby(joined, key=lambda point: point.load[0].client_batch_size)
         lines = [line for _, points in by_batch if len(line := [dots[point] for point in points]) > 1]
-        return Series(config, list(dots.values()), lines, dots.get(config.best.point) if config.best else None)
+        return ChartSeries(config, list(dots.values()), lines, dots.get(config.best.point) if config.best else None)
 
-    def _dot(self, config: Config, seen: Observation) -> Dot:
+    def _dot(self, config: ConfigRecord, seen: Observation) -> Dot:
         figures = seen.readings[self._target]
         across, up = figures[self._across], figures[self._up]
         text = (
@@ -141,10 +141,10 @@ class _Plot:
         )
         return Dot(self._place_x(across), self._place_y(up), meets_constraints(self._study.goal, seen.readings), text)
 
-    def _limit(self, bound: Bound) -> Limit:
+    def _limit(self, bound: Bound) -> LimitLine:
         vertical = bound.metric is self._across
         place = self._place_x(bound.limit) if vertical else self._place_y(bound.limit)
-        return Limit(place, vertical, bound.is_upper, formatting.limit(bound))
+        return LimitLine(place, vertical, bound.is_upper, formatting.limit(bound))
 
     def _place_x(self, value: float) -> float:
         return round(self._frame.left + self._x.share(value) * (self._frame.right - self._frame.left), 1)
@@ -153,7 +153,7 @@ class _Plot:
         return round(self._frame.bottom - self._y.share(value) * (self._frame.bottom - self._frame.top), 1)
 
 
-def _points(config: Config) -> Sequence[Observation]:
+def _points(config: ConfigRecord) -> Sequence[Observation]:
     """With the confirmed figures for its best load, so that the chart agrees with the verdict."""
     return [config.best if config.best and seen.point == config.best.point else seen for seen in config.loads]
 

@@ -8,7 +8,7 @@ from tritune.api.results import Note
 from tritune.api.trial import Measurement, PrunedLoads
 from tritune.report import formatting
 from tritune.report.analysis import history
-from tritune.report.analysis.study import Config, Study
+from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.report.sections import tables
 from tritune.report.sections.tables import Table
 from tritune.search.ranking import meets_constraints
@@ -26,7 +26,7 @@ _MEASURED = (
 _LISTED_LOADS = 8
 
 
-class Part(NamedTuple):
+class LatencySegment(NamedTuple):
     """A stretch of a request's time."""
 
     metric: Metric
@@ -41,17 +41,17 @@ class LoadRow(NamedTuple):
     load: str | None
     """None for a member."""
     figures: Readings
-    parts: list[Part]
+    parts: list[LatencySegment]
     is_best: bool = False
     keeps_constraints: bool = True
 
 
-class Setback(NamedTuple):
+class UnmeasuredGroup(NamedTuple):
     """Configs and loads that failed or were pruned for the same cause."""
 
     failed: bool
     cause: Note
-    where: list[tuple[Config, str]]
+    where: list[tuple[ConfigRecord, str]]
     """Each with its loads in words; empty if it is the config as a whole."""
 
 
@@ -63,7 +63,7 @@ def largest(study: Study) -> dict[Metric, float]:
     return {metric: 100 if metric is Metric.GPU_UTILIZATION else value or 1 for metric, value in most.items()}
 
 
-def by_load(study: Study, config: Config) -> Iterator[LoadRow]:
+def by_load(study: Study, config: ConfigRecord) -> Iterator[LoadRow]:
     for seen in config.loads:
         is_best = config.best is not None and seen.point == config.best.point
         keeps = meets_constraints(study.goal, seen.readings)
@@ -78,7 +78,7 @@ def by_load(study: Study, config: Config) -> Iterator[LoadRow]:
                 yield LoadRow(name, None, {}, _parts(own, _MEMBER_PARTS, max(whole, _total(own, _MEMBER_PARTS))))
 
 
-def measurements(study: Study, config: Config) -> Table:
+def measurements(study: Study, config: ConfigRecord) -> Table:
     """With a line for each colocated model and each member."""
     lines = [_lines(entry) for entry in config.measurements]
     readings = [figures for entry in lines for _, _, figures in entry]
@@ -100,21 +100,21 @@ def measurements(study: Study, config: Config) -> Table:
     return Table(headings, rows, 1 + named)
 
 
-def doubts(config: Config) -> Mapping[str, str]:
+def quality_warnings(config: ConfigRecord) -> Mapping[str, str]:
     """The latest message for each reason."""
     return {note.reason: note.message for entry in config.measurements for note in entry.warnings or ()}
 
 
-def setbacks(study: Study) -> list[Setback]:
+def unmeasured(study: Study) -> list[UnmeasuredGroup]:
     """The failures first."""
-    found: dict[tuple[bool, Note], list[tuple[Config, str]]] = {}
+    found: dict[tuple[bool, Note], list[tuple[ConfigRecord, str]]] = {}
     for config in study.configs:
-        for failed, cause, loads in _setbacks(config):
+        for failed, cause, loads in _unmeasured(config):
             found.setdefault((failed, Note(reason=cause.reason, message=cause.message)), []).append((config, loads))
-    return sorted((Setback(*key, where) for key, where in found.items()), key=lambda each: not each.failed)
+    return sorted((UnmeasuredGroup(*key, where) for key, where in found.items()), key=lambda each: not each.failed)
 
 
-def _setbacks(config: Config) -> Iterator[tuple[bool, Note, str]]:
+def _unmeasured(config: ConfigRecord) -> Iterator[tuple[bool, Note, str]]:
     if config.trial is None:
         return
     status = config.trial.status
@@ -137,8 +137,10 @@ def _total(figures: Readings, metrics: tuple[Metric, ...]) -> float:
     return sum(figures.get(metric, 0) for metric in metrics)
 
 
-def _parts(figures: Readings, metrics: tuple[Metric, ...], whole: float) -> list[Part]:
-    return [Part(metric, figures[metric], figures[metric] / whole) for metric in metrics if figures.get(metric)]
+def _parts(figures: Readings, metrics: tuple[Metric, ...], whole: float) -> list[LatencySegment]:
+    return [
+        LatencySegment(metric, figures[metric], figures[metric] / whole) for metric in metrics if figures.get(metric)
+    ]
 
 
 def _lines(entry: Measurement) -> list[tuple[str, str, Readings]]:

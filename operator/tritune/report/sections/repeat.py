@@ -11,7 +11,7 @@ from tritune.api.results import ServerFacts
 from tritune.api.sources import Files
 from tritune.api.spec import Model, Spec
 from tritune.api.trial import ModelMeasurement
-from tritune.report.analysis.study import Config, Study
+from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.triton import config as pbtxt
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import InputPlan
@@ -31,7 +31,7 @@ _REPLACED = (
 _PORTS = {"--http-port": "8000", "--grpc-port": "8001"}
 
 
-def commands(spec: Spec, study: Study, config: Config, programs: Programs) -> str | None:
+def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs) -> str | None:
     """A POSIX shell script for the config at its best load; None if its trial, which has the flags, is gone."""
     taken = [entry for entry in config.at_best if not entry.failure]
     if not (taken and config.trial and config.texts):

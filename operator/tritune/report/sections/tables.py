@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tritune.api.metrics import Metric, Readings
 from tritune.report import formatting
-from tritune.report.analysis.study import Config, Study
+from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.search.problem import Problem
 from tritune.search.ranking import meets_constraints
 from tritune.search.steps import Observation
@@ -45,12 +45,12 @@ def key_metrics(goal: Problem, readings: Sequence[Readings]) -> list[Metric]:
     return present((Metric.THROUGHPUT, Metric.LATENCY_P99, *goal_metrics(goal), memory_of(readings)), readings)
 
 
-def top_configs(study: Study) -> list[Config]:
+def top_configs(study: Study) -> list[ConfigRecord]:
     """The best few, and the baseline wherever it stands."""
     return [config for config in study.configs if config.best and (config.number <= TOP_CONFIGS or config.roles)]
 
 
-def label(config: Config) -> str:
+def label(config: ConfigRecord) -> str:
     return f"{config.number} ({', '.join(config.roles)})" if config.roles else str(config.number)
 
 
@@ -77,7 +77,7 @@ def ranked(goal: Problem, entries: Sequence[tuple[str, Observation]]) -> Table:
     return Table(["Config", "Settings", *["Model"] * colocated, *figures], rows, 2 + colocated)
 
 
-def members_at_best(config: Config) -> Table | None:
+def members_at_best(config: ConfigRecord) -> Table | None:
     """What each member of an ensemble or a BLS model did under the config's best load."""
     members = next((seen.members for seen in config.loads if config.best and seen.point == config.best.point), None)
     if not members:

@@ -13,18 +13,18 @@ from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import bounds, log, objective_shares, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies import load_grid
-from tritune.search.strategies.feasibility import Odds
-from tritune.search.strategies.load_grid import Pair, Reach
-from tritune.search.surrogate.features import Array, Layout
+from tritune.search.strategies.feasibility import Feasibility
+from tritune.search.strategies.load_grid import LoadCeiling, Pair
+from tritune.search.surrogate.features import Array, Features
 from tritune.search.surrogate.posterior import Figure, Surrogate
 
 MAX_REPEATS = 2
-CHANGE_OF_CONFIG = 1.7
+RELOAD_COST = 1.7
 """A measurement of another config costs this many of the loaded one."""
 QUICK_LATENCY_MS = 50
 """Up to this latency a measurement takes its minimum time."""
 SLOWNESS = 0.3
-"""Worth falls with this power of a measurement's length. Not in full, since a slow winner is still the winner."""
+"""The value falls with this power of a measurement's length. Not in full, since a slow winner is still the winner."""
 SECOND_LOAD = 0.6
 """A new config may need a second load to show what it can do. This share of that further gain is counted."""
 NEGLIGIBLE_GAIN = 0.012
@@ -33,75 +33,80 @@ LIMIT_MARGIN = 0.003
 """Aim this far inside a bound, since a winner on the very edge fails half of its confirmations."""
 NEARER_MISS = 0.12
 """While nothing keeps the constraints, keeping them is worth 1 and missing by a factor of e less is worth this."""
-THRIFT = 0.015, 0.003, 0.012
+SIZE_PENALTY = 0.015, 0.003, 0.012
 """The score that is given up for a factor of e in instances, max batch size and load: enough to break ties."""
 
 
-class Prospect(NamedTuple):
-    worth: float
+class Suggestion(NamedTuple):
+    value: float
     candidate: Candidate
     load: tuple[Pair, ...]
 
 
-class Prospects:
+class Acquisition:
     def __init__(
         self, evidence: Evidence, surrogate: Surrogate, estimates: Sequence[Observation], head_start: float = 0
     ) -> None:
         """`estimates` are the points to beat, best first, and by `head_start` more than is negligible."""
         self.problem, self.evidence, self.surrogate = evidence.problem, evidence, surrogate
-        self.odds = Odds(evidence)
+        self.feasibility = Feasibility(evidence)
         self.loaded = evidence.history[-1].point.candidate
-        self.reaches = [Reach.of(surrogate.observations, target) for target in range(len(self.problem.targets))]
+        self.ceilings = [LoadCeiling.of(surrogate.observations, target) for target in range(len(self.problem.targets))]
         self.best_loads = {each.point.candidate: each.point.load for each in reversed(estimates)}
         ranks = [rank_key(self.problem, each.readings) for each in estimates]
-        thrift = _thrift(Layout.of_points(self.problem, [each.point for each in estimates])).ravel().tolist()
-        place = max(range(len(ranks)), key=lambda at: ranks[at]._replace(score=ranks[at].score - thrift[at]))
-        self.best, self.allowance = estimates[place], thrift[place] - NEGLIGIBLE_GAIN - head_start
+        penalty = _size_penalty(Features.of_points(self.problem, [each.point for each in estimates])).ravel().tolist()
+        place = max(range(len(ranks)), key=lambda at: ranks[at]._replace(score=ranks[at].score - penalty[at]))
+        self.best, self.allowance = estimates[place], penalty[place] - NEGLIGIBLE_GAIN - head_start
 
-    def point(self, prospect: Prospect) -> Point:
+    def point(self, suggestion: Suggestion) -> Point:
         load = []
-        for target, pair, reach in zip(self.problem.targets, prospect.load, self.reaches, strict=True):
-            concurrency, size = reach.clip(target, space.client_batch_sizes(target, prospect.candidate), *pair)
+        for target, pair, ceiling in zip(self.problem.targets, suggestion.load, self.ceilings, strict=True):
+            concurrency, size = ceiling.clip(target, space.client_batch_sizes(target, suggestion.candidate), *pair)
             load.append(Traffic(name=target.name, concurrency=concurrency, client_batch_size=size))
-        return Point(prospect.candidate, tuple(load))
+        return Point(suggestion.candidate, tuple(load))
 
-    def weigh(self, pool: Iterable[Candidate]) -> list[Prospect]:
+    def evaluate(self, pool: Iterable[Candidate]) -> list[Suggestion]:
         """Each candidate that may beat the best, at its most promising load."""
-        odds = {candidate: chance for candidate in pool if (chance := self.odds.of(candidate))}
-        if not odds:
+        chances = {candidate: chance for candidate in pool if (chance := self.feasibility.of(candidate))}
+        if not chances:
             return []
-        # A new config is judged by the loads that its first measurement may bring in reach, which saves a reload.
-        ahead = [reach.ahead() for reach in self.reaches]
+        # A new config is judged under the ceiling that its first measurement may raise, which saves a reload.
+        ahead = [ceiling.ahead() for ceiling in self.ceilings]
         turn = len(self.evidence.history)
         grids = [
-            load_grid.to_weigh(self.problem, candidate, self.best_loads[candidate], self.reaches, turn)
+            load_grid.loads_for(self.problem, candidate, self.best_loads[candidate], self.ceilings, turn)
             if candidate in self.best_loads
-            else load_grid.to_weigh(self.problem, candidate, self.best.point.load, ahead, turn)
-            for candidate in odds
+            else load_grid.loads_for(self.problem, candidate, self.best.point.load, ahead, turn)
+            for candidate in chances
         ]
-        layout = Layout.of(self.problem, list(odds), *np.array(grids).transpose(3, 2, 0, 1))
-        samples = self._once_measured(layout)
-        gains = self._gains(layout, samples) / self._duration(layout, samples)
+        features = Features.of(self.problem, list(chances), *np.array(grids).transpose(3, 2, 0, 1))
+        samples = self._once_measured(features)
+        gains = self._gains(features, samples) / self._duration(features, samples)
         by_load, by_config = gains.mean(axis=-1), gains.max(axis=1).mean(axis=-1)
         found = []
-        for (candidate, chance), grid, own, at_best_load in zip(odds.items(), grids, by_load, by_config, strict=True):
-            share = chance if candidate == self.loaded else chance / CHANGE_OF_CONFIG
+        for (candidate, chance), grid, own, at_best_load in zip(
+            chances.items(), grids, by_load, by_config, strict=True
+        ):
+            share = chance if candidate == self.loaded else chance / RELOAD_COST
             for place in np.argsort(-own, kind="stable")[: np.count_nonzero(own)]:
                 gain = own[place] + SECOND_LOAD * (candidate not in self.best_loads) * (at_best_load - own[place])
-                if self._is_open(prospect := Prospect(share * float(gain), candidate, grid[place])):
-                    found.append(prospect)
+                if self._is_open(suggestion := Suggestion(share * float(gain), candidate, grid[place])):
+                    found.append(suggestion)
                     break
         return found
 
-    def _is_open(self, prospect: Prospect) -> bool:
-        if prospect.candidate not in self.odds.working and prospect.candidate not in self.evidence.failed_loads:
+    def _is_open(self, suggestion: Suggestion) -> bool:
+        if (
+            suggestion.candidate not in self.feasibility.working
+            and suggestion.candidate not in self.evidence.failed_loads
+        ):
             return True
-        point = self.point(prospect)
+        point = self.point(suggestion)
         return len(self.evidence.repeats.get(point, ())) < MAX_REPEATS and not self.evidence.has_failed(point)
 
-    def _once_measured(self, layout: Layout) -> dict[Figure, Array]:
-        """Draws of what we would believe of each point after one reading, which noise keeps near today's belief."""
-        samples = self.surrogate.sample(layout)
+    def _once_measured(self, features: Features) -> dict[Figure, Array]:
+        """Samples of each point's posterior mean after one more reading, which noise keeps near the present mean."""
+        samples = self.surrogate.sample(features)
         for figure, logs in samples.items():
             mean = logs.mean(axis=-1, keepdims=True)
             variance = np.square(logs - mean).mean(axis=-1, keepdims=True)
@@ -109,10 +114,10 @@ class Prospects:
             samples[figure] = mean + (logs - mean) * learnt
         return samples
 
-    def _gains(self, layout: Layout, samples: dict[Figure, Array]) -> Array:
-        """By how much each point beats the best, [candidate, load, draw]."""
+    def _gains(self, features: Features, samples: dict[Figure, Array]) -> Array:
+        """By how much each point beats the best, [candidate, load, sample]."""
         breach, best_breach = np.zeros_like(samples[0, Metric.THROUGHPUT]), 0.0
-        gain = breach + (self.allowance - _thrift(layout))
+        gain = breach + (self.allowance - _size_penalty(features))
         for target, metric, share in objective_shares(self.problem):
             if metric in self.best.readings[target]:
                 gain += share * (samples[target, metric] - log(self.best.readings[target][metric]))
@@ -125,17 +130,21 @@ class Prospects:
             return np.where(breach > 0, NEARER_MISS * np.maximum(best_breach - breach, 0), 1 + np.clip(gain, -0.5, 1))
         return np.asarray(np.maximum(gain, 0) * (breach == 0))
 
-    def _duration(self, layout: Layout, samples: dict[Figure, Array]) -> Array:
+    def _duration(self, features: Features, samples: dict[Figure, Array]) -> Array:
         """A penalty for taking longer to measure than the best point does."""
         latency_ms, best_ms = np.full(1, QUICK_LATENCY_MS, np.float32), float(QUICK_LATENCY_MS)
         for target, (traffic, readings) in enumerate(zip(self.best.point.load, self.best.readings, strict=True)):
-            items = layout.concurrency[target] * layout.client_batch_size[target]
+            items = features.concurrency[target] * features.client_batch_size[target]
             speed = np.exp(samples[target, Metric.THROUGHPUT].mean(axis=-1))
             latency_ms = np.maximum(latency_ms, 1000 * items / speed)
             best_ms = max(best_ms, 1000 * traffic.concurrency * traffic.client_batch_size / readings[Metric.THROUGHPUT])
         return np.asarray(np.maximum(latency_ms / best_ms, 1) ** SLOWNESS)[..., None]
 
 
-def _thrift(layout: Layout) -> Array:
-    size = (THRIFT[0] * np.log(layout.instances) + THRIFT[1] * np.log(layout.max_batch_size)).sum(axis=0)
-    return np.asarray(size + THRIFT[2] * np.log(layout.concurrency * layout.client_batch_size).mean(axis=0))[..., None]
+def _size_penalty(features: Features) -> Array:
+    size = (SIZE_PENALTY[0] * np.log(features.instances) + SIZE_PENALTY[1] * np.log(features.max_batch_size)).sum(
+        axis=0
+    )
+    return np.asarray(size + SIZE_PENALTY[2] * np.log(features.concurrency * features.client_batch_size).mean(axis=0))[
+        ..., None
+    ]

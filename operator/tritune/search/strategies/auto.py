@@ -17,18 +17,18 @@ from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import bounds, rank_key
 from tritune.search.steps import Observation, Pruned
 from tritune.search.strategies import proposals
-from tritune.search.strategies.acquisition import Prospect, Prospects
-from tritune.search.strategies.feasibility import Odds
+from tritune.search.strategies.acquisition import Acquisition, Suggestion
+from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.load_grid import queued_share
 from tritune.search.surrogate.posterior import Surrogate
 
-ENOUGH = 0.0022
+MIN_VALUE = 0.0022
 """The expected gain, as a share, for which one more measurement is made."""
-ENOUGH_FOR_BASELINE = 0.03
-"""The baseline's load only sets the gain that is printed, unless the race is close."""
-CLOSE_RACE = 0.2
+MIN_VALUE_FOR_BASELINE = 0.03
+"""The baseline's load only sets the gain that is printed, unless the best point's lead is small."""
+SMALL_LEAD = 0.2
 PATIENCE = 7
-"""ENOUGH has doubled after this many measurements, times the root of the number of knobs and loads."""
+"""MIN_VALUE has doubled after this many measurements, times the root of the number of knobs and loads."""
 TIE = 0.01
 """Estimates this close are equal. They pool many readings, so this is less than the noise of one."""
 SHORT_QUEUE = 0.15
@@ -37,7 +37,7 @@ AMPLE_ROOM = 0.2
 """More load is worth a try while every upper bound is this far away, in logs."""
 POOL = 48
 ROUNDS = 3
-"""A space larger than the pool is weighed in rounds, each of variations on the most promising so far."""
+"""A space larger than the pool is evaluated in rounds, each of variations on the most promising so far."""
 MAX_OBSERVATIONS = 100
 """The surrogate's cost is cubic in these."""
 MODELS_AT_FULL_EFFORT = 5
@@ -61,17 +61,17 @@ class Auto:
             return self._first_that_works()
         own = [each for each in self.estimates if each.point.candidate == self.problem.baseline]
         if len(own) in (1, len(self.estimates)):
-            enough = ENOUGH if len(own) == 1 else ENOUGH_FOR_BASELINE
-            if point := self._baseline_point(own, enough):
+            min_value = MIN_VALUE if len(own) == 1 else MIN_VALUE_FOR_BASELINE
+            if point := self._baseline_point(own, min_value):
                 return point
         lead = self._lead(own)
         # A gain too small to be confirmed would not unseat the baseline.
-        prospects = Prospects(self.evidence, self.surrogate, self.estimates, max(SMALLEST_GAIN - lead, 0))
-        if (found := self._most_promising(prospects)) and found.worth > self._enough():
-            return prospects.point(found)
+        acquisition = Acquisition(self.evidence, self.surrogate, self.estimates, max(SMALLEST_GAIN - lead, 0))
+        if (found := self._most_promising(acquisition)) and found.value > self._min_value():
+            return acquisition.point(found)
         if (point := self._more_load(self.estimates[0])) or not own:
             return point
-        return self._baseline_point(own, 2 * ENOUGH_FOR_BASELINE if lead > CLOSE_RACE else ENOUGH)
+        return self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
 
     def contenders(self) -> list[Contender]:
         return [Contender.of(self.problem, each, TIE) for each in self.estimates or self.evidence.eligible]
@@ -109,37 +109,37 @@ class Auto:
         ranks = [rank_key(self.problem, each.readings) for each in (self.estimates[0], *own[:1])]
         return ranks[0].score - ranks[1].score if own and ranks[1].keeps_constraints else math.inf
 
-    def _enough(self) -> float:
+    def _min_value(self) -> float:
         """The bar rises as the search drags on, since a rough server always leaves something unexplored."""
         knobs = sum(len(axis.values) > 1 for config in self.problem.configs for axis in space.axes_of(config))
         usual = PATIENCE * math.sqrt(knobs + len(self.problem.targets))
-        return ENOUGH * min(1 + (len(self.evidence.history) / usual) ** 3, 8)
+        return MIN_VALUE * min(1 + (len(self.evidence.history) / usual) ** 3, 8)
 
-    def _most_promising(self, prospects: Prospects) -> Prospect | None:
+    def _most_promising(self, acquisition: Acquisition) -> Suggestion | None:
         problem = proposals.without_idle_knobs(self.problem, self.estimates)
         if space.candidate_count(problem) <= max(self.effort * POOL, 1):
-            return max(prospects.weigh(space.candidates(problem)), key=lambda each: each.worth, default=None)
-        rng, best = np.random.default_rng(self.seed), prospects.best.point.candidate
+            return max(acquisition.evaluate(space.candidates(problem)), key=lambda each: each.value, default=None)
+        rng, best = np.random.default_rng(self.seed), acquisition.best.point.candidate
         parents = [best, *list(dict.fromkeys(each.point.candidate for each in self.estimates))[:3]]
         count = max(round(self.effort * POOL), 2)
         # At least the largest of the coarse grid, which moves every model at once.
         pool = [*parents, *list(proposals.spread(problem))[-count:]]
-        if prospects.loaded in prospects.best_loads:
-            pool.append(prospects.loaded)
-        weighed: set[Candidate] = set()
-        found: list[Prospect] = []
+        if acquisition.loaded in acquisition.best_loads:
+            pool.append(acquisition.loaded)
+        evaluated: set[Candidate] = set()
+        found: list[Suggestion] = []
         for _ in range(ROUNDS):
             pool += proposals.variations(problem, parents, rng, count)
-            pool = [candidate for candidate in dict.fromkeys(pool) if candidate not in weighed]
-            weighed.update(pool)
-            found = sorted([*found, *prospects.weigh(pool)], key=lambda each: each.worth, reverse=True)
+            pool = [candidate for candidate in dict.fromkeys(pool) if candidate not in evaluated]
+            evaluated.update(pool)
+            found = sorted([*found, *acquisition.evaluate(pool)], key=lambda each: each.value, reverse=True)
             parents, pool = [best, *(each.candidate for each in found[:3])], []
         return found[0] if found else None
 
-    def _baseline_point(self, own: Sequence[Observation], enough: float) -> Point | None:
-        prospects = Prospects(self.evidence, self.surrogate, own)
-        found = prospects.weigh([self.problem.baseline])
-        return prospects.point(found[0]) if found and found[0].worth > enough else self._more_load(own[0])
+    def _baseline_point(self, own: Sequence[Observation], min_value: float) -> Point | None:
+        acquisition = Acquisition(self.evidence, self.surrogate, own)
+        found = acquisition.evaluate([self.problem.baseline])
+        return acquisition.point(found[0]) if found and found[0].value > min_value else self._more_load(own[0])
 
     def _more_load(self, best: Observation) -> Point | None:
         """Twice the load, for each target that shows no sign of saturation.
@@ -169,7 +169,7 @@ class Auto:
         """With no reading to learn from, try the likeliest candidates at the lowest load."""
         pool = list(proposals.spread(self.problem))
         pool += proposals.variations(self.problem, pool, np.random.default_rng(self.seed), ROUNDS * POOL)
-        odds, load = Odds(self.evidence), space.lowest_load(self.problem)
-        points = [Point(candidate, load) for candidate in pool if odds.of(candidate)]
+        feasibility, load = Feasibility(self.evidence), space.lowest_load(self.problem)
+        points = [Point(candidate, load) for candidate in pool if feasibility.of(candidate)]
         untried = [each for each in points if each not in self.evidence.repeats and not self.evidence.has_failed(each)]
-        return max(untried, key=lambda point: odds.of(point.candidate), default=None)
+        return max(untried, key=lambda point: feasibility.of(point.candidate), default=None)

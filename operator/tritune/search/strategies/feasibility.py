@@ -20,7 +20,7 @@ CERTAINTY = 0.85
 """Blame is a guess. Only what `Evidence` rules out is never tried."""
 
 
-class Odds:
+class Feasibility:
     """A failure is blamed, in equal parts, on those of its traits that no working config had.
 
     A size is taken to fail from some point between the largest that worked and the one that did not, so that a

@@ -1,4 +1,4 @@
-"""The loads that Auto weighs for a candidate, and how high it may go."""
+"""The loads that Auto evaluates for a candidate, and how high it may go."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -15,7 +15,7 @@ Pair = tuple[int, int]
 """Concurrency and client batch size."""
 
 OF_FILLING = (0, 1 / 12, 1 / 6, 1 / 4, 1 / 3.2, 1 / 2.5, 1 / 2, 1 / 1.6, 1 / 1.3, 1)
-"""Loads to weigh, as shares of the load that fills every batch."""
+"""Loads to evaluate, as shares of the load that fills every batch."""
 OF_BEST = (0.7, 0.84, 0.92, 1.08, 1.18, 1.4, 1)
 """And as multiples of the best load so far, to close in on a latency limit."""
 MOVING_ALONE = 2
@@ -26,16 +26,16 @@ SHORT_QUEUE_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Reach:
+class LoadCeiling:
     """How far one target's load may rise. A measurement takes many latencies, so a long queue is dear."""
 
     items: float
     """The most inferences in flight."""
     growing: bool
-    """Whether the highest loads so far were of use, so that higher ones may soon be in reach."""
+    """Whether the highest loads so far were of use, so that higher ones may soon be allowed."""
 
     @classmethod
-    def of(cls, observations: Sequence[Observation], target: int) -> "Reach":
+    def of(cls, observations: Sequence[Observation], target: int) -> "LoadCeiling":
         seen = [(each.point.load[target], each.readings[target]) for each in observations]
         fastest = max(readings[Metric.THROUGHPUT] for _, readings in seen)
         useful = min(
@@ -46,12 +46,12 @@ class Reach:
         items = max(GROWTH * max(useful, min(_items(traffic) for traffic, _ in seen)), SHORT_QUEUE_SECONDS * fastest)
         return cls(items, all(_items(traffic) <= items / 2.5 for traffic, _ in seen))
 
-    def ahead(self) -> "Reach":
+    def ahead(self) -> "LoadCeiling":
         """What it may be after one more measurement."""
-        return Reach(self.items * GROWTH, True) if self.growing else self
+        return LoadCeiling(self.items * GROWTH, True) if self.growing else self
 
     def clip(self, target: Target, sizes: Sequence[int], concurrency: float, size: int) -> Pair:
-        """The nearest load of the space that is in reach. `sizes` are the legal client batch sizes."""
+        """The nearest load of the space that is under the ceiling. `sizes` are the legal client batch sizes."""
         axis = target.concurrency
         size = _highest(sizes, min(size, _step_within(sizes, self.items / axis.values[0])))
         highest = _step_within(axis.values, self.items / size) if axis.listed else self.items / size
@@ -76,13 +76,13 @@ def queued_share(traffic: Traffic, readings: Readings) -> float:
     return min(readings.get(Metric.QUEUE_TIME, 0) / 1000 * readings.get(Metric.THROUGHPUT, 0) / _items(traffic), 1)
 
 
-def to_weigh(
-    problem: Problem, candidate: Candidate, best: Load, reaches: Sequence[Reach], turn: int
+def loads_for(
+    problem: Problem, candidate: Candidate, best: Load, ceilings: Sequence[LoadCeiling], turn: int
 ) -> list[tuple[Pair, ...]]:
     """Every candidate of a problem gets as many, some perhaps the same."""
     rows = [
-        _for_target(problem, target, candidate, traffic, reach)
-        for target, traffic, reach in zip(problem.targets, best, reaches, strict=True)
+        _for_target(problem, target, candidate, traffic, ceiling)
+        for target, traffic, ceiling in zip(problem.targets, best, ceilings, strict=True)
     ]
     together = list(zip(*rows, strict=False))
     if len(rows) == 1:
@@ -93,7 +93,9 @@ def to_weigh(
     return together + [(*still[:index], pair, *still[index + 1 :]) for index in moving for pair in rows[index]]
 
 
-def _for_target(problem: Problem, target: Target, candidate: Candidate, best: Traffic, reach: Reach) -> list[Pair]:
+def _for_target(
+    problem: Problem, target: Target, candidate: Candidate, best: Traffic, ceiling: LoadCeiling
+) -> list[Pair]:
     def filling(size: int) -> float:
         concurrency = space.filling_concurrency(problem, target, candidate, size)
         return concurrency if concurrency < math.inf else GROWTH * best.concurrency
@@ -107,4 +109,4 @@ def _for_target(problem: Problem, target: Target, candidate: Candidate, best: Tr
         for other in (0, max(place - 1, 0), place + 1, place + 3, len(sizes)):
             size = sizes[min(other, len(sizes) - 1)]
             wanted += [(filling(size) / 2, size), (filling(size), size), (_items(best) / size, size)]
-    return [reach.clip(target, sizes, concurrency, size) for concurrency, size in wanted]
+    return [ceiling.clip(target, sizes, concurrency, size) for concurrency, size in wanted]

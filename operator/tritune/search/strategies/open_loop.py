@@ -1,4 +1,4 @@
-"""Auto under a request rate: a closed-loop search names the favourites, and they race under the real load.
+"""Auto under a request rate: a closed-loop search names the favourites, which are then compared under the real load.
 
 A closed-loop measurement is several times shorter and cannot flood the server. It only guides: none is published.
 """
@@ -20,7 +20,7 @@ from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation, Pruned
 from tritune.search.strategies import proposals
 from tritune.search.strategies.auto import Auto
-from tritune.search.strategies.feasibility import Odds
+from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
 
 HEADROOM = 1.4
@@ -33,7 +33,7 @@ GUESSES = (1, 0.6, 0.3)
 """Multiples of the first guess that are put up for confirmation if the budget ran out before a rate was found."""
 
 
-class Race:
+class OpenLoopSearch:
     def __init__(self, evidence: Evidence, history: Sequence[Observation], remaining: int) -> None:
         """`history` has the closed-loop measurements too."""
         self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
@@ -68,7 +68,7 @@ class Race:
 
     @cached_property
     def _guides_point(self) -> Point | None:
-        """Asked once, since it draws from a random generator."""
+        """Asked once, since it uses a random generator."""
         loads = math.prod(len(t.levels.values) * len(t.client_batch_size.values) for t in self.problem.targets)
         has_no_choice = self.problem.check_only and loads == 1
         return None if has_no_choice and self._starts else self.guide.next_point()
@@ -126,13 +126,13 @@ class Race:
 
     def _challenges(self, leader: Point) -> Iterator[Point]:
         """One measurement for each of the guide's runners-up and the leader's neighbours."""
-        raced = {seen.point.candidate for seen in self.evidence.history}
-        if len(raced) >= MOST_CONFIGS:
+        tried = {seen.point.candidate for seen in self.evidence.history}
+        if len(tried) >= MOST_CONFIGS:
             return
         leads_within_limits = favourite(self.problem, self._measured).rank.keeps_constraints
         higher = seeks_rate(self.problem) and leads_within_limits
         load = moved(self.problem, leader.load, CHALLENGE) if higher else leader.load
-        odds = Odds(self.guide.evidence)
+        feasibility = Feasibility(self.guide.evidence)
         rivals = (
             *(start.candidate for start in self._shortlist),
             *proposals.neighbours(self.problem, leader.candidate),
@@ -140,8 +140,8 @@ class Race:
         # A burst of arrivals fills a batch that steady load never would, so a smaller one often has the shorter tail.
         for candidate in sorted(rivals, key=lambda rival: sum(settings.max_batch_size for settings in rival)):
             point = Point(candidate, load)
-            works = odds.of(candidate) and not self.evidence.smaller_failure(candidate)
-            if candidate not in raced and works and space.has_load(self.problem, point):
+            works = feasibility.of(candidate) and not self.evidence.smaller_failure(candidate)
+            if candidate not in tried and works and space.has_load(self.problem, point):
                 yield point
 
     def _guesses(self, candidate: Candidate) -> Iterator[Contender]:

@@ -1,4 +1,4 @@
-"""The candidates that Auto weighs in one step."""
+"""The candidates that Auto evaluates in one step."""
 
 import math
 from collections.abc import Iterator, Sequence

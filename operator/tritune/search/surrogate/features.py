@@ -18,7 +18,7 @@ UNRELATED = 100.0
 
 
 @dataclass(frozen=True)
-class Layout:
+class Features:
     """Candidates, each under some loads. Arrays are indexed [config or target, candidate, load]."""
 
     max_batch_size: Array
@@ -32,7 +32,9 @@ class Layout:
     """[knob, candidate]: positions of the values that no serving model explains, in the order of `opaque_knobs`."""
 
     @classmethod
-    def of(cls, problem: Problem, candidates: Sequence[Candidate], concurrency: Array, client_batch: Array) -> "Layout":
+    def of(
+        cls, problem: Problem, candidates: Sequence[Candidate], concurrency: Array, client_batch: Array
+    ) -> "Features":
         table = np.array(
             [
                 (s.max_batch_size, space.instances(problem, s), s.dynamic_batching, s.max_queue_delay_microseconds)
@@ -59,7 +61,7 @@ class Layout:
         )
 
     @classmethod
-    def of_points(cls, problem: Problem, points: Sequence[Point]) -> "Layout":
+    def of_points(cls, problem: Problem, points: Sequence[Point]) -> "Features":
         loads = np.array([[(t.concurrency, t.client_batch_size) for t in point.load] for point in points]).T[..., None]
         return cls.of(problem, [point.candidate for point in points], *loads)
 

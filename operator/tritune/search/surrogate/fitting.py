@@ -1,4 +1,4 @@
-"""Finds values of the serving model's unknowns that agree with the readings."""
+"""Finds values of the serving model's parameters that agree with the readings."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from tritune.api.metrics import Metric, Readings
 from tritune.search.problem import Problem
 from tritune.search.ranking import log
 from tritune.search.steps import Observation
-from tritune.search.surrogate.features import Array, Layout
-from tritune.search.surrogate.gaussian_process import Residuals
+from tritune.search.surrogate.features import Array, Features
+from tritune.search.surrogate.gaussian_process import GaussianProcess
 from tritune.search.surrogate.serving_model import ServingModel, batch_ms
 
 ROUNDS = 5
@@ -38,30 +38,32 @@ class Fitting:
         self,
         model: ServingModel,
         observations: Sequence[Observation],
-        seen: Layout,
-        speeds: Sequence[tuple[Array, Residuals]],
+        seen: Features,
+        speeds: Sequence[tuple[Array, GaussianProcess]],
     ) -> None:
-        """`speeds` has each target's log throughputs, and their residuals, whose roughness is learnt on the way."""
+        """`speeds` has each target's log throughputs, and their process, whose amplitude is fitted on the way."""
         self.model, self.seen, self.speeds = model, seen, speeds
         self.batch_times = _batch_times(model, observations, seen)
 
-    def draws(self, rng: np.random.Generator, count: int) -> Array:
-        """[unknown, draw]: from a normal belief, then weighed by the model itself and drawn again."""
-        mean, root = self._belief(paired_normals(rng, self.model.unknowns, max(count, 4 * self.model.unknowns)))
-        normals = paired_normals(rng, self.model.unknowns, 4 * count)
-        draws = (mean + root @ normals).astype(np.float32)
-        misfit = np.square(draws).sum(axis=0) - np.square(normals).sum(axis=0)
-        for errors, covariance in zip(self._errors(draws), self._covariances(), strict=True):
+    def samples(self, rng: np.random.Generator, count: int) -> Array:
+        """[parameter, sample]: from a normal approximation of the posterior, resampled by importance."""
+        mean, root = self._posterior(
+            paired_normals(rng, self.model.parameter_count, max(count, 4 * self.model.parameter_count))
+        )
+        normals = paired_normals(rng, self.model.parameter_count, 4 * count)
+        samples = (mean + root @ normals).astype(np.float32)
+        misfit = np.square(samples).sum(axis=0) - np.square(normals).sum(axis=0)
+        for errors, covariance in zip(self._errors(samples), self._covariances(), strict=True):
             misfit = misfit + (errors * (np.linalg.inv(covariance) @ errors)).sum(axis=0)
-        # The largest weights are capped, so that a few lucky draws cannot stand for the whole belief.
+        # The largest weights are capped, so that a few lucky samples cannot stand for the whole posterior.
         weights = np.exp(np.minimum(np.quantile(misfit, 0.05) - misfit, 0) / 2)
         picks = np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(count) + 0.5) / count)
-        return np.asarray(draws[:, rng.permutation(picks)])
+        return np.asarray(samples[:, rng.permutation(picks)])
 
-    def _belief(self, normals: Array) -> tuple[Array, Array]:
+    def _posterior(self, normals: Array) -> tuple[Array, Array]:
         """Its mean and the root of its covariance.
 
-        Each round fits a plane to the model over the present belief, which steps over kinks where a gradient would
+        Each round fits a plane to the model over the present posterior, which steps over kinks where a gradient would
         not, and updates the prior by that plane.
         """
         size, count = normals.shape
@@ -76,32 +78,32 @@ class Fitting:
                 at_prior = centre + slope @ mean
                 # Early planes are too crude to say how rough the server is.
                 if block < len(self.speeds) and number >= ROUNDS - 2:
-                    residuals = self.speeds[block][1]
-                    residuals.learn_roughness(at_prior[:, 0], slope @ slope.T)
-                    covariance = residuals.covariance()
+                    process = self.speeds[block][1]
+                    process.fit_amplitude(at_prior[:, 0], slope @ slope.T)
+                    covariance = process.covariance()
                 weighted = np.linalg.solve(covariance + bends @ bends.T / count, slope).T
                 precision, pull = precision + weighted @ slope, pull + weighted @ at_prior
-            belief = np.linalg.inv(precision)
-            mean, root = belief @ pull, np.linalg.cholesky(belief)
+            spread = np.linalg.inv(precision)
+            mean, root = spread @ pull, np.linalg.cholesky(spread)
         return mean, root
 
-    def _errors(self, draws: Array) -> list[Array]:
-        """Reading less model, [reading, draw]: each target's throughput, then each model's batch time."""
-        stages, flows = self.model.stages(draws), self.model.flows(self.seen, draws)
-        speeds = zip(self.speeds, flows, strict=True)
+    def _errors(self, samples: Array) -> list[Array]:
+        """Reading less model, [reading, sample]: each target's throughput, then each model's batch time."""
+        stages, predictions = self.model.stages(samples), self.model.predict(self.seen, samples)
+        speeds = zip(self.speeds, predictions, strict=True)
         return [
-            *(logs[:, None] - np.log(flow.throughput[:, 0]) for (logs, _), flow in speeds),
+            *(logs[:, None] - np.log(prediction.throughput[:, 0]) for (logs, _), prediction in speeds),
             *(each.log_ms - np.log(batch_ms(stages[each.stage], each.batch, each.busy)) for each in self.batch_times),
         ]
 
     def _covariances(self) -> list[Array]:
         return [
-            *(residuals.covariance() for _, residuals in self.speeds),
+            *(process.covariance() for _, process in self.speeds),
             *(BATCH_TIME_ERROR**2 * (np.eye(len(each.log_ms)) + 0.5) for each in self.batch_times),
         ]
 
 
-def _batch_times(model: ServingModel, observations: Sequence[Observation], seen: Layout) -> list[BatchTimes]:
+def _batch_times(model: ServingModel, observations: Sequence[Observation], seen: Features) -> list[BatchTimes]:
     found = []
     for stage, settings in enumerate(model.problem.baseline):
         rows = []

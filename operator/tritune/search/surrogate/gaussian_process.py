@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tritune.search.problem import Problem
-from tritune.search.surrogate.features import Array, Layout, opaque_knobs
+from tritune.search.surrogate.features import Array, Features, opaque_knobs
 
 BATCH_DOUBLINGS = 3
 INSTANCE_DOUBLINGS = 0.8
@@ -19,13 +19,13 @@ SIZE_BY_DOUBLINGS = (0, 9), (0.6, 1.3)
 FIELD_EFFECT = 0.1
 KIND_EFFECT = 1.0
 """The expected size, in logs, of the effect of a field's value, and of moving between the GPU and the CPU."""
-ROUGHNESS = np.array([0.2, 0.35, 0.6, 1, 1.7, 3, 6])
-ROUGHNESS_PRIOR = -0.5 * (np.log(ROUGHNESS) / 0.6) ** 2
+AMPLITUDES = np.array([0.2, 0.35, 0.6, 1, 1.7, 3, 6])
+AMPLITUDE_LOG_PRIOR = -0.5 * (np.log(AMPLITUDES) / 0.6) ** 2
 """Servers differ in how far they stray from the model. The readings choose among these factors."""
 
 
 @dataclass(frozen=True)
-class Places:
+class KernelInputs:
     """Where points lie. A distance of 1 in `position` is about where the residuals of two points part."""
 
     position: Array
@@ -38,24 +38,24 @@ class Places:
     """[candidate, load]: a factor on the residual's size."""
 
     @classmethod
-    def by_traffic(cls, problem: Problem, layout: Layout) -> "Places":
+    def by_traffic(cls, problem: Problem, features: Features) -> "KernelInputs":
         """Points lie together if the server does the same work at both.
 
         A max batch size that the load cannot fill changes nothing, and past saturation more load changes little.
         """
-        items = layout.concurrency * layout.client_batch_size
+        items = features.concurrency * features.client_batch_size
         sizes, filled, known = [], np.ones_like(items), np.zeros(len(items), dtype=bool)
         for index, baseline in enumerate(problem.baseline):
             targets = [t for t, target in enumerate(problem.targets) if baseline.name in target.path] or [0]
-            offered, smallest = items[targets].sum(axis=0), layout.client_batch_size[targets].max(axis=0)
-            batch = np.where(layout.batches[index], np.minimum(layout.max_batch_size[index], offered), smallest)
+            offered, smallest = items[targets].sum(axis=0), features.client_batch_size[targets].max(axis=0)
+            batch = np.where(features.batches[index], np.minimum(features.max_batch_size[index], offered), smallest)
             sizes += [
                 np.log2(batch) / BATCH_DOUBLINGS,
-                np.log2(layout.instances[index]) / INSTANCE_DOUBLINGS,
-                np.log2(0.1 + layout.delay_ms[index]) / DELAY_DOUBLINGS,
+                np.log2(features.instances[index]) / INSTANCE_DOUBLINGS,
+                np.log2(0.1 + features.delay_ms[index]) / DELAY_DOUBLINGS,
             ]
             if baseline.instance_kind != "MODEL":
-                filled[targets] = np.maximum(filled[targets], batch * layout.instances[index])
+                filled[targets] = np.maximum(filled[targets], batch * features.instances[index])
                 known[targets] = True
         pressure = np.log2(items / filled)
         pressure[known] = np.minimum(pressure, 1 + (pressure - 1) * PAST_SATURATION)[known]
@@ -63,18 +63,18 @@ class Places:
         position = np.broadcast_arrays(
             *(size / len(problem.configs) for size in sizes),
             *(pressure / LOAD_DOUBLINGS),
-            *(np.log2(layout.client_batch_size) / LOAD_DOUBLINGS),
+            *(np.log2(features.client_batch_size) / LOAD_DOUBLINGS),
         )
         # The more that a server does at once, the more ways it has to surprise.
         size_factor = np.interp(np.log2(np.minimum(filled, items).max(axis=0)), *SIZE_BY_DOUBLINGS)
-        return cls(np.array(position), layout.knobs, _effects(problem), size_factor)
+        return cls(np.array(position), features.knobs, _effects(problem), size_factor)
 
     @classmethod
-    def by_size(cls, problem: Problem, layout: Layout) -> "Places":
+    def by_size(cls, problem: Problem, features: Features) -> "KernelInputs":
         """For memory, which follows the config far more than the load."""
-        load = np.log2(layout.concurrency * layout.client_batch_size) / 30
-        rows = [*(np.log2(layout.max_batch_size) / 5), *(np.log2(layout.instances) / 3), *load]
-        return cls(np.array(np.broadcast_arrays(*rows)), layout.knobs, _effects(problem), np.ones_like(load[0]))
+        load = np.log2(features.concurrency * features.client_batch_size) / 30
+        rows = [*(np.log2(features.max_batch_size) / 5), *(np.log2(features.instances) / 3), *load]
+        return cls(np.array(np.broadcast_arrays(*rows)), features.knobs, _effects(problem), np.ones_like(load[0]))
 
 
 def _effects(problem: Problem) -> Array:
@@ -82,22 +82,22 @@ def _effects(problem: Problem) -> Array:
     return np.where(kinds, KIND_EFFECT, FIELD_EFFECT)
 
 
-class Likeness:
-    """How alike some points are to the readings, and to each other. All metrics with the same places share one."""
+class Kernel:
+    """How alike some points are to the readings, and to each other. All metrics with the same inputs share one."""
 
-    def __init__(self, places: Places, seen: Places) -> None:
-        here, there = np.moveaxis(places.position, 0, -1), seen.position[..., 0].T
-        alike = np.exp(-np.abs(places.knobs[:, :, None] - seen.knobs[:, None, :]))
+    def __init__(self, inputs: KernelInputs, seen: KernelInputs) -> None:
+        here, there = np.moveaxis(inputs.position, 0, -1), seen.position[..., 0].T
+        alike = np.exp(-np.abs(inputs.knobs[:, :, None] - seen.knobs[:, None, :]))
         # A knob also changes the shape of the rest: a field a little, the instance kind wholly.
-        kept = np.prod(1 - places.effects[:, None, None] * (1 - alike), axis=0)
-        factor = places.size_factor.astype(float)[..., None]
+        kept = np.prod(1 - inputs.effects[:, None, None] * (1 - alike), axis=0)
+        factor = inputs.size_factor.astype(float)[..., None]
         self.by_nearness = _matern(here, there) * kept[:, None] * factor * seen.size_factor[:, 0]
         """[candidate, load, reading]"""
-        self.by_knobs = np.tensordot(places.effects**2, alike, 1)[:, None]
+        self.by_knobs = np.tensordot(inputs.effects**2, alike, 1)[:, None]
         """Each knob's effect by itself, which carries over to every other config."""
         self.within = _matern(here, here) * factor * factor.swapaxes(1, 2)
         """[candidate, load, load]"""
-        self.knob_variance = np.square(places.effects).sum()
+        self.knob_variance = np.square(inputs.effects).sum()
 
 
 def _matern(here: Array, there: Array) -> Array:
@@ -108,30 +108,30 @@ def _matern(here: Array, there: Array) -> Array:
     return np.asarray((1 + 0.8 * distance) * np.exp(-distance))
 
 
-class Residuals:
-    def __init__(self, seen: Likeness, noise: Array, size: float, offset: float) -> None:
+class GaussianProcess:
+    def __init__(self, seen: Kernel, noise: Array, size: float, offset: float) -> None:
         """`size` is the expected residual and `offset` the expected part that all points share, both in logs."""
-        self.size, self.offset, self.roughness = size, offset, 1.0
+        self.size, self.offset, self.amplitude = size, offset, 1.0
         self._by_nearness = size**2 * seen.by_nearness[:, 0]
         self._rest = seen.by_knobs[:, 0] + offset**2 + np.diag(noise**2)
 
     def covariance(self) -> Array:
         """Of the readings."""
-        return np.asarray(self.roughness**2 * self._by_nearness + self._rest)
+        return np.asarray(self.amplitude**2 * self._by_nearness + self._rest)
 
-    def learn_roughness(self, errors: Array, explained: Array | float = 0) -> None:
-        """`explained` is the covariance of the errors that the serving model's unknowns account for."""
-        covariances = ROUGHNESS[:, None, None] ** 2 * self._by_nearness + self._rest + explained
+    def fit_amplitude(self, errors: Array, explained: Array | float = 0) -> None:
+        """`explained` is the covariance of the errors that the serving model's parameters account for."""
+        covariances = AMPLITUDES[:, None, None] ** 2 * self._by_nearness + self._rest + explained
         misfit = np.linalg.solve(covariances, errors[None, :, None])[..., 0] @ errors
-        evidence = ROUGHNESS_PRIOR - (misfit + np.linalg.slogdet(covariances)[1]) / 2
-        self.roughness = float(np.average(ROUGHNESS, weights=np.exp(evidence - evidence.max())))
+        evidence = AMPLITUDE_LOG_PRIOR - (misfit + np.linalg.slogdet(covariances)[1]) / 2
+        self.amplitude = float(np.average(AMPLITUDES, weights=np.exp(evidence - evidence.max())))
 
-    def draw(self, likeness: Likeness, errors: Array, normals: Array) -> Array:
-        """Residuals [candidate, load, draw], given those of the readings [reading, draw]. Joint within a candidate."""
-        variance = (self.size * self.roughness) ** 2
-        across = variance * likeness.by_nearness + likeness.by_knobs + self.offset**2
+    def sample(self, kernel: Kernel, errors: Array, normals: Array) -> Array:
+        """[candidate, load, sample], given the residuals of the readings. Joint within a candidate."""
+        variance = (self.size * self.amplitude) ** 2
+        across = variance * kernel.by_nearness + kernel.by_knobs + self.offset**2
         weights = across @ np.linalg.inv(self.covariance())
-        within = variance * likeness.within + likeness.knob_variance + self.offset**2 - weights @ across.swapaxes(1, 2)
+        within = variance * kernel.within + kernel.knob_variance + self.offset**2 - weights @ across.swapaxes(1, 2)
         # Loads may repeat, and rounding then leaves the covariance a little short of positive.
         spread = np.linalg.cholesky(within + 1e-5 * np.eye(within.shape[-1]))
         return np.asarray(weights.astype(np.float32) @ errors + spread.astype(np.float32) @ normals)

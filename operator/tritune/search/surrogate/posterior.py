@@ -10,17 +10,17 @@ from tritune.search.evidence import Evidence
 from tritune.search.noise import TAILS, Noise
 from tritune.search.ranking import SMALLEST_FIGURE, bounds, objective_shares
 from tritune.search.steps import Observation
-from tritune.search.surrogate.features import Array, Layout
+from tritune.search.surrogate.features import Array, Features
 from tritune.search.surrogate.fitting import Fitting, paired_normals
-from tritune.search.surrogate.gaussian_process import Likeness, Places, Residuals
-from tritune.search.surrogate.serving_model import Flow, ServingModel
+from tritune.search.surrogate.gaussian_process import GaussianProcess, Kernel, KernelInputs
+from tritune.search.surrogate.serving_model import Prediction, ServingModel
 
 Figure = tuple[int, Metric]
 """A target's index, and one of its metrics."""
 
-DRAWS = 128
-SURPRISE = np.tile(np.exp(0.3 * np.linspace(-1.7, 1.7, DRAWS // 2, dtype=np.float32)), 2)
-"""A factor on each draw's residual. Servers have sweet spots more often than a normal law allows."""
+SAMPLES = 128
+HEAVY_TAILS = np.tile(np.exp(0.3 * np.linspace(-1.7, 1.7, SAMPLES // 2, dtype=np.float32)), 2)
+"""A factor on each sample's residual. Servers have sweet spots more often than a normal law allows."""
 COMPUTE_TIMES = (Metric.COMPUTE_TIME, Metric.COMPUTE_INPUT_TIME, Metric.COMPUTE_INFER_TIME, Metric.COMPUTE_OUTPUT_TIME)
 EVEN_TAIL = 0.18
 UNEVEN_TAIL = 0.4
@@ -29,28 +29,28 @@ ABSENT = 100
 """A figure that could not be had enters as a reading with this vast error."""
 
 
-def _expected(metric: Metric, layout: Layout, flow: Flow, log_latency: Array) -> Array:
+def _expected(metric: Metric, features: Features, prediction: Prediction, log_latency: Array) -> Array:
     """The log of a metric, up to a factor, as the serving model has it."""
     if metric is Metric.THROUGHPUT:
-        return np.asarray(np.log(flow.throughput))
+        return np.asarray(np.log(prediction.throughput))
     if metric in TAILS:
-        return log_latency + EVEN_TAIL + UNEVEN_TAIL * flow.unevenness
+        return log_latency + EVEN_TAIL + UNEVEN_TAIL * prediction.unevenness
     if metric in LATENCIES:
         return log_latency
     if metric is Metric.QUEUE_TIME:
-        return np.asarray(log_latency + np.log(np.maximum(1 - flow.compute_ms / flow.latency_ms, 0.02)))
+        return np.asarray(log_latency + np.log(np.maximum(1 - prediction.compute_ms / prediction.latency_ms, 0.02)))
     if metric in COMPUTE_TIMES:
-        return np.asarray(np.log(flow.compute_ms))
+        return np.asarray(np.log(prediction.compute_ms))
     if metric is Metric.MEAN_BATCH_SIZE:
-        return np.asarray(np.log(flow.batch_size))
-    if metric in (Metric.GPU_MEMORY, Metric.HOST_MEMORY) and len(layout.instances):
+        return np.asarray(np.log(prediction.batch_size))
+    if metric in (Metric.GPU_MEMORY, Metric.HOST_MEMORY) and len(features.instances):
         # Instances may share weights, and buffers for a batch are a small part of the whole.
-        size = (layout.instances**0.7 * layout.max_batch_size**0.05).sum(axis=0)
+        size = (features.instances**0.7 * features.max_batch_size**0.05).sum(axis=0)
         return np.asarray(np.log(size)[..., None])
     return np.zeros_like(log_latency)
 
 
-def _straying(metric: Metric) -> tuple[float, float]:
+def _residual_scales(metric: Metric) -> tuple[float, float]:
     """How far, in logs, a metric strays from what is expected: from point to point, and as a whole."""
     if metric is Metric.THROUGHPUT:
         return 0.15, 0.05
@@ -66,39 +66,39 @@ class Surrogate:
         """`observations` are means from the evidence, each with a throughput for every target."""
         self.problem, self.observations, self.rng = evidence.problem, observations, rng
         self.model = ServingModel(self.problem, observations)
-        self.seen = Layout.of_points(self.problem, [each.point for each in observations])
+        self.seen = Features.of_points(self.problem, [each.point for each in observations])
         self.noise = Noise(self.problem, evidence.repeats.values())
         speeds = [(target, Metric.THROUGHPUT) for target in range(len(self.problem.targets))]
         goal = [(target, metric) for target, metric, _ in objective_shares(self.problem)]
         goal += [(bound.target, bound.metric) for bound in bounds(self.problem)]
         self.logs: dict[Figure, Array] = {}
-        self.residuals: dict[Figure, Residuals] = {}
-        likenesses: dict[bool, Likeness] = {}
+        self.processes: dict[Figure, GaussianProcess] = {}
+        kernels: dict[bool, Kernel] = {}
         for target, metric in dict.fromkeys(speeds + goal):
             values = np.array([each.readings[target].get(metric, np.nan) for each in observations])
             if (known := np.isfinite(values)).any():
                 errors = [self.noise.of_mean(evidence.repeats[each.point], target, metric) for each in observations]
                 filled = np.where(known, values, np.median(values[known]))
                 self.logs[target, metric] = np.log(np.maximum(filled, SMALLEST_FIGURE))
-                self.residuals[target, metric] = Residuals(
-                    self._likeness(self.seen, metric, likenesses), np.where(known, errors, ABSENT), *_straying(metric)
+                self.processes[target, metric] = GaussianProcess(
+                    self._kernel(self.seen, metric, kernels), np.where(known, errors, ABSENT), *_residual_scales(metric)
                 )
-        fitting = Fitting(self.model, observations, self.seen, [(self.logs[f], self.residuals[f]) for f in speeds])
-        self.draws = fitting.draws(rng, DRAWS)
+        fitting = Fitting(self.model, observations, self.seen, [(self.logs[f], self.processes[f]) for f in speeds])
+        self.parameters = fitting.samples(rng, SAMPLES)
         self.errors = self._find_errors()
 
-    def sample(self, layout: Layout) -> dict[Figure, Array]:
-        """Logs of the goal's figures, [candidate, load, draw]. A figure that was never measured is left out."""
-        flows = self.model.flows(layout, self.draws)
-        samples: dict[Figure, Array] = {}
-        likenesses: dict[bool, Likeness] = {}
-        # Throughputs come first, so each latency follows from the throughput of the same draw.
-        for (target, metric), residuals in self.residuals.items():
-            log_latency = _log_latency(layout, target, samples.get((target, Metric.THROUGHPUT), 0))
-            normals = paired_normals(self.rng, layout.concurrency.shape[-1], DRAWS) * SURPRISE
-            residual = residuals.draw(self._likeness(layout, metric, likenesses), self.errors[target, metric], normals)
-            samples[target, metric] = _expected(metric, layout, flows[target], log_latency) + residual
-        return samples
+    def sample(self, features: Features) -> dict[Figure, Array]:
+        """Logs of the goal's figures, [candidate, load, sample]. A figure that was never measured is left out."""
+        predictions = self.model.predict(features, self.parameters)
+        figures: dict[Figure, Array] = {}
+        kernels: dict[bool, Kernel] = {}
+        # Throughputs come first, so each latency follows from the throughput of the same sample.
+        for (target, metric), process in self.processes.items():
+            log_latency = _log_latency(features, target, figures.get((target, Metric.THROUGHPUT), 0))
+            normals = paired_normals(self.rng, features.concurrency.shape[-1], SAMPLES) * HEAVY_TAILS
+            residual = process.sample(self._kernel(features, metric, kernels), self.errors[target, metric], normals)
+            figures[target, metric] = _expected(metric, features, predictions[target], log_latency) + residual
+        return figures
 
     def estimates(self) -> list[Observation]:
         """The observations with less noise in the goal's figures: neighbours correct each other."""
@@ -109,25 +109,25 @@ class Surrogate:
                     own[target][metric] = float(mean)
         return [replace(each, readings=tuple(own)) for each, own in zip(self.observations, readings, strict=True)]
 
-    def _likeness(self, layout: Layout, metric: Metric, known: dict[bool, Likeness]) -> Likeness:
+    def _kernel(self, features: Features, metric: Metric, known: dict[bool, Kernel]) -> Kernel:
         if (is_memory := METRICS[metric].unit is Unit.MEMORY) not in known:
-            places = Places.by_size if is_memory else Places.by_traffic
-            known[is_memory] = Likeness(places(self.problem, layout), places(self.problem, self.seen))
+            inputs = KernelInputs.by_size if is_memory else KernelInputs.by_traffic
+            known[is_memory] = Kernel(inputs(self.problem, features), inputs(self.problem, self.seen))
         return known[is_memory]
 
     def _find_errors(self) -> dict[Figure, Array]:
-        """Reading less expectation, [reading, draw]. Latency is taken against the throughput read with it."""
-        flows, errors = self.model.flows(self.seen, self.draws), {}
+        """Reading less expectation, [reading, sample]. Latency is taken against the throughput read with it."""
+        predictions, errors = self.model.predict(self.seen, self.parameters), {}
         for (target, metric), logs in self.logs.items():
             log_latency = _log_latency(self.seen, target, self.logs[target, Metric.THROUGHPUT][:, None, None])
-            error = logs[:, None] - _expected(metric, self.seen, flows[target], log_latency)[:, 0]
-            errors[target, metric] = np.broadcast_to(error, (len(logs), DRAWS)).astype(np.float32)
+            error = logs[:, None] - _expected(metric, self.seen, predictions[target], log_latency)[:, 0]
+            errors[target, metric] = np.broadcast_to(error, (len(logs), SAMPLES)).astype(np.float32)
             if metric is not Metric.THROUGHPUT:
-                self.residuals[target, metric].learn_roughness(error.mean(axis=1))
+                self.processes[target, metric].fit_amplitude(error.mean(axis=1))
         return errors
 
 
-def _log_latency(layout: Layout, target: int, log_throughput: Array | float) -> Array:
+def _log_latency(features: Features, target: int, log_throughput: Array | float) -> Array:
     """Little's law, in milliseconds."""
-    items = layout.concurrency[target] * layout.client_batch_size[target]
+    items = features.concurrency[target] * features.client_batch_size[target]
     return np.asarray(np.log(1000 * items)[..., None] - log_throughput)

@@ -1,4 +1,4 @@
-"""What is known of serving, as a formula with a few unknowns for each model.
+"""What is known of serving, as a formula with a few parameters for each model.
 
 A batch takes a + b x batch. Instances that run together share a part of each term. A batch never exceeds its share
 of the requests in flight, and Little's law ties load, throughput and latency.
@@ -14,11 +14,11 @@ from tritune.api.metrics import Metric
 from tritune.search.problem import Problem
 from tritune.search.ranking import log
 from tritune.search.steps import Observation
-from tritune.search.surrogate.features import Array, Layout
+from tritune.search.surrogate.features import Array, Features
 
 
-class Stage(NamedTuple):
-    """The unknowns of one model."""
+class ModelParameters(NamedTuple):
+    """The parameters of one model."""
 
     single_ms: Array
     """The time of a batch of one."""
@@ -47,14 +47,14 @@ PRIOR = np.array(
     ],
     dtype=np.float32,
 )
-"""Mean and deviation for each field of a Stage: of the logit of a share, of `crowding` itself, else of the log."""
+"""Mean and deviation of each of the ModelParameters: of the logit of a share, of `crowding`, else of the log."""
 OVERHEAD_PRIOR = -2.5, 1.0
 """The log of the time that a request spends outside the models, over the time inside."""
 
 
 @dataclass(frozen=True)
-class Flow:
-    """One target's figures, indexed [candidate, load, draw]."""
+class Prediction:
+    """One target's figures, indexed [candidate, load, sample]."""
 
     throughput: Array
     latency_ms: Array
@@ -87,32 +87,34 @@ class ServingModel:
         for path, request_ms in zip(self.paths, self.request_ms, strict=True):
             for stage in path:
                 self.scale_ms[stage] = request_ms / len(path)
-        self.unknowns = len(self.own_batching) * len(PRIOR) + len(problem.targets)
+        self.parameter_count = len(self.own_batching) * len(PRIOR) + len(problem.targets)
 
-    def stages(self, draws: Array) -> list[Stage]:
-        """`draws` is indexed [unknown, draw], and is standard normal under the prior."""
+    def stages(self, samples: Array) -> list[ModelParameters]:
+        """`samples` is indexed [parameter, sample], and is standard normal under the prior."""
         stages = []
         for index, (scale, own_batching) in enumerate(zip(self.scale_ms, self.own_batching, strict=True)):
-            raw = PRIOR[:, :1] + PRIOR[:, 1:] * draws[index * len(PRIOR) : (index + 1) * len(PRIOR)]
+            raw = PRIOR[:, :1] + PRIOR[:, 1:] * samples[index * len(PRIOR) : (index + 1) * len(PRIOR)]
             grown = np.exp(np.clip(raw, -12, 12))
             shares = grown[1:4] / (1 + grown[1:4])
             lanes = 1 + grown[6] * own_batching
-            stages.append(Stage(grown[0] * float(scale), shares[0], shares[1], shares[2], raw[4], grown[5], lanes))
+            stages.append(
+                ModelParameters(grown[0] * float(scale), shares[0], shares[1], shares[2], raw[4], grown[5], lanes)
+            )
         return stages
 
-    def flows(self, layout: Layout, draws: Array) -> list[Flow]:
-        stages = self.stages(draws)
-        flows = []
+    def predict(self, features: Features, samples: Array) -> list[Prediction]:
+        stages = self.stages(samples)
+        predictions = []
         for target, path in enumerate(self.paths):
-            requests, size = layout.concurrency[target, ..., None], layout.client_batch_size[target, ..., None]
+            requests, size = features.concurrency[target, ..., None], features.client_batch_size[target, ..., None]
             items = requests * size
-            overhead = np.exp(OVERHEAD_PRIOR[0] + OVERHEAD_PRIOR[1] * draws[-1 - target])
+            overhead = np.exp(OVERHEAD_PRIOR[0] + OVERHEAD_PRIOR[1] * samples[-1 - target])
             round_trip, batch = overhead * float(self.request_ms[target]), size
             compute = unevenness = np.zeros(1, np.float32)
             capacity = np.full(1, np.inf, np.float32)
             for index in path:
                 stage = stages[index]
-                instances, largest, delay = _knobs(layout, index, size)
+                instances, largest, delay = _knobs(features, index, size)
                 busy = np.minimum(instances, requests)
                 waiting = stage.waiting_batches
                 if delay.any():
@@ -127,11 +129,11 @@ class ServingModel:
                 room = np.maximum(1 - own_batch / np.minimum(largest, items), 0)
                 unevenness = np.maximum(unevenness, room * (1 - size / own_batch))
             per_ms = np.minimum(capacity, items / round_trip)
-            flows.append(Flow(1000 * per_ms, items / per_ms, compute, batch, unevenness))
-        return flows
+            predictions.append(Prediction(1000 * per_ms, items / per_ms, compute, batch, unevenness))
+        return predictions
 
 
-def batch_ms(stage: Stage, batch: Array, busy: Array) -> Array:
+def batch_ms(stage: ModelParameters, batch: Array, busy: Array) -> Array:
     """The time of one batch while `busy` instances run."""
     fixed, items = 1 - stage.item_share, stage.item_share * batch
     alone, shared = fixed + items, stage.shared_fixed * fixed + stage.shared_items * items
@@ -139,12 +141,12 @@ def batch_ms(stage: Stage, batch: Array, busy: Array) -> Array:
     return np.asarray(stage.single_ms * crowded * np.sqrt(alone * alone + (busy * busy - 1) * shared * shared))
 
 
-def _knobs(layout: Layout, index: int, client_batch_size: Array) -> tuple[Array, Array, Array]:
+def _knobs(features: Features, index: int, client_batch_size: Array) -> tuple[Array, Array, Array]:
     """A stage's instances, largest batch and queue delay."""
-    if index >= len(layout.instances):
+    if index >= len(features.instances):
         return np.ones(1, np.float32), client_batch_size, np.zeros(1, np.float32)
-    largest = np.where(layout.batches[index, ..., None], layout.max_batch_size[index, ..., None], client_batch_size)
-    return layout.instances[index, ..., None], largest, layout.delay_ms[index, ..., None]
+    largest = np.where(features.batches[index, ..., None], features.max_batch_size[index, ..., None], client_batch_size)
+    return features.instances[index, ..., None], largest, features.delay_ms[index, ..., None]
 
 
 def _soft_minimum(wanted: Array, largest: Array) -> Array:

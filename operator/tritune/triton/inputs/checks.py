@@ -5,7 +5,7 @@ from math import prod
 from tritune.api.inputs import Input
 from tritune.triton.inputs import generation, shapes, values
 from tritune.triton.inputs.plan import InputPlan, Tensor
-from tritune.triton.inputs.problems import Problem, Problems, place_of, quoted, require_room, unknown_input
+from tritune.triton.inputs.problems import InputError, InputErrors, place_of, quoted, require_room, unknown_input
 
 # perf_analyzer passes the value of an input with this name to a shell.
 _COMMAND_INPUT = "message_generator"
@@ -13,7 +13,7 @@ _COMMAND_INPUT = "message_generator"
 
 def check(plan: InputPlan) -> None:
     """Raises one Failure that lists every problem."""
-    problems = Problems()
+    problems = InputErrors()
     sound = sound_inputs(plan, problems)
     if plan.input_data is None:
         size = 0
@@ -25,7 +25,7 @@ def check(plan: InputPlan) -> None:
     problems.raise_any()
 
 
-def sound_inputs(plan: InputPlan, problems: Problems) -> list[tuple[Tensor, Input]]:
+def sound_inputs(plan: InputPlan, problems: InputErrors) -> list[tuple[Tensor, Input]]:
     """The inputs that are required or named, and whose fields suit the model."""
     entries = {entry.name: entry for entry in plan.inputs}
     declared = {tensor.name for tensor in plan.tensors}
@@ -51,7 +51,7 @@ def sound_inputs(plan: InputPlan, problems: Problems) -> list[tuple[Tensor, Inpu
     return sound
 
 
-def can_generate(plan: InputPlan, tensor: Tensor, entry: Input, problems: Problems) -> bool:
+def can_generate(plan: InputPlan, tensor: Tensor, entry: Input, problems: InputErrors) -> bool:
     """Whether an input that no file gives has all that it needs."""
     before = len(problems)
     listed = any(entry is other for other in plan.inputs)
@@ -92,11 +92,13 @@ def _check_shape(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
     count = prod(generation.shape_of(tensor, entry))
     if entry.file is not None and count != 1:
         fix = "Remove shape." if prod(shapes.smallest(tensor.dims)) == 1 else "Use text or inputData."
-        raise Problem(f"a BYTES shape counts strings, not bytes. A file is one string, and {count} are needed. {fix}")
+        raise InputError(
+            f"a BYTES shape counts strings, not bytes. A file is one string, and {count} are needed. {fix}"
+        )
     if entry.text and -1 in tensor.dims and entry.shape and len(entry.text) < count:
         lengths = {size for text in entry.text for size in (len(text), len(text.encode(errors="replace")))}
         if count in lengths:
-            raise Problem(
+            raise InputError(
                 f"a BYTES shape counts strings, not bytes, and {count} is the length of the text. "
                 f"Remove shape to send one string, or list {count} strings."
             )
@@ -105,11 +107,13 @@ def _check_shape(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
 def _check_values(tensor: Tensor, entry: Input) -> None:
     if entry.text is not None:
         if tensor.datatype != "BYTES":
-            raise Problem(f"text needs a BYTES input, and this one is {tensor.datatype}. Use constant, range or file.")
+            raise InputError(
+                f"text needs a BYTES input, and this one is {tensor.datatype}. Use constant, range or file."
+            )
         for text in entry.text:
             values.utf8(text)
     elif tensor.datatype == "BYTES":
-        raise Problem("the input is BYTES, which takes no numbers. Use text or file.")
+        raise InputError("the input is BYTES, which takes no numbers. Use text or file.")
     else:
         low, high = generation.span(entry)
         values.require_fit(tensor.datatype, low, high, whole=low % 1 == high % 1 == 0)

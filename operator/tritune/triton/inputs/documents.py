@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tritune.triton.inputs.problems import Problem, quoted
+from tritune.triton.inputs.problems import InputError, quoted
 
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]++|\\.)*+"?)|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)')
 _NOT_SPACE = re.compile(r"\S")
@@ -22,9 +22,11 @@ def parse(text: str) -> list[tuple[int, Any]]:
         try:
             document, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
-            raise Problem(f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}. Correct it.") from None
+            raise InputError(
+                f"line {error.lineno}, column {error.colno} is not JSON: {error.msg}. Correct it."
+            ) from None
         except (RecursionError, ValueError):
-            raise Problem(f"line {line} starts JSON with too deep a nesting or too long a number.") from None
+            raise InputError(f"line {line} starts JSON with too deep a nesting or too long a number.") from None
         documents.append((line, document))
     return documents
 
@@ -33,6 +35,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
-            raise Problem(f"an object has the key {quoted(key)} twice. Keep one.")
+            raise InputError(f"an object has the key {quoted(key)} twice. Keep one.")
         found[key] = value
     return found

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tritune.triton.inputs.problems import Problem, quoted, require_room, suggestion
+from tritune.triton.inputs.problems import InputError, quoted, require_room, suggestion
 
 _LEFT_BY_WINDOWS = {"thumbs.db", "desktop.ini"}
 
@@ -14,7 +14,7 @@ _LEFT_BY_WINDOWS = {"thumbs.db", "desktop.ini"}
 def find(root: Path | None, name: str) -> dict[str, Path]:
     """The file, or the folder's files with numbers in order, by the names that messages use."""
     if root is None:
-        raise Problem("there is no folder to read the file from. Set spec.inputFiles.")
+        raise InputError("there is no folder to read the file from. Set spec.inputFiles.")
     with reading(name):
         path = _inside(root, name)
         if path.is_file():
@@ -23,12 +23,12 @@ def find(root: Path | None, name: str) -> dict[str, Path]:
             names = (str(Path(name, child)) for child in sorted(_visible(path), key=_natural))
             found = {child: _inside(root, child) for child in names if not (root / child).is_dir()}
         else:
-            raise Problem(f"{quoted(name)} is not a file in spec.inputFiles.{_nearest(root, name)} Correct either.")
+            raise InputError(f"{quoted(name)} is not a file in spec.inputFiles.{_nearest(root, name)} Correct either.")
         if not found:
-            raise Problem(f"the folder {quoted(name)} has no files; sub-folders are not read. Name one that has.")
+            raise InputError(f"the folder {quoted(name)} has no files; sub-folders are not read. Name one that has.")
         for child, file in found.items():
             if not file.is_file():
-                raise Problem(f"{quoted(child)} is a broken link or not a plain file. Remove it.")
+                raise InputError(f"{quoted(child)} is a broken link or not a plain file. Remove it.")
         require_room(sum(file.stat().st_size for file in found.values()), len(found))
     return found
 
@@ -38,16 +38,16 @@ def reading(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Problem(f"{quoted(name)} cannot be read: {error.strerror}. Make it readable by every user.") from None
+        raise InputError(f"{quoted(name)} cannot be read: {error.strerror}. Make it readable by every user.") from None
 
 
 def _inside(root: Path, name: str) -> Path:
     if "\0" in name:
-        raise Problem(f"{quoted(name)} is not a file name. Remove the NUL character.")
+        raise InputError(f"{quoted(name)} is not a file name. Remove the NUL character.")
     # Every file of a ConfigMap is a link, so links are followed as long as they stay inside.
     path = Path(os.path.realpath(root / name))
     if not path.is_relative_to(os.path.realpath(root)):
-        raise Problem(f"{quoted(name)} links to a place outside spec.inputFiles. Copy it into that folder.")
+        raise InputError(f"{quoted(name)} links to a place outside spec.inputFiles. Copy it into that folder.")
     return path
 
 

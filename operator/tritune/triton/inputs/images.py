@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from tritune.triton.inputs import shapes, values
 from tritune.triton.inputs.plan import Tensor
-from tritune.triton.inputs.problems import Problem, require_room
+from tritune.triton.inputs.problems import InputError, require_room
 from tritune.triton.inputs.values import Shape, Value
 
 # Not all that Pillow knows: for EPS it would start Ghostscript.
@@ -22,7 +22,7 @@ def decode(path: Path, tensor: Tensor, shape: Shape | None) -> Value:
     image = _open(path, tensor)
     dims = tensor.dims if shape is None else shape
     if len(dims) < 2 or 0 in dims or tensor.datatype == "BOOL":
-        raise Problem(f"an image does not fit {tensor.datatype} {list(dims)}. Give a .npy file.")
+        raise InputError(f"an image does not fit {tensor.datatype} {list(dims)}. Give a .npy file.")
     if len(dims) == 2:
         first, (channels, height, width) = False, (1, *dims)
     elif first := _channels_first(dims[-3:], tensor):
@@ -51,9 +51,9 @@ def _open(path: Path, tensor: Tensor) -> Image.Image:
         try:
             image = ImageOps.exif_transpose(Image.open(file, formats=_FORMATS))
         except Image.DecompressionBombError:
-            raise Problem("the image has too many pixels to decode. Scale it down.") from None
+            raise InputError("the image has too many pixels to decode. Scale it down.") from None
         except Exception:  # Each decoder has its own errors for a damaged file.
-            raise Problem(
+            raise InputError(
                 f"it is not a whole image ({', '.join(_FORMATS)}) or named .npy, and the input is {tensor.datatype}. "
                 "Give one of those."
             ) from None
@@ -70,7 +70,7 @@ def _channels_first(dims: Shape, tensor: Tensor) -> bool:
             return first
     elif (dims[0] in _MODES) != (dims[-1] in _MODES):
         return dims[0] in _MODES
-    raise Problem(
+    raise InputError(
         f"{list(dims)} does not show where an image's 1, 3 or 4 channels go. "
         "Set shape, or the input's format in the config, or give a .npy file."
     )

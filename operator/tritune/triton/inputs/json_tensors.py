@@ -10,7 +10,7 @@ import numpy as np
 
 from tritune.triton.inputs import shapes, values
 from tritune.triton.inputs.plan import Tensor
-from tritune.triton.inputs.problems import Problem, require_room
+from tritune.triton.inputs.problems import InputError, require_room
 from tritune.triton.inputs.values import Shape, Value
 
 
@@ -35,7 +35,7 @@ def from_step(given: Any, tensor: Tensor, job_shape: Shape | None, *, batched: b
         shape = elements.nesting if shape is None else shape
         data, count = _encoded(elements.items, tensor.datatype), len(elements.items)
     else:
-        raise Problem('the value has no list of elements. Write [...], {"content": [...]} or {"b64": "..."}.')
+        raise InputError('the value has no list of elements. Write [...], {"content": [...]} or {"b64": "..."}.')
     shape = _derived(tensor, count) if shape is None else shape
     shapes.require_shape(shape, tensor, batched=batched)
     _require_count(count, shape, tensor)
@@ -45,18 +45,18 @@ def from_step(given: Any, tensor: Tensor, job_shape: Shape | None, *, batched: b
 def from_body(given: dict[str, Any], tensor: Tensor, *, batched: bool) -> list[Value]:
     """A tensor of a KServe request: one value for each row of its batch."""
     if given.get("datatype", tensor.datatype) != tensor.datatype:
-        raise Problem(f"its datatype is not the model's. Make it {tensor.datatype}.")
+        raise InputError(f"its datatype is not the model's. Make it {tensor.datatype}.")
     if not isinstance(given.get("data"), list):
-        raise Problem('it has no "data" list. Put the values there: binary data and shared memory are not read.')
+        raise InputError('it has no "data" list. Put the values there: binary data and shared memory are not read.')
     whole = _shape(given.get("shape"))
     rows, shape = (whole[0], whole[1:]) if shapes.has_batch_dimension(whole, tensor, batched=batched) else (1, whole)
     if not shapes.fits(shape, tensor.dims):
         taken = [-1, *tensor.dims] if batched and not tensor.is_shape_tensor else list(tensor.dims)
-        raise Problem(f"the shape {list(whole)} does not fit the model's {taken}. Make it fit.")
+        raise InputError(f"the shape {list(whole)} does not fit the model's {taken}. Make it fit.")
     items = _flattened(given["data"]).items
     _require_count(len(items), whole, tensor)
     if rows == 0:
-        raise Problem("its batch dimension is 0, so it holds no request. Give it a row.")
+        raise InputError("its batch dimension is 0, so it holds no request. Give it a row.")
     require_room(0, rows)
     step = prod(shape)
     return [Value(shape, _encoded(items[row * step : (row + 1) * step], tensor.datatype)) for row in range(rows)]
@@ -64,13 +64,15 @@ def from_body(given: dict[str, Any], tensor: Tensor, *, batched: bool) -> list[V
 
 def _shape(given: Any) -> Shape:
     if not isinstance(given, list) or not all(type(size) is int and 0 <= size < 2**31 for size in given):
-        raise Problem('its "shape" is not a list of sizes. Give whole numbers, and no -1.')
+        raise InputError('its "shape" is not a list of sizes. Give whole numbers, and no -1.')
     return tuple(given)
 
 
 def _derived(tensor: Tensor, count: int) -> Shape:
     if tensor.dims.count(-1) > 1:
-        raise Problem(f"it has no shape, and the model's is {list(tensor.dims)}. Set shape in the file or in inputs.")
+        raise InputError(
+            f"it has no shape, and the model's is {list(tensor.dims)}. Set shape in the file or in inputs."
+        )
     known = prod(shapes.smallest(tensor.dims))
     return tuple(count // max(known, 1) if dim == -1 else dim for dim in tensor.dims)
 
@@ -78,14 +80,14 @@ def _derived(tensor: Tensor, count: int) -> Shape:
 def _require_count(count: int, shape: Shape, tensor: Tensor) -> None:
     if count != prod(shape):
         fix = "A BYTES shape counts strings, not bytes." if tensor.datatype == "BYTES" else "Correct one of them."
-        raise Problem(f"the shape {list(shape)} needs {prod(shape)} elements, and the data has {count}. {fix}")
+        raise InputError(f"the shape {list(shape)} needs {prod(shape)} elements, and the data has {count}. {fix}")
 
 
 def _flattened(items: list[Any]) -> Elements:
     nesting = [len(items)]
     while list in (kinds := set(map(type, items))):
         if len(kinds) > 1 or len(set(map(len, items))) > 1:
-            raise Problem("its nested lists differ in length or depth. Make them even, or give one flat list.")
+            raise InputError("its nested lists differ in length or depth. Make them even, or give one flat list.")
         nesting.append(len(items[0]))
         items = list(chain.from_iterable(items))
     return Elements(items, tuple(nesting) if len(nesting) > 1 else None)
@@ -95,17 +97,17 @@ def _encoded(items: list[Any], datatype: str) -> bytes:
     kinds = set(map(type, items))
     if datatype == "BYTES":
         if kinds - {str}:
-            raise Problem("the input is BYTES, but not every element is a string. Put each in quotes.")
+            raise InputError("the input is BYTES, but not every element is a string. Put each in quotes.")
         return values.framed(map(values.utf8, items))
     if kinds - {int, float, bool}:
-        raise Problem(f"the input is {datatype}, but not every element is a number. Give numbers, without quotes.")
+        raise InputError(f"the input is {datatype}, but not every element is a number. Give numbers, without quotes.")
     if not items:
         return b""
     if values.is_float(datatype):
         try:
             return values.converted(np.array(items, np.float64), datatype)
         except OverflowError:
-            raise Problem(f"a number is too large for {datatype}. Give values that it can hold.") from None
+            raise InputError(f"a number is too large for {datatype}. Give values that it can hold.") from None
     # Checked as Python's numbers, since NumPy would pass large integers through a float.
     whole = float not in kinds or all(item % 1 == 0 for item in items)
     values.require_fit(datatype, min(items), max(items), whole=whole)
@@ -116,12 +118,14 @@ def _from_base64(text: str, datatype: str) -> tuple[bytes, int]:
     try:
         data = base64.b64decode("".join(text.split()), validate=True)
     except ValueError:
-        raise Problem('its "b64" is not base64. Encode it again, with padding and the standard alphabet.') from None
+        raise InputError('its "b64" is not base64. Encode it again, with padding and the standard alphabet.') from None
     if datatype == "BYTES":
         count = values.count_frames(data)
         # Without lengths in front, it can only be one whole element, such as a JPEG file.
         return (values.framed([data]), 1) if count is None else (data, count)
     count, rest = divmod(len(data), values.NUMERIC_TYPES[datatype].itemsize)
     if rest:
-        raise Problem(f'its "b64" holds {len(data)} bytes, which is no whole number of {datatype}. Encode that type.')
+        raise InputError(
+            f'its "b64" holds {len(data)} bytes, which is no whole number of {datatype}. Encode that type.'
+        )
     return data, count

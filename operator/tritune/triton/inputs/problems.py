@@ -14,11 +14,11 @@ MAX_REQUESTS = 50_000
 _LISTED_NAMES = 12
 
 
-class Problem(Exception):
+class InputError(Exception):
     """One mistake: its cause and its fix. Whoever catches it adds where it is."""
 
 
-class Problems:
+class InputErrors:
     """Collects mistakes, so that the user sees them all at once."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Problems:
     def at(self, place: str) -> Iterator[None]:
         try:
             yield
-        except Problem as problem:
+        except InputError as problem:
             self.add(place, str(problem))
 
     def raise_any(self) -> None:
@@ -71,6 +71,6 @@ def unknown_input(plan: InputPlan, name: str) -> str:
 
 def require_room(size: int, requests: int = 1) -> None:
     if size > MAX_BYTES:
-        raise Problem(f"the data is above the limit of {MAX_BYTES >> 20} MiB in all. Use fewer or smaller requests.")
+        raise InputError(f"the data is above the limit of {MAX_BYTES >> 20} MiB in all. Use fewer or smaller requests.")
     if requests > MAX_REQUESTS:
-        raise Problem(f"there are more than {MAX_REQUESTS} requests, which is the limit. Use a sample of them.")
+        raise InputError(f"there are more than {MAX_REQUESTS} requests, which is the limit. Use a sample of them.")

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from tritune.api.inputs import Input
 from tritune.triton.inputs import checks, generation, tensor_files
 from tritune.triton.inputs.plan import InputPlan, Tensor
-from tritune.triton.inputs.problems import MAX_BYTES, Problems, place_of, quoted, require_room
+from tritune.triton.inputs.problems import MAX_BYTES, InputErrors, place_of, quoted, require_room
 from tritune.triton.inputs.request_files import RequestReader
 from tritune.triton.inputs.values import Request, Value
 
@@ -25,7 +25,7 @@ Named = list[tuple[Tensor, Input]]
 
 def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     """Raises one Failure that lists every problem, and then writes nothing."""
-    problems = Problems()
+    problems = InputErrors()
     named = checks.sound_inputs(plan, problems)
     sequences: list[list[Request]] = []
     if plan.input_data is not None:
@@ -48,7 +48,7 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
 
 
 def _whole_requests(
-    plan: InputPlan, name: str, files: Path | None, named: Named, problems: Problems
+    plan: InputPlan, name: str, files: Path | None, named: Named, problems: InputErrors
 ) -> tuple[list[list[Request]], Named]:
     """The requests of `inputData`, and the inputs that the job adds to each."""
     listed = {entry.name for entry in plan.inputs}
@@ -66,7 +66,7 @@ def _whole_requests(
     return sequences, [(tensor, entry) for tensor, entry in named if tensor.name in listed - reader.mentioned]
 
 
-def _read_files(plan: InputPlan, files: Path | None, named: Named, problems: Problems) -> dict[str, list[Value]]:
+def _read_files(plan: InputPlan, files: Path | None, named: Named, problems: InputErrors) -> dict[str, list[Value]]:
     read = {}
     for tensor, entry in named:
         if entry.file is not None:
@@ -83,7 +83,7 @@ def _read_files(plan: InputPlan, files: Path | None, named: Named, problems: Pro
 
 
 def _check_stackable(
-    plan: InputPlan, requests: list[Request], read: dict[str, list[Value]], problems: Problems
+    plan: InputPlan, requests: list[Request], read: dict[str, list[Value]], problems: InputErrors
 ) -> None:
     if plan.largest_client_batch == 1:
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 from tritune.triton.inputs import checks, documents, files, json_tensors
 from tritune.triton.inputs.plan import InputPlan
-from tritune.triton.inputs.problems import Problem, Problems, quoted, require_room, unknown_input
+from tritune.triton.inputs.problems import InputError, InputErrors, quoted, require_room, unknown_input
 from tritune.triton.inputs.values import Request, Value
 
 _FORMATS = 'Give perf_analyzer\'s {"data": [...]} or KServe request bodies, {"inputs": [...]}.'
@@ -18,7 +18,7 @@ _TRANSPORT = {"binary_data_output", "priority", "timeout", "sequence_id", "seque
 class RequestReader:
     """Reports each input's first problem only, since a mistake is usually repeated on every line."""
 
-    def __init__(self, plan: InputPlan, needed: set[str], problems: Problems) -> None:
+    def __init__(self, plan: InputPlan, needed: set[str], problems: InputErrors) -> None:
         """`needed` are the inputs that every request must have."""
         self.sequences: list[list[Request]] = []
         self.mentioned: set[str] = set()
@@ -39,15 +39,15 @@ class RequestReader:
                 with files.reading(label):
                     self._read_file(label, path)
             if not self._count and not self._reported:
-                raise Problem(f"{quoted(name)} holds no request. {_FORMATS}")
+                raise InputError(f"{quoted(name)} holds no request. {_FORMATS}")
 
     def _read_file(self, label: str, path: Path) -> None:
         try:
             found = documents.parse(path.read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError:
-            raise Problem(f"{quoted(label)} is not UTF-8 text. Save it as UTF-8.") from None
-        except Problem as problem:
-            raise Problem(f"{quoted(label)}: {problem}") from None
+            raise InputError(f"{quoted(label)} is not UTF-8 text. Save it as UTF-8.") from None
+        except InputError as problem:
+            raise InputError(f"{quoted(label)}: {problem}") from None
         for line, document in found:
             place = f"{quoted(label)}, line {line}" if len(found) > 1 else quoted(label)
             if isinstance(document, list):
@@ -133,7 +133,7 @@ class RequestReader:
     def _reporting(self, place: str, name: str) -> Iterator[None]:
         try:
             yield
-        except Problem as problem:
+        except InputError as problem:
             self._report(place, name, str(problem))
 
     def _report(self, place: str, name: str | None, message: str) -> None:

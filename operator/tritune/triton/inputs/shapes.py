@@ -1,7 +1,7 @@
 """Whether a shape is one that the model takes, and if not, why."""
 
 from tritune.triton.inputs.plan import Tensor
-from tritune.triton.inputs.problems import Problem
+from tritune.triton.inputs.problems import InputError
 from tritune.triton.inputs.values import Shape
 
 
@@ -18,7 +18,7 @@ def require_shape(shape: Shape, tensor: Tensor, *, batched: bool) -> None:
         return
     given, taken = list(shape), list(tensor.dims)
     if has_batch_dimension(shape, tensor, batched=batched) and fits(shape[1:], tensor.dims):
-        raise Problem(f"the shape {given} includes the batch dimension, which tritune adds. Use {given[1:]}.")
+        raise InputError(f"the shape {given} includes the batch dimension, which tritune adds. Use {given[1:]}.")
     cause = f"the shape {given} does not fit the model's {taken}"
     if len(shape) != len(tensor.dims):
         cause = f"the shape {given} has rank {len(shape)}, but the model's {taken} has rank {len(taken)}"
@@ -28,7 +28,7 @@ def require_shape(shape: Shape, tensor: Tensor, *, batched: bool) -> None:
         fix = "This model has max_batch_size 0, so give every dimension, the first too."
     else:
         fix = "Make it fit, without the batch dimension." if batched else "Make it fit."
-    raise Problem(f"{cause}. {fix}")
+    raise InputError(f"{cause}. {fix}")
 
 
 def smallest(dims: Shape) -> Shape:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tritune.triton.inputs import files, shapes, values
 from tritune.triton.inputs.plan import Tensor
-from tritune.triton.inputs.problems import Problem, quoted, require_room
+from tritune.triton.inputs.problems import InputError, quoted, require_room
 from tritune.triton.inputs.values import Shape, Value
 
 
@@ -21,12 +21,12 @@ def read(root: Path | None, name: str, tensor: Tensor, shape: Shape | None, *, b
             try:
                 for value in _values(path, Path(label).suffix.lower(), tensor, shape, batched):
                     if shape is not None and value.shape != shape:
-                        raise Problem(f"it has the shape {list(value.shape)}, not {list(shape)}. Remove shape.")
+                        raise InputError(f"it has the shape {list(value.shape)}, not {list(shape)}. Remove shape.")
                     found.append(value)
                     size += len(value.data)
                     require_room(size, len(found))
-            except Problem as problem:
-                raise Problem(f"{quoted(label)}: {problem}") from None
+            except InputError as problem:
+                raise InputError(f"{quoted(label)}: {problem}") from None
     return found
 
 
@@ -57,11 +57,11 @@ def _arrays(path: Path, tensor: Tensor, batched: bool) -> Iterator[Value]:
     except OSError:
         raise
     except Exception:  # A damaged header raises whatever Python's own parser does.
-        raise Problem("it is not a whole .npy file of numbers. Write it with numpy.save, without objects.") from None
+        raise InputError("it is not a whole .npy file of numbers. Write it with numpy.save, without objects.") from None
     rows = array if shapes.has_batch_dimension(array.shape, tensor, batched=batched) else array[np.newaxis]
     shapes.require_shape(rows.shape[1:], tensor, batched=batched)
     if not len(rows):
-        raise Problem("its batch dimension is 0, so it holds no request. Give it a row.")
+        raise InputError("its batch dimension is 0, so it holds no request. Give it a row.")
     require_room(prod(rows.shape) * values.NUMERIC_TYPES[tensor.datatype].itemsize, len(rows))
     for row in rows:
         yield Value(row.shape, values.converted(row, tensor.datatype))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tritune.triton.inputs.problems import Problem
+from tritune.triton.inputs.problems import InputError
 
 Shape = tuple[int, ...]
 
@@ -52,16 +52,16 @@ def bounds(datatype: str) -> tuple[float, float]:
 def require_fit(datatype: str, lowest: float, highest: float, *, whole: bool) -> None:
     low, high = bounds(datatype)
     if not (whole or is_float(datatype)):
-        raise Problem(f"the input is {datatype}, which holds only whole numbers. Give whole numbers.")
+        raise InputError(f"the input is {datatype}, which holds only whole numbers. Give whole numbers.")
     if lowest < low or highest > high:
         span = f"{low:.5g} to {high:.5g}" if is_float(datatype) else f"{low} to {high}"
-        raise Problem(f"the input is {datatype}, which holds only {span}. Give values in that range.")
+        raise InputError(f"the input is {datatype}, which holds only {span}. Give values in that range.")
 
 
 def converted(array: NDArray[Any], datatype: str) -> bytes:
     """The user's numbers in the input's type. They may be rounded to a shorter float, and never change otherwise."""
     if array.dtype.kind not in "biuf":
-        raise Problem(f"the input is {datatype}, but the values are not real numbers. Give numbers.")
+        raise InputError(f"the input is {datatype}, but the values are not real numbers. Give numbers.")
     fractional = array.dtype.kind == "f"
     # A float input takes infinity and NaN, as masks and missing values use them.
     checked = array[np.isfinite(array)] if fractional and is_float(datatype) else array
@@ -98,4 +98,4 @@ def utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
-        raise Problem("a string holds half of a surrogate pair. Write the character itself.") from None
+        raise InputError("a string holds half of a surrogate pair. Write the character itself.") from None

@@ -75,10 +75,12 @@ def of_configs(candidate: Candidate, subject: Subject, ledger: Ledger, *, with_t
     ]
 
 
-def points(observations: Iterable[Observation], subject: Subject, ledger: Ledger) -> tuple[status.Point, ...] | None:
+def points(
+    observations: Iterable[Observation], subject: Subject, ledger: Ledger
+) -> tuple[status.MeasuredPoint, ...] | None:
     shown = _SHOWN | subject.goal_metrics
     listed = tuple(
-        status.Point(
+        status.MeasuredPoint(
             trial=ledger.name(seen.point.candidate),
             settings=seen.point.candidate,
             models=tuple(
