@@ -9,7 +9,7 @@ from kubernetes.aio.client import ApiClient, Configuration
 from benchmarks.cluster.access import KUBECONFIG, Json
 from tritune.api.status import Status
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client, path_of
+from tritune.runtime.kubernetes.api.client import KubeClient, path_of
 from tritune.runtime.kubernetes.store import KubernetesStore, config_map_name
 from tritune.tuning.records.status import published_configs
 
@@ -22,7 +22,7 @@ async def populate(namespace: str, names: list[str], job: Json, trials: list[Jso
     configuration = Configuration()
     await config.load_kube_config(str(KUBECONFIG), client_configuration=configuration)  # type: ignore[no-untyped-call]
     async with ApiClient(configuration) as api:
-        client = Client(api)
+        client = KubeClient(api)
 
         async def copy_all(share: list[str]) -> None:
             for name in share:
@@ -31,7 +31,7 @@ async def populate(namespace: str, names: list[str], job: Json, trials: list[Jso
         await asyncio.gather(*(copy_all(names[start::AT_ONCE]) for start in range(AT_ONCE)))
 
 
-async def _copy(client: Client, namespace: str, name: str, job: Json, trials: list[Json]) -> None:
+async def _copy(client: KubeClient, namespace: str, name: str, job: Json, trials: list[Json]) -> None:
     owner = Owner.of(await client.send("POST", path_of("profilejobs", namespace), job | {"metadata": {"name": name}}))
     store, status = KubernetesStore(client, owner), deepcopy(job["status"])
     status["best"]["configMap"] = config_map_name(name)

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from tritune.api.policy import TemplateSpec
 from tritune.api.policy_reasons import Unusable
-from tritune.policy.deployment import essence
-from tritune.policy.mounts import Surroundings
+from tritune.policy.deployment import relevant_fields
+from tritune.policy.mounts import NamespaceContext
 from tritune.policy.plan import plan_for
 
 IMAGE = "nvcr.io/nvidia/tritonserver:24.10-py3"
 START = ["tritonserver", "--model-repository=/models"]
-SURROUNDINGS = Surroundings(
+SURROUNDINGS = NamespaceContext(
     {"shared": ["ReadOnlyMany"], "disk": ["ReadWriteOnce"]},
     {"settings": {"REPO": "s3://bucket/models", "LEVEL": "2"}, "configs": {"m": "max_batch_size: 8"}},
 )
@@ -36,7 +36,7 @@ def deployment(*, mounts=(), pod=None, beside=(), annotations=None, **container)
 def plan(template=None, **fields):
     known = TemplateSpec.model_validate(template or {})
     return plan_for(
-        essence(deployment(**fields)), known, SURROUNDINGS, result="own-best", gpu_resource="nvidia.com/gpu"
+        relevant_fields(deployment(**fields)), known, SURROUNDINGS, result="own-best", gpu_resource="nvidia.com/gpu"
     )
 
 

@@ -18,7 +18,7 @@ from tritune.cli.address import OnCluster
 from tritune.cli.exits import Stop
 from tritune.report.record import Record
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
 
 _POLL_SECONDS = 2
 _COMPLETION_SECONDS = 3
@@ -86,7 +86,7 @@ def _record(job: Json, trials: list[Json]) -> Record:
 
 
 @asynccontextmanager
-async def _connected(address: OnCluster) -> AsyncIterator[tuple[Client, str]]:
+async def _connected(address: OnCluster) -> AsyncIterator[tuple[KubeClient, str]]:
     files = _kubeconfigs(address)
     configuration = Configuration(host="")
     try:
@@ -105,7 +105,7 @@ async def _connected(address: OnCluster) -> AsyncIterator[tuple[Client, str]]:
         raise Stop(f"Cannot use the kubeconfig {listed}: {error}. Check --kubeconfig and --context.") from error
     try:
         async with api:
-            yield Client(api), namespace
+            yield KubeClient(api), namespace
     except Refused as refusal:
         raise Stop(f"The cluster refused: {refusal}") from refusal
     except (Unavailable, OSError, ValueError) as error:

@@ -36,7 +36,7 @@ def say(line: str, warning: bool = False) -> None:
 def serialised(document: Any, form: str) -> str:
     if form == "json":
         return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(document, Dumper=_BlockDumper, sort_keys=False, allow_unicode=True)
 
 
 def resource(job: ProfileJob) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def _wants_no_colour() -> bool:
     return bool(os.environ.get("NO_COLOR")) or os.environ.get("TERM") == "dumb"
 
 
-class _Dumper(yaml.SafeDumper):
+class _BlockDumper(yaml.SafeDumper):
     """Prints a config as the block of lines that it is."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:

@@ -18,7 +18,7 @@ from tritune.report.record import Record
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote import RunningTriton
-from tritune.runtime.local.remote_server import LoanError, NotPutBack
+from tritune.runtime.local.remote_server import RemoteServerError, RestoreError
 from tritune.runtime.local.run import run_locally
 from tritune.runtime.local.store import CheckpointError, read_record
 from tritune.tuning.records.status import with_state
@@ -42,9 +42,9 @@ def run_file(path: Path, form: str, checkpoint: Path | None, flags: Tools) -> Ex
         say(line, warning=True)
     try:
         record = _run(file, folder, tools)
-    except NotPutBack as error:
+    except RestoreError as error:
         raise Stop(str(error), Exit.NOT_PUT_BACK) from error
-    except (toolchain.ToolchainError, CheckpointError, LoanError) as error:
+    except (toolchain.ToolchainError, CheckpointError, RemoteServerError) as error:
         raise Stop(str(error)) from error
     except OSError as error:
         raise Stop(f"{error}. Mend that, or set --checkpoint-dir, and run again to resume.") from error

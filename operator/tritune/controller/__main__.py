@@ -17,12 +17,12 @@ from tritune.api.job import describe
 from tritune.controller import logs, metrics, probes
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import GIVE_UP_SECONDS, Lease
-from tritune.controller.policies.reconciler import Keeper
+from tritune.controller.policies.reconciler import PolicyReconciler
 from tritune.controller.reconciler import Reconciler
-from tritune.controller.settings import Settings
+from tritune.controller.settings import OperatorSettings
 from tritune.controller.supervisor import Supervisor
 from tritune.controller.watches import watch
-from tritune.runtime.kubernetes.api.client import Client
+from tritune.runtime.kubernetes.api.client import KubeClient
 
 # Each running search may be in a query or a step. Python's default would let six slow ones hold up all others.
 THREADS = 256
@@ -31,12 +31,12 @@ POLICY_CLEAN_UP_SECONDS = 3
 logger = logging.getLogger("tritune.controller")
 
 
-async def operate(settings: Settings, pod_name: str, pod_namespace: str) -> None:
+async def operate(settings: OperatorSettings, pod_name: str, pod_namespace: str) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     async with ApiClient(_in_cluster()) as api:
-        lease = Lease(Client(api), pod_namespace, settings.lease_name, pod_name, _die)
+        lease = Lease(KubeClient(api), pod_namespace, settings.lease_name, pod_name, _die)
         await lease.check_access()
-        client = Client(api, before_write=lease.require_held)
+        client = KubeClient(api, before_write=lease.require_held)
         reconciler = Reconciler(client, settings, lease)
         supervisor = Supervisor(reconciler)
         janitor = Janitor(client, settings.namespaces, supervisor.ensure)
@@ -44,7 +44,9 @@ async def operate(settings: Settings, pod_name: str, pod_namespace: str) -> None
         async with probes.serving(janitor.is_moving):
             rounds = asyncio.create_task(janitor.run())
             # A policy is cluster-wide, and an operator for listed namespaces has no right to read one.
-            policies = None if settings.namespaces else asyncio.create_task(Keeper(client, settings, lease).run())
+            policies = (
+                None if settings.namespaces else asyncio.create_task(PolicyReconciler(client, settings, lease).run())
+            )
             try:
                 await watch(settings.namespaces, supervisor, reconciler, janitor)
             finally:
@@ -75,7 +77,7 @@ def main() -> None:
     if len(sys.argv) != 2 or not {"POD_NAME", "POD_NAMESPACE"} <= os.environ.keys():
         sys.exit(f"usage: {__doc__}")
     try:
-        settings = Settings.model_validate_json(Path(sys.argv[1]).read_bytes())
+        settings = OperatorSettings.model_validate_json(Path(sys.argv[1]).read_bytes())
     except ValidationError as error:
         sys.exit(f"{sys.argv[1]}: {describe(error)}")
     logs.configure()

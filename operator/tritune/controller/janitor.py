@@ -10,7 +10,7 @@ from itertools import islice
 from tritune.api.status import Phase
 from tritune.controller import job_state
 from tritune.runtime.kubernetes.api.children import JOB_UID, RESULTS, Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
 
 WAKES_A_SECOND = 10
 SWEEP_SECONDS = 600
@@ -34,7 +34,7 @@ class _Known:
 class Janitor:
     """It only wakes a job's task, which stays the one writer."""
 
-    def __init__(self, client: Client, namespaces: Sequence[str], wake: Callable[[Owner, int], None]) -> None:
+    def __init__(self, client: KubeClient, namespaces: Sequence[str], wake: Callable[[Owner, int], None]) -> None:
         self._client, self._namespaces, self._wake = client, namespaces, wake
         self._jobs: dict[Owner, _Known] = {}
         self._next_sweep = time.monotonic() + SWEEP_SECONDS

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
 
 DURATION_SECONDS = 30
 RENEW_SECONDS = 3
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, client: Client, namespace: str, name: str, holder: str, lost: Callable[[], None]) -> None:
+    def __init__(self, client: KubeClient, namespace: str, name: str, holder: str, lost: Callable[[], None]) -> None:
         """`lost` must end the process."""
         self._client, self._name, self._holder, self._lost = client, name, holder, lost
         self._collection = path_of("leases", namespace)
@@ -31,7 +31,7 @@ class Lease:
         self._seen: tuple[str, float] = ("", 0)
         self._valid_until = -math.inf
         self._users = 0
-        self._keeper: asyncio.Task[None] | None = None
+        self._renewer: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()
 
     async def check_access(self) -> None:
@@ -42,11 +42,11 @@ class Lease:
     async def held(self) -> AsyncIterator[None]:
         """Waits for as long as another operator has work."""
         async with self._turn:
-            if self._keeper is None:
+            if self._renewer is None:
                 while not await self._claim():
                     await asyncio.sleep(1)
                 logger.info("%s holds the lease", self._holder)
-                self._keeper = asyncio.create_task(self._keep())
+                self._renewer = asyncio.create_task(self._renew())
             self._users += 1
         try:
             yield
@@ -59,17 +59,17 @@ class Lease:
             self._lost()
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
+        if self._renewer:
+            self._renewer.cancel()
             await self._release()
 
-    async def _keep(self) -> None:
+    async def _renew(self) -> None:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             async with self._turn:
                 if not self._users:
                     await self._release()
-                    self._keeper = None
+                    self._renewer = None
                     return
             self.require_held()
             await self._claim()
@@ -100,7 +100,7 @@ class Lease:
                     await self._client.send("PUT", self._path, lease | {"spec": spec})
                 else:
                     return False
-        except Exception as error:  # whatever it was, the keeper must live to see the lease run out
+        except Exception as error:  # whatever it was, the renewer must live to see the lease run out
             logger.warning("The lease could not be claimed: %r", error)
             return False
         self._valid_until = asked + GIVE_UP_SECONDS

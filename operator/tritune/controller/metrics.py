@@ -9,7 +9,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from tritune.api.status import Phase, Status
 from tritune.api.trial import ProfileTrial
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client
+from tritune.runtime.kubernetes.api.client import KubeClient
 from tritune.runtime.kubernetes.store import KubernetesStore
 
 JOBS = Gauge("tritune_jobs", "ProfileJobs, by phase.", ["phase"])
@@ -34,7 +34,7 @@ class MeteredStore(KubernetesStore):
     """Counts what each write adds to the job's records."""
 
     def __init__(
-        self, client: Client, owner: Owner, status: Status, *, saved: Callable[[Status], None] | None = None
+        self, client: KubeClient, owner: Owner, status: Status, *, saved: Callable[[Status], None] | None = None
     ) -> None:
         super().__init__(client, owner)
         self._last, self._saved = status, saved

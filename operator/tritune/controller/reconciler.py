@@ -14,12 +14,12 @@ from tritune.controller.job_state import asked_at, has_published, is_settled, tr
 from tritune.controller.lease import Lease
 from tritune.controller.metrics import GPUS_HELD, QUEUE_LENGTH, MeteredStore
 from tritune.controller.queue.admission import Queue
-from tritune.controller.queue.gpu_usage import Census
-from tritune.controller.queue.ordering import Claim
-from tritune.controller.settings import Settings
+from tritune.controller.queue.gpu_usage import ClusterUsage
+from tritune.controller.queue.ordering import GpuClaim
+from tritune.controller.settings import OperatorSettings
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.store import KubernetesStore
@@ -32,9 +32,9 @@ logger = logging.getLogger(__name__)
 class Reconciler:
     """Each public method raises JobGone."""
 
-    def __init__(self, client: Client, settings: Settings, lease: Lease) -> None:
+    def __init__(self, client: KubeClient, settings: OperatorSettings, lease: Lease) -> None:
         self._client, self._settings, self._lease = client, settings, lease
-        self._queue = Queue(settings.gpu_cap, Census(client, settings.namespaces, settings.defaults.gpu_resource))
+        self._queue = Queue(settings.gpu_cap, ClusterUsage(client, settings.namespaces, settings.defaults.gpu_resource))
         QUEUE_LENGTH.set_function(self._queue.length)
         GPUS_HELD.set_function(self._queue.gpus_held)
 
@@ -114,7 +114,7 @@ class Reconciler:
         defaults = run.defaults or settings.defaults
         site = Site(owner, job.spec, defaults, settings.operator_image, settings.operator_image_pull_policy)
         was_running = job.status.phase is Phase.RUNNING and job.status.run == run
-        claim = Claim(owner, run.start_time, site.gpus, wanted=len(groups_of(job.spec)), was_running=was_running)
+        claim = GpuClaim(owner, run.start_time, site.gpus, wanted=len(groups_of(job.spec)), was_running=was_running)
         with self._queue.enter(claim) if site.gpus else nullcontext() as ticket:
             await self._remove_pods(owner)
             runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection(), ticket)

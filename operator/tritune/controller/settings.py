@@ -36,7 +36,7 @@ class GpuCap(Part):
         return min((cap for cap in (self.cluster, self.of_namespace(namespace)) if cap is not None), default=None)
 
 
-class Settings(Part):
+class OperatorSettings(Part):
     namespaces: tuple[str, ...] = ()
     """Empty for the whole cluster."""
     lease_name: str = "tritune"

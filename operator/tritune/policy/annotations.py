@@ -30,7 +30,7 @@ _KNOWN = ("models", "repository", "revision", *_FOR_MODELS)
 
 
 @dataclass
-class Wishes:
+class Overrides:
     models: list[str] = field(default_factory=list)
     repository: str | Json | None = None
     """A path or a URI as the container sees it, or a job's `repository`."""
@@ -44,30 +44,30 @@ def invalid(key: str, words: str) -> Unusable:
     return Unusable(PolicyReason.INVALID_ANNOTATION, f"Correct the annotation {PREFIX}{key}: {words}")
 
 
-def read_wishes(annotations: Mapping[str, str]) -> Wishes:
-    wishes = Wishes()
+def read_overrides(annotations: Mapping[str, str]) -> Overrides:
+    overrides = Overrides()
     ours = (key for key in annotations if key.startswith(PREFIX))
     given = {key.removeprefix(PREFIX): dedent(annotations[key]).strip() for key in ours}
     for key, text in sorted(given.items()):
         if key not in _KNOWN:
             hint = "".join(f" Did you mean {PREFIX}{near}?" for near in difflib.get_close_matches(key, _KNOWN, n=1))
-            wishes.left_out.append(f"The annotation {PREFIX}{key} is unknown.{hint}")
+            overrides.left_out.append(f"The annotation {PREFIX}{key} is unknown.{hint}")
         elif len(text) > (most := MAX_REVISION_LENGTH if key == "revision" else MAX_CHARACTERS):
             raise invalid(key, f"it may have {most} characters.")
         elif not text:
             continue
         elif key == "revision":
-            wishes.revision = text
+            overrides.revision = text
         elif key == "models":
-            wishes.models = _names(text)
+            overrides.models = _names(text)
         elif key == "repository":
             source = _parsed(key, text)
-            wishes.repository = source if isinstance(source, str) else _checked(key, Repository, source)
+            overrides.repository = source if isinstance(source, str) else _checked(key, Repository, source)
         else:
             for name, value in _by_model(_parsed(key, text)).items():
                 _checked(key, Model, {"name": name, key: value})
-                wishes.settings.setdefault(name, {})[key] = value
-    return wishes
+                overrides.settings.setdefault(name, {})[key] = value
+    return overrides
 
 
 def _names(text: str) -> list[str]:

@@ -12,7 +12,7 @@ from tritune.policy import shell
 from tritune.policy.annotations import PREFIX
 from tritune.policy.command import REPOSITORY_FLAG, Launch, read_launch, triton_containers
 from tritune.policy.environment import Environment, config_maps_in, read_environment
-from tritune.policy.mounts import Mount, Surroundings, config_maps_to_read, read_mounts
+from tritune.policy.mounts import Mount, NamespaceContext, config_maps_to_read, read_mounts
 from tritune.policy.storage import Storage, read_storage
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.pod import NO_GPU, present
@@ -39,7 +39,7 @@ class Copy:
     left_out: list[str]
 
 
-def essence(deployment: Json) -> Json:
+def relevant_fields(deployment: Json) -> Json:
     """All that a policy reads, so that a change to anything else is no event. `pod` is None unless it runs Triton."""
     template = deployment["spec"]["template"]
     annotations = template["metadata"].get("annotations", {}) | deployment["metadata"].get("annotations", {})
@@ -55,18 +55,18 @@ def config_maps_needed(pod: Json) -> set[str]:
     return config_maps_in(container) | config_maps_to_read(read_mounts(pod, container, Environment()))
 
 
-def copy_of(pod: Json, surroundings: Surroundings, *, repository: str | Json | None, result: str) -> Copy:
+def copy_of(pod: Json, context: NamespaceContext, *, repository: str | Json | None, result: str) -> Copy:
     """`repository` stands in for the Deployment's own, and `result` is its job's ConfigMap. Raises Unusable."""
     container, *further = triton_containers(pod)
     try:
-        environment = read_environment(container, surroundings.config_maps)
+        environment = read_environment(container, context.config_maps)
         # A job cannot wait for, or start from, what it has yet to publish.
         mounts = [mount for mount in read_mounts(pod, container, environment) if mount.source.get("name") != result]
         launch = read_launch(container, environment)
     except shell.TooLong as error:
         words = f"Its command and variables expand to more than {shell.MAX_CHARACTERS} characters. Shorten them."
         raise Unusable(PolicyReason.UNKNOWN_COMMAND, words) from error
-    storage = read_storage(_place(repository or _repository_in(launch), launch), mounts, launch, surroundings)
+    storage = read_storage(_place(repository or _repository_in(launch), launch), mounts, launch, context)
     left_out = [f"The container {other['name']} also runs Triton. Only the first is tuned." for other in further]
     left_out += _add_credentials(storage, environment, mounts) + storage.left_out + _unrepeated(pod, launch)
     visible = environment.values.pop(NO_GPU["name"], "")

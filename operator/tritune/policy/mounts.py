@@ -15,7 +15,7 @@ _SHARED_MODES = {"ReadOnlyMany", "ReadWriteMany"}
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class NamespaceContext:
     """What is known of a Deployment's namespace."""
 
     claims: Mapping[str, Sequence[str]]
@@ -44,29 +44,29 @@ class Mount:
         items = self.source.get("items") or [{"key": self.sub_path, "path": self.sub_path}]
         return next((item["key"] for item in items if item["path"] == self.sub_path), None)
 
-    def as_source(self, surroundings: Surroundings) -> Json:
+    def as_source(self, context: NamespaceContext) -> Json:
         """The source of a job's volume with the same files. Raises Unusable."""
         if self.kind == "hostPath":
             raise Unusable(PolicyReason.SINGLE_NODE_VOLUME, f"{self.path} is a hostPath, which only one node has.")
         if UNKNOWN in self.sub_path:
             raise self._unsupported("has a subPathExpr that is only known in a running pod")
         if self.kind == "persistentVolumeClaim":
-            return self._claim(surroundings)
+            return self._claim(context)
         if self.kind == "emptyDir":
             return {"emptyDir": self._scratch()}
         if self.file_key:
             raise self._unsupported(f"is one file of a {self.kind} volume, and a job mounts only folders")
         if self.kind == "configMap":
-            return self._config_map(surroundings)
+            return self._config_map(context)
         if self.kind != "secret":
             raise self._unsupported(f"is a volume of the kind {self.kind}, which a job cannot mount")
         if self.source.get("optional") or any(item["key"] != item["path"] for item in self.source.get("items", ())):
             raise self._unsupported("is a Secret that is optional or has renamed keys, which a job cannot mount")
         return {"secret": {"secretName": self.source["secretName"]}}
 
-    def _claim(self, surroundings: Surroundings) -> Json:
+    def _claim(self, context: NamespaceContext) -> Json:
         name = self.source["claimName"]
-        if (modes := surroundings.claims.get(name)) is None:
+        if (modes := context.claims.get(name)) is None:
             raise Unusable(PolicyReason.OBJECT_MISSING, f"{self.path} is on the claim {name}, which does not exist.")
         if not _SHARED_MODES.intersection(modes):
             words = f"{self.path} is on the claim {name}, which is {' and '.join(modes)}: only one node can mount it."
@@ -80,9 +80,9 @@ class Mount:
         size = {"sizeLimit": self.source["sizeLimit"]} if "sizeLimit" in self.source else {}
         return size | ({"medium": "Memory"} if self.source.get("medium") == "Memory" else {})
 
-    def _config_map(self, surroundings: Surroundings) -> Json:
+    def _config_map(self, context: NamespaceContext) -> Json:
         name = self.source["name"]
-        if self.source.get("optional") and name not in surroundings.config_maps:
+        if self.source.get("optional") and name not in context.config_maps:
             words = f"{self.path} is the ConfigMap {name}, which does not exist."
             raise Unusable(PolicyReason.OBJECT_MISSING, words)
         items = [

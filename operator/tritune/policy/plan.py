@@ -12,9 +12,9 @@ from tritune.api.pods import Resources
 from tritune.api.policy import EVERY_MODEL, TemplateSpec
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.spec import Spec
-from tritune.policy.annotations import PREFIX, read_wishes
+from tritune.policy.annotations import PREFIX, read_overrides
 from tritune.policy.deployment import Copy, copy_of
-from tritune.policy.mounts import Surroundings
+from tritune.policy.mounts import NamespaceContext
 from tritune.policy.shell import UNKNOWN
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.gpus import named_gpus
@@ -88,27 +88,25 @@ class Plan:
 
 
 def plan_for(
-    deployment: Json, template: TemplateSpec, surroundings: Surroundings, *, result: str, gpu_resource: str
+    deployment: Json, template: TemplateSpec, context: NamespaceContext, *, result: str, gpu_resource: str
 ) -> Plan:
-    """Takes a Deployment's essence. Raises Unusable."""
+    """Takes a Deployment's `relevant_fields`. Raises Unusable."""
     if deployment["pod"] is None:
         words = "None of its containers runs tritonserver. Narrow the policy's selector."
         raise Unusable(PolicyReason.NOT_TRITON, words)
-    wishes = read_wishes(deployment["annotations"])
+    overrides = read_overrides(deployment["annotations"])
     # The API server fills in a template's defaults, which must not count as set.
     base = template.model_dump(mode="json", exclude_defaults=True)
     shared = {model.pop("name"): model for model in base.pop("models", ())}
-    copy = copy_of(
-        deployment["pod"], surroundings, repository=wishes.repository or base.get("repository"), result=result
-    )
-    names = [name for name in wishes.models or copy.models if name != EVERY_MODEL]
+    copy = copy_of(deployment["pod"], context, repository=overrides.repository or base.get("repository"), result=result)
+    names = [name for name in overrides.models or copy.models if name != EVERY_MODEL]
     if any(UNKNOWN in name or "$(" in name for name in names):
         raise Unusable(PolicyReason.UNKNOWN_COMMAND, f"A --load-model is only known in a running pod. {_NAME_THEM}")
-    base |= {key: value for key, value in wishes.settings.get(EVERY_MODEL, {}).items() if key in Spec.model_fields}
+    base |= {key: value for key, value in overrides.settings.get(EVERY_MODEL, {}).items() if key in Spec.model_fields}
     base |= {"repository": copy.repository, "server": _server(copy, base.get("server", {}), gpu_resource)}
-    if wishes.revision:
-        base["revision"] = f"{base.get('revision', '')} {wishes.revision}".strip()
-    return Plan(base, sorted(names), shared, wishes.settings, copy.base_configs, wishes.left_out + copy.left_out)
+    if overrides.revision:
+        base["revision"] = f"{base.get('revision', '')} {overrides.revision}".strip()
+    return Plan(base, sorted(names), shared, overrides.settings, copy.base_configs, overrides.left_out + copy.left_out)
 
 
 def _server(copy: Copy, given: Json, gpu_resource: str) -> Json:

@@ -9,7 +9,7 @@ from tritune.api import patterns
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.policy.command import Launch
 from tritune.policy.environment import data_of
-from tritune.policy.mounts import SHARE_IT, Mount, Surroundings, clean
+from tritune.policy.mounts import SHARE_IT, Mount, NamespaceContext, clean
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.server_pod import REPOSITORY
 
@@ -26,7 +26,7 @@ class Storage:
     left_out: list[str] = field(default_factory=list)
 
 
-def read_storage(place: str | Json, mounts: Sequence[Mount], launch: Launch, surroundings: Surroundings) -> Storage:
+def read_storage(place: str | Json, mounts: Sequence[Mount], launch: Launch, context: NamespaceContext) -> Storage:
     """`place` is a URI, a folder of the container, or a job's `repository`. Raises Unusable."""
     storage = Storage()
     if isinstance(place, dict):
@@ -35,7 +35,7 @@ def read_storage(place: str | Json, mounts: Sequence[Mount], launch: Launch, sur
         storage.repository = {"uri": place}
     else:
         try:
-            mounts = _take_repository(storage, clean(place), mounts, launch, surroundings)
+            mounts = _take_repository(storage, clean(place), mounts, launch, context)
         except Unusable as error:
             fix = "Create it." if error.reason is PolicyReason.OBJECT_MISSING else SHARE_IT
             raise Unusable(error.reason, f"{error.message.removesuffix(' Create it.')} {fix}") from error
@@ -44,24 +44,24 @@ def read_storage(place: str | Json, mounts: Sequence[Mount], launch: Launch, sur
         if mount.path == SHARED_MEMORY:
             storage.shm_size = mount.source.get("sizeLimit")
         elif not (mounts_its_own and mount.path.is_relative_to(REPOSITORY)):
-            _add_if_possible(storage, mount, surroundings)
+            _add_if_possible(storage, mount, context)
     return storage
 
 
-def _add_if_possible(storage: Storage, mount: Mount, surroundings: Surroundings) -> None:
+def _add_if_possible(storage: Storage, mount: Mount, context: NamespaceContext) -> None:
     try:
-        storage.volumes.append({"mountPath": str(mount.path)} | mount.as_source(surroundings))
+        storage.volumes.append({"mountPath": str(mount.path)} | mount.as_source(context))
     except Unusable as error:
         storage.left_out.append(error.message)
 
 
 def _take_repository(
-    storage: Storage, folder: PurePosixPath, mounts: Sequence[Mount], launch: Launch, surroundings: Surroundings
+    storage: Storage, folder: PurePosixPath, mounts: Sequence[Mount], launch: Launch, context: NamespaceContext
 ) -> list[Mount]:
     """Sets the repository, and returns the mounts that are still to be made."""
     holder = next((mount for mount in reversed(mounts) if folder.is_relative_to(mount.path)), None)
     inside = [mount for mount in mounts if folder in mount.path.parents]
-    source = holder.as_source(surroundings) if holder else {}
+    source = holder.as_source(context) if holder else {}
     if is_bare := not source or "emptyDir" in source:
         _require_not_filled(folder, launch, is_empty=bool(source) and not inside)
     if is_bare and (files := _as_one_config_map(folder, inside)):
@@ -69,12 +69,12 @@ def _take_repository(
         return [mount for mount in mounts if mount not in inside and mount is not holder]
     for mount in list(inside):
         if mount.kind == "configMap" and mount.file_key and mount.path.match(f"{folder}/*/config.pbtxt"):
-            if text := data_of(mount.source, surroundings.config_maps).get(mount.file_key):
+            if text := data_of(mount.source, context.config_maps).get(mount.file_key):
                 storage.base_configs[mount.path.parent.name] = text
             inside.remove(mount)
             mounts = [other for other in mounts if other is not mount]
         else:
-            mount.as_source(surroundings)
+            mount.as_source(context)
     # A job mounts its repository at REPOSITORY. Where that would hide a file, all stay where the Deployment has them.
     hides = str(folder) != REPOSITORY and any(mount.path.is_relative_to(REPOSITORY) for mount in mounts)
     storage.repository = {"path": str(folder)}

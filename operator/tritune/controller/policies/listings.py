@@ -13,14 +13,14 @@ from tritune.api.reasons import Failure
 from tritune.api.results import Note
 from tritune.api.spec import Spec
 from tritune.controller.lease import Lease
-from tritune.controller.settings import Settings
+from tritune.controller.settings import OperatorSettings
 from tritune.policy import catalogue
 from tritune.policy.jobs import job_name
 from tritune.policy.listing_pod import LISTING, failure_in, listing_pod
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
 from tritune.runtime.kubernetes.api.informer import Key
 from tritune.runtime.kubernetes.launcher import Launcher
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER
@@ -56,7 +56,9 @@ class Listing:
 
 
 class Listings:
-    def __init__(self, client: Client, settings: Settings, lease: Lease, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, client: KubeClient, settings: OperatorSettings, lease: Lease, changed: Callable[[], None]
+    ) -> None:
         self._client, self._settings, self._lease, self._changed = client, settings, lease, changed
         self._listings: dict[Key, Listing] = {}
         self._tasks: set[asyncio.Task[None]] = set()

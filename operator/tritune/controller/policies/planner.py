@@ -13,9 +13,9 @@ from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.policy_status import DeploymentState, PolicyStatus
 from tritune.api.status import Phase
+from tritune.controller.policies.cache import ClusterCache
 from tritune.controller.policies.listings import Listings
-from tritune.controller.policies.plans import Plans
-from tritune.controller.policies.world import World
+from tritune.controller.policies.plans import PlanCache
 from tritune.policy import catalogue, status
 from tritune.policy.jobs import JobView, job_name, owner_reference
 from tritune.policy.plan import Models, Plan
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Order:
+class JobWrite:
     """A job to write."""
 
     policy: ProfilePolicy
@@ -45,32 +45,32 @@ class _Active:
     states: list[DeploymentState] = field(default_factory=list)
 
 
-class Survey:
+class Planner:
     def __init__(
         self,
-        world: World,
-        plans: Plans,
+        cache: ClusterCache,
+        plans: PlanCache,
         listings: Listings,
         refusals: Mapping[tuple[Key, str], str],
         now: datetime,
     ) -> None:
         """`refusals` are the API server's words for the jobs, by Deployment and source, that it would not take."""
-        self._world, self._listings, self._refusals = world, listings, refusals
+        self._cache, self._listings, self._refusals = cache, listings, refusals
         self._plans, self._now = plans, now
-        # Copies, since the watches go on while a survey yields.
-        self._deployments, self._jobs = dict(world.deployments.views), dict(world.jobs.views)
-        self._claims = world.claims_by_namespace()
+        # Copies, since the watches go on while a pass yields.
+        self._deployments, self._jobs = dict(cache.deployments.views), dict(cache.jobs.views)
+        self._claims = cache.claims_by_namespace()
         self._listed: set[Key] = set()
         self._frozen: dict[str | None, str] = {}
         """The names, by uid, of the policies that are not valid or are being deleted. Their jobs are left alone."""
-        self.orders: list[Order] = []
+        self.writes: list[JobWrite] = []
         self.unwanted: list[tuple[Key, JobView]] = []
         self.statuses: list[tuple[Json, PolicyStatus]] = []
         """Those that have changed, each after its policy."""
         self.times: list[datetime] = []
         """When something falls due."""
 
-    async def take(self, policies: Iterable[Json]) -> None:
+    async def plan(self, policies: Iterable[Json]) -> None:
         bodies = sorted(policies, key=lambda body: (body["metadata"]["creationTimestamp"], body["metadata"]["name"]))
         actives = [(body, active) for body in bodies if (active := self._activate(body))]
         wanted = set()
@@ -82,14 +82,14 @@ class Survey:
                 continue
             wanted.add(key)
             job = self._jobs.get((key[0], job_name(key[1])))
-            keeper = self._frozen.get(job.owner) if job else None
-            if keeper is None:
+            owner = self._frozen.get(job.owner) if job else None
+            if owner is None:
                 first, *selecting = selecting
                 first.states.append(await self._state(first, key, deployment, job))
-                keeper = first.policy.metadata.name
+                owner = first.policy.metadata.name
                 await asyncio.sleep(0)
             for active in selecting:
-                words = f"The policy {keeper} has it. Narrow one of the selectors."
+                words = f"The policy {owner} has it. Narrow one of the selectors."
                 active.states.append(_unusable(_entry(key), Unusable(PolicyReason.OTHER_POLICY, words)))
         owners = {active.policy.metadata.uid for _, active in actives}
         for key, job in self._jobs.items():
@@ -125,7 +125,7 @@ class Survey:
             self.statuses.append((body, new))
 
     def _selects(self, policy: ProfilePolicy, key: Key, deployment: Json) -> bool:
-        spec, namespace = policy.spec, self._world.namespaces.views.get(("", key[0]))
+        spec, namespace = policy.spec, self._cache.namespaces.views.get(("", key[0]))
         if namespace is None or (spec.selector.is_empty and deployment["pod"] is None):
             return False
         return spec.namespace_selector.selects(namespace) and spec.selector.selects(deployment["labels"])
@@ -138,10 +138,10 @@ class Survey:
         if job and job.is_leaving:
             return _outdated(entry, Phase.PENDING)
         if job and job.owner != active.policy.metadata.uid and (key, "") not in self._refusals:
-            self.orders.append(Order(active.policy, key, "", None, None))
+            self.writes.append(JobWrite(active.policy, key, "", None, None))
         try:
-            surroundings = await self._world.surroundings(key, deployment["pod"], self._claims[key[0]])
-            plan = self._plans.of(key, deployment, active.policy.spec.template.spec, surroundings)
+            context = await self._cache.context(key, deployment["pod"], self._claims[key[0]])
+            plan = self._plans.of(key, deployment, active.policy.spec.template.spec, context)
             entry = entry.model_copy(update={"left_out": tuple(plan.left_out)})
             return self._advance(active, key, plan, job, entry)
         except Unusable as error:
@@ -187,7 +187,7 @@ class Survey:
         spec = plan.spec(models, scheduled or None)
         if words := self._refusals.get((key, source)):
             raise Unusable(PolicyReason.JOB_REFUSED, f"The cluster refused its job: {words}")
-        self.orders.append(Order(active.policy, key, source, spec, scheduled or None))
+        self.writes.append(JobWrite(active.policy, key, source, spec, scheduled or None))
         return _outdated(entry, Phase.PENDING)
 
 

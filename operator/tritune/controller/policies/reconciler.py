@@ -11,19 +11,19 @@ from tritune.api import API_VERSION
 from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_status import PolicyStatus
 from tritune.controller.lease import Lease
+from tritune.controller.policies.cache import ClusterCache
 from tritune.controller.policies.listings import Listings
-from tritune.controller.policies.planner import Order, Survey
-from tritune.controller.policies.plans import Plans
-from tritune.controller.policies.world import World
-from tritune.controller.settings import Settings
+from tritune.controller.policies.planner import JobWrite, Planner
+from tritune.controller.policies.plans import PlanCache
+from tritune.controller.settings import OperatorSettings
 from tritune.policy import jobs
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
-from tritune.runtime.kubernetes.api.informer import Key, Mirror
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.informer import Informer, Key
 from tritune.tuning.records.status import now
 
 # Changes that come together, as from one `kubectl apply`, are taken together.
 GATHER_SECONDS = 0.5
-# However busy the cluster, surveys take no more than this share of the time in which jobs are run too.
+# However busy the cluster, planning takes no more than this share of the time in which jobs are run too.
 BUSY_SHARE = 0.2
 QUIET_SECONDS = 60
 FAULT_SECONDS = 5
@@ -33,14 +33,14 @@ _RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 logger = logging.getLogger(__name__)
 
 
-class Keeper:
-    def __init__(self, client: Client, settings: Settings, lease: Lease) -> None:
+class PolicyReconciler:
+    def __init__(self, client: KubeClient, settings: OperatorSettings, lease: Lease) -> None:
         self._client, self._lease = client, lease
         self._changed = asyncio.Event()
-        self._policies = Mirror(client, "profilepolicies", _whole, self._changed.set)
+        self._policies = Informer(client, "profilepolicies", _whole, self._changed.set)
         self._listings = Listings(client, settings, lease, self._changed.set)
-        self._plans = Plans(settings.defaults.gpu_resource)
-        self._world: World | None = None
+        self._plans = PlanCache(settings.defaults.gpu_resource)
+        self._cache: ClusterCache | None = None
         self._refusals: dict[tuple[Key, str], tuple[float, str]] = {}
         self._pause = GATHER_SECONDS
 
@@ -64,9 +64,9 @@ class Keeper:
             await self._listings.close()
 
     def _stop_watching(self) -> None:
-        if self._world:
-            self._world.close()
-        self._world = None
+        if self._cache:
+            self._cache.close()
+        self._cache = None
         self._plans.keep_only(())
         self._listings.keep_only(())
 
@@ -75,41 +75,41 @@ class Keeper:
         if not self._policies.views:
             self._stop_watching()
             return QUIET_SECONDS
-        world = self._world = self._world or World(self._client, self._changed.set)
-        survey = await self._survey(world)
-        if survey and (survey.orders or survey.unwanted or survey.statuses):
+        cache = self._cache = self._cache or ClusterCache(self._client, self._changed.set)
+        planner = await self._plan(cache)
+        if planner and (planner.writes or planner.unwanted or planner.statuses):
             asked = time.monotonic()
             async with self._lease.held():
                 # Another operator may have held it for hours.
-                survey = await self._survey(world) if time.monotonic() - asked > 1 else survey
-                if survey:
-                    await self._write(world, survey)
-        waits = (moment.timestamp() - time.time() for moment in (survey.times if survey else ()))
+                planner = await self._plan(cache) if time.monotonic() - asked > 1 else planner
+                if planner:
+                    await self._write(cache, planner)
+        waits = (moment.timestamp() - time.time() for moment in (planner.times if planner else ()))
         return max(0, min([QUIET_SECONDS, *waits]))
 
-    async def _survey(self, world: World) -> Survey | None:
-        if not (world.is_complete and self._policies.is_complete):
+    async def _plan(self, cache: ClusterCache) -> Planner | None:
+        if not (cache.is_complete and self._policies.is_complete):
             return None
         self._refusals = {key: entry for key, entry in self._refusals.items() if entry[0] > time.monotonic()}
         refusals = {key: words for key, (_, words) in self._refusals.items()}
         began = time.thread_time()
-        survey = Survey(world, self._plans, self._listings, refusals, now())
-        await survey.take(self._policies.views.values())
+        planner = Planner(cache, self._plans, self._listings, refusals, now())
+        await planner.plan(self._policies.views.values())
         self._pause = max(GATHER_SECONDS, (time.thread_time() - began) * (1 / BUSY_SHARE - 1))
-        return survey
+        return planner
 
-    async def _write(self, world: World, survey: Survey) -> None:
-        for order in survey.orders:
+    async def _write(self, cache: ClusterCache, planner: Planner) -> None:
+        for write in planner.writes:
             try:
-                await self._write_job(world, order)
+                await self._write_job(cache, write)
             except Refused as refusal:
                 if refusal.status not in _RACES:
-                    self._refusals[order.deployment, order.source] = (time.monotonic() + REFUSAL_SECONDS, str(refusal))
+                    self._refusals[write.deployment, write.source] = (time.monotonic() + REFUSAL_SECONDS, str(refusal))
                 self._changed.set()
             except Unavailable as error:  # one namespace's broken webhook must hold up no other
-                logger.warning("The job for %s/%s is put off: %s", *order.deployment, error)
-                survey.times.append(now() + timedelta(seconds=FAULT_SECONDS))
-        for (namespace, name), job in survey.unwanted:
+                logger.warning("The job for %s/%s is put off: %s", *write.deployment, error)
+                planner.times.append(now() + timedelta(seconds=FAULT_SECONDS))
+        for (namespace, name), job in planner.unwanted:
             logger.info("Deleting the job %s/%s, whose Deployment is gone or no longer selected", namespace, name)
             options = {"preconditions": {"uid": job.uid}, "propagationPolicy": "Background"}
             try:
@@ -117,24 +117,24 @@ class Keeper:
             except Refused as refusal:
                 if refusal.status not in _RACES:
                     logger.warning("The job %s/%s could not be deleted: %s", namespace, name, refusal)
-        for body, status in survey.statuses:
+        for body, status in planner.statuses:
             await self._write_status(body, status)
 
-    async def _write_job(self, world: World, order: Order) -> None:
-        (namespace, deployment), name = order.deployment, jobs.job_name(order.deployment[1])
-        if not await self._stands(order.policy):
+    async def _write_job(self, cache: ClusterCache, write: JobWrite) -> None:
+        (namespace, deployment), name = write.deployment, jobs.job_name(write.deployment[1])
+        if not await self._stands(write.policy):
             return
         stored = await self._client.get(path_of("profilejobs", namespace, name))
-        if stored is None and order.spec is None:
+        if stored is None and write.spec is None:
             return
         if stored and jobs.view_of(stored).deployment != deployment:
             return  # someone has just taken the name
-        job = jobs.claimed(stored or {"metadata": {"name": name}}, order.policy, deployment)
-        if order.spec is not None:
-            job = jobs.with_spec(job, order.spec, order.source, order.scheduled)
+        job = jobs.claimed(stored or {"metadata": {"name": name}}, write.policy, deployment)
+        if write.spec is not None:
+            job = jobs.with_spec(job, write.spec, write.source, write.scheduled)
         method, rest = ("PUT", [name]) if stored else ("POST", [])
-        world.jobs.wrote(await self._client.send(method, path_of("profilejobs", namespace, *rest), job, retry=False))
-        logger.info("The policy %s wrote the job %s/%s", order.policy.metadata.name, namespace, name)
+        cache.jobs.wrote(await self._client.send(method, path_of("profilejobs", namespace, *rest), job, retry=False))
+        logger.info("The policy %s wrote the job %s/%s", write.policy.metadata.name, namespace, name)
 
     async def _stands(self, policy: ProfilePolicy) -> bool:
         """Asked afresh: a job that was claimed back from `kubectl delete --cascade=orphan` would be deleted."""

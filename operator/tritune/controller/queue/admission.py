@@ -12,24 +12,24 @@ from functools import partial
 from typing import Protocol
 
 from tritune.controller.queue import ordering
-from tritune.controller.queue.ordering import Claim, Holder
+from tritune.controller.queue.ordering import GpuClaim, Holder
 from tritune.controller.queue.ticket import Ticket
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.api.children import Owner
 
 # A job that was deleted as the operator started never comes.
-ROLL_CALL_SECONDS = 30
+RECOVERY_SECONDS = 30
 ARRIVAL_SECONDS = 5
 # Nothing tells when a pod of no running job goes.
 LOOK_AGAIN_SECONDS = 2
 # When the line moves, its front hears at once. Each of the others costs a write, so they hear by and by.
 FRONT = 5
-TELLINGS_A_SECOND = 2
+UPDATES_A_SECOND = 2
 
 logger = logging.getLogger(__name__)
 
 
-class Facts(Protocol):
+class Usage(Protocol):
     async def gpus_in_use(self) -> Counter[Holder]: ...
 
     async def unsettled_jobs(self) -> set[str]: ...
@@ -38,16 +38,16 @@ class Facts(Protocol):
 class Queue:
     """For use under the Lease only."""
 
-    def __init__(self, cap: GpuCap, facts: Facts) -> None:
-        self._cap, self._facts = cap, facts
-        self._tickets: dict[Claim, Ticket] = {}
+    def __init__(self, cap: GpuCap, usage: Usage) -> None:
+        self._cap, self._usage = cap, usage
+        self._tickets: dict[GpuClaim, Ticket] = {}
         self._present: set[str] | None = set() if cap.is_set else None
-        """The jobs that have been taken up, until the roll call is over."""
+        """The jobs that have been taken up, until all that the last operator left are back."""
         self._arriving: dict[Owner, datetime] = {}
         self._strays: Counter[Holder] = Counter()
         self._changed = asyncio.Event()
-        self._usher: asyncio.Task[None] | None = None
-        self._last_telling = 0.0
+        self._admitter: asyncio.Task[None] | None = None
+        self._last_update = 0.0
 
     def length(self) -> int:
         return sum(claim.in_line for claim in self._tickets)
@@ -71,7 +71,7 @@ class Queue:
             self._present.add(owner.uid)
 
     @contextmanager
-    def enter(self, claim: Claim) -> Iterator[Ticket]:
+    def enter(self, claim: GpuClaim) -> Iterator[Ticket]:
         """The job's place is kept from now on, although its searches ask for their turns later."""
         holds_up_others = partial(ordering.holds_up_others, claim, self._tickets, self._cap)
         ticket = Ticket(claim, self._cap, changed=self._changed.set, holds_up_others=holds_up_others)
@@ -79,9 +79,9 @@ class Queue:
             claim.wanted = 0
         self._tickets[claim] = ticket
         self._changed.set()
-        if self._cap.is_set and (self._usher is None or self._usher.done()):
+        if self._cap.is_set and (self._admitter is None or self._admitter.done()):
             # In a context of its own, or its log lines would name this job.
-            self._usher = asyncio.create_task(self._serve(), context=Context())
+            self._admitter = asyncio.create_task(self._serve(), context=Context())
         try:
             yield ticket
         finally:
@@ -94,9 +94,9 @@ class Queue:
             if self._changed.is_set() or (look_at and time.monotonic() >= look_at):
                 self._changed.clear()
                 look_at = None if await self._admit() else time.monotonic() + LOOK_AGAIN_SECONDS
-            self._tell_places()
+            self._update_positions()
             with suppress(TimeoutError):
-                async with asyncio.timeout(1 / TELLINGS_A_SECOND):
+                async with asyncio.timeout(1 / UPDATES_A_SECOND):
                     await self._changed.wait()
 
     async def _admit(self) -> bool:
@@ -105,8 +105,8 @@ class Queue:
             return True
         before = ordering.holdings(self._tickets)
         try:
-            await self._call_the_roll()
-            in_use = await self._facts.gpus_in_use()
+            await self._await_recovery()
+            in_use = await self._usage.gpus_in_use()
         except Exception as error:  # whatever it was, no turn is granted blind, and the line keeps its order
             logger.warning("The GPUs in use could not be counted, so no job is admitted: %r", error)
             return False
@@ -123,23 +123,23 @@ class Queue:
         self._strays = strays
         return not strays
 
-    async def _call_the_roll(self) -> None:
+    async def _await_recovery(self) -> None:
         """After a restart jobs come in any order, so none is admitted until all are here."""
         if self._present is None:
             return
-        expected, present = await self._facts.unsettled_jobs(), self._present
-        await _wait_while(lambda: not expected <= present, ROLL_CALL_SECONDS)
+        expected, present = await self._usage.unsettled_jobs(), self._present
+        await _wait_while(lambda: not expected <= present, RECOVERY_SECONDS)
         self._present = None
 
     def _an_earlier_job_is_arriving(self) -> bool:
         first = min(self._arriving.values(), default=None)
         return first is not None and any(claim.in_line and first < claim.since for claim in self._tickets)
 
-    def _tell_places(self) -> None:
+    def _update_positions(self) -> None:
         if self._changed.is_set():  # a newcomer may yet get a turn
             return
         outdated: list[tuple[float, int, Ticket]] = []
-        for claim, position in ordering.places(self._tickets, self._cap).items():
+        for claim, position in ordering.positions(self._tickets, self._cap).items():
             ticket = self._tickets[claim]
             if (told := ticket.place and ticket.place.position) == position:
                 continue
@@ -147,8 +147,8 @@ class Queue:
                 ticket.tell(position)
             else:
                 outdated.append((abs(told - position) / position, position, ticket))
-        if outdated and time.monotonic() - self._last_telling >= 1 / TELLINGS_A_SECOND:
-            self._last_telling = time.monotonic()
+        if outdated and time.monotonic() - self._last_update >= 1 / UPDATES_A_SECOND:
+            self._last_update = time.monotonic()
             _, position, ticket = max(outdated, key=lambda entry: entry[0])
             ticket.tell(position)
 

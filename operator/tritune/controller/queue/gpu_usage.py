@@ -7,12 +7,12 @@ from http import HTTPStatus
 from tritune.controller.job_state import is_settled
 from tritune.controller.queue.ordering import Holder
 from tritune.runtime.kubernetes.api.children import JOB_UID, SERVERS
-from tritune.runtime.kubernetes.api.client import PAGE_SIZE, Client, Json, Refused, path_of
+from tritune.runtime.kubernetes.api.client import PAGE_SIZE, Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.manifests.gpus import gpus_of_pod
 
 
-class Census:
-    def __init__(self, client: Client, namespaces: Sequence[str], gpu_resource: str) -> None:
+class ClusterUsage:
+    def __init__(self, client: KubeClient, namespaces: Sequence[str], gpu_resource: str) -> None:
         self._client, self._namespaces, self._gpu_resource = client, namespaces or (None,), gpu_resource
 
     async def gpus_in_use(self) -> Counter[Holder]:

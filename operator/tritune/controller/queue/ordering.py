@@ -13,7 +13,7 @@ Holder = tuple[str, str]
 
 
 @dataclass(eq=False)
-class Claim:
+class GpuClaim:
     """One job's call for GPUs, counted in turns. A turn is the right to one server at a time."""
 
     owner: Owner
@@ -34,11 +34,11 @@ class Claim:
         return self.wanted > 0 and self.granted == 0
 
 
-def holdings(claims: Iterable[Claim]) -> Counter[Holder]:
+def holdings(claims: Iterable[GpuClaim]) -> Counter[Holder]:
     return Counter({claim.holder: claim.granted * claim.gpus for claim in claims})
 
 
-def grant(claims: Iterable[Claim], in_use: Mapping[Holder, int], cap: GpuCap) -> None:
+def grant(claims: Iterable[GpuClaim], in_use: Mapping[Holder, int], cap: GpuCap) -> None:
     """Raises `granted` in order of arrival. `in_use` are the GPUs of the pods that exist, whoever made them."""
     line = _in_order(claims)
     # The larger and not the sum, since a job starts no server until its earlier ones are gone.
@@ -64,7 +64,7 @@ def grant(claims: Iterable[Claim], in_use: Mapping[Holder, int], cap: GpuCap) ->
                 by_namespace[namespace] += more
 
 
-def places(claims: Iterable[Claim], cap: GpuCap) -> dict[Claim, int]:
+def positions(claims: Iterable[GpuClaim], cap: GpuCap) -> dict[GpuClaim, int]:
     """From 1, for each job that has no turn."""
     lengths: Counter[str] = Counter()
     found = {}
@@ -77,7 +77,7 @@ def places(claims: Iterable[Claim], cap: GpuCap) -> dict[Claim, int]:
     return found
 
 
-def holds_up_others(claim: Claim, claims: Collection[Claim], cap: GpuCap) -> bool:
+def holds_up_others(claim: GpuClaim, claims: Collection[GpuClaim], cap: GpuCap) -> bool:
     """Not those that wait for the cap of another namespace."""
     held = _by_namespace(holdings(claims))
     waiting = ((other.owner.namespace, other.gpus) for other in claims if other.in_line)
@@ -95,7 +95,7 @@ def _by_namespace(held: Mapping[Holder, int]) -> Counter[str]:
     return found
 
 
-def _in_order(claims: Iterable[Claim]) -> list[Claim]:
+def _in_order(claims: Iterable[GpuClaim]) -> list[GpuClaim]:
     return sorted(claims, key=lambda claim: (claim.since, claim.owner.namespace, claim.owner.name))
 
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.status import Status
-from tritune.controller.queue.ordering import Claim
+from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.launcher import Stuck
 from tritune.tuning.runtime import Interrupted, Place, ServerRequest
@@ -16,7 +16,7 @@ from tritune.tuning.runtime import Interrupted, Place, ServerRequest
 
 class Ticket:
     def __init__(
-        self, claim: Claim, cap: GpuCap, *, changed: Callable[[], None], holds_up_others: Callable[[], bool]
+        self, claim: GpuClaim, cap: GpuCap, *, changed: Callable[[], None], holds_up_others: Callable[[], bool]
     ) -> None:
         self.claim, self._cap, self._changed, self._holds_up_others = claim, cap, changed, holds_up_others
         most = cap.most_in(claim.owner.namespace)
@@ -109,8 +109,8 @@ class Ticket:
 
     def _why_it_waits(self, position: int | None) -> str:
         caps = " and ".join(f"{gpus} in {where} ({value})" for gpus, where, value in self._caps())
-        standing = f"Number {position} in line" if position else "In line"
-        return f"{standing} for {_gpus(self.claim.gpus)}. The chart lets tuning hold {caps}."
+        number = f"Number {position} in line" if position else "In line"
+        return f"{number} for {_gpus(self.claim.gpus)}. The chart lets tuning hold {caps}."
 
     def _why_it_never_fits(self) -> str:
         gpus, where, value = min(self._caps())

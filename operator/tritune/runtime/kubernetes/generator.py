@@ -10,7 +10,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.loadgen.perf_analyzer.flags import INPUT_FILE
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api import children
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
 from tritune.runtime.kubernetes.launcher import Launcher
 from tritune.runtime.kubernetes.manifests.generator_inputs import StagedInputs, config_map_data
 from tritune.runtime.kubernetes.manifests.generator_job import CONTAINER, load_job, pod_of
@@ -28,7 +28,7 @@ NOT_RUNNABLE = (126, 127)
 class Loads:
     def __init__(
         self,
-        client: Client,
+        client: KubeClient,
         site: Site,
         launcher: Launcher,
         server: Json,

@@ -10,7 +10,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
 from tritune.runtime.kubernetes.manifests import config_files
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.runtime.kubernetes.pod_state import Role
@@ -26,7 +26,7 @@ Stuck = Callable[[Note, float], None]
 class Launcher:
     def __init__(
         self,
-        client: Client,
+        client: KubeClient,
         owner: Owner,
         role: Role,
         waiting: Callable[[Note | None], Awaitable[None]],

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tritune.prometheus.client import Prometheus
 from tritune.runtime.kubernetes.api import children
-from tritune.runtime.kubernetes.api.client import Client
+from tritune.runtime.kubernetes.api.client import KubeClient
 from tritune.runtime.kubernetes.launcher import Launcher, Stuck
 from tritune.runtime.kubernetes.manifests import config_files
 from tritune.runtime.kubernetes.manifests.generator_job import check_load
@@ -34,7 +34,7 @@ class Turns(Protocol):
 class KubernetesRuntime:
     reuses_servers = True
 
-    def __init__(self, client: Client, site: Site, prometheus: Prometheus | None, turns: Turns | None) -> None:
+    def __init__(self, client: KubeClient, site: Site, prometheus: Prometheus | None, turns: Turns | None) -> None:
         """`turns` is None for a job on the CPU."""
         self._client, self._site, self._prometheus, self._turns = client, site, prometheus, turns
         self._patience = Patience()

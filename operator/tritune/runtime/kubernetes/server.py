@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.runtime.kubernetes import pod_state
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, Stuck
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
@@ -27,7 +27,7 @@ MAX_LOG_CHARACTERS = 256 * 1024
 class PodServer:
     def __init__(
         self,
-        client: Client,
+        client: KubeClient,
         site: Site,
         request: ServerRequest,
         pod: Json,

@@ -14,7 +14,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.runtime.kubernetes.api.children import RESULT, Owner
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
 
 MAX_NAME_LENGTH = 253
 MAX_EVENT_LENGTH = 1024
@@ -42,7 +42,7 @@ def _fits(body: Json) -> bool:
 
 
 class KubernetesStore:
-    def __init__(self, client: Client, owner: Owner) -> None:
+    def __init__(self, client: KubeClient, owner: Owner) -> None:
         self._client, self._owner = client, owner
 
     async def job(self) -> Json:

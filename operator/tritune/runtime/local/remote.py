@@ -10,7 +10,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.remote_server import Loan
+from tritune.runtime.local.remote_server import RemoteServer
 from tritune.runtime.local.server import DirectServer, RenderedInputs
 from tritune.runtime.local.toolchain import Program
 from tritune.tuning.runtime import ServerRequest
@@ -33,14 +33,16 @@ class RemoteRuntime:
     # Each candidate asks for a server, and gets this one with the job's models unloaded.
     reuses_servers = False
 
-    def __init__(self, spec: Spec, folders: Folders, triton: RunningTriton, loan: Loan, scratch: Path) -> None:
+    def __init__(
+        self, spec: Spec, folders: Folders, triton: RunningTriton, remote: RemoteServer, scratch: Path
+    ) -> None:
         """Raises Failure for a job that needs a server of its own."""
         if not triton.http and any(spec.load_settings(model).protocol == "HTTP" for model in spec.models):
             raise Failure(Reason.INVALID_SPEC, "load.protocol is HTTP. Name Triton's HTTP port with --triton-http.")
         if Metric.HOST_MEMORY in _goal_metrics(spec):
             message = "A running Triton does not tell its host memory. Take hostMemory out of the goal."
             raise Failure(Reason.METRIC_UNAVAILABLE, message)
-        self._spec, self._loan = spec, loan
+        self._spec, self._remote = spec, remote
         self.facts = ServerFacts(load_image=triton.perf_analyzer.command[0], node=triton.grpc)
         self._server = DirectServer(
             facts=self.facts,
@@ -55,13 +57,13 @@ class RemoteRuntime:
 
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[DirectServer]:
-        others = await self._loan.make_room()
+        others = await self._remote.unload_job_models()
         gpus = sum(sample.name == "nv_gpu_memory_total_bytes" for sample in (await self._server.scrape()).samples)
         yield replace(
-            self._server, facts=self.facts.model_copy(update={"gpus": gpus}), warnings=[*self._doubts(others)]
+            self._server, facts=self.facts.model_copy(update={"gpus": gpus}), warnings=[*self._warnings(others)]
         )
 
-    def _doubts(self, others: list[str]) -> Iterator[Note]:
+    def _warnings(self, others: list[str]) -> Iterator[Note]:
         if others:
             names = ", ".join(others[:_LISTED_NAMES]) + (" and more" if len(others) > _LISTED_NAMES else "")
             message = f"Triton also serves {names}. Their memory counts in the figures, and their traffic lowers them."

@@ -1,4 +1,4 @@
-"""Borrowing a running Triton: what it served is noted first, and put back at the end."""
+"""Using a running Triton: what it served is noted first, and put back at the end."""
 
 import asyncio
 from collections.abc import Iterable
@@ -16,22 +16,22 @@ from tritune.triton.control import Control, ControlError
 _FIRST_ANSWER_SECONDS = 15
 
 
-class LoanError(Exception):
+class RemoteServerError(Exception):
     """The server cannot be used. The message names the cause and the fix."""
 
 
-class NotPutBack(LoanError):
+class RestoreError(RemoteServerError):
     """The server does not serve what it served before."""
 
 
-class Served(Part):
+class Snapshot(Part):
     tuned: tuple[str, ...]
     """The models that the run unloads."""
     configs: dict[str, str]
     """The config.pbtxt of each loaded model, members first."""
 
 
-class Loan:
+class RemoteServer:
     """Unloads only the job's own models. What was served stays in the checkpoint until it is back, so that the
     next run mends what a killed one left."""
 
@@ -41,7 +41,7 @@ class Loan:
         self._listener, self._timeout = listener, timeout
         self._before: dict[str, str] | None = None
         if self._file.exists():
-            left = read_file(Served, self._file)
+            left = read_file(Snapshot, self._file)
             self._before, self._models = left.configs, self._models | set(left.tuned)
 
     async def __aenter__(self) -> Self:
@@ -49,7 +49,7 @@ class Loan:
             await asyncio.wait_for(self._control.version(), _FIRST_ANSWER_SECONDS)
         except (ControlError, TimeoutError) as error:
             message = f"No Triton answers at {self._address}: {_cause(error)}. Start it, or name its gRPC port."
-            raise LoanError(message) from error
+            raise RemoteServerError(message) from error
         if self._before is not None:
             self._listener.say(f"An earlier run did not put Triton back. This one will, from {self._file}.", True)
         return self
@@ -57,31 +57,31 @@ class Loan:
     async def __aexit__(self, *_: object) -> None:
         if self._before is None or not self._file.exists():
             return
-        putting_back = asyncio.create_task(self._put_back(self._before))
+        restoring = asyncio.create_task(self._restore(self._before))
         # A second Ctrl-C must not leave the server half way.
-        while not putting_back.done():
+        while not restoring.done():
             self._listener.say("Putting back the models that Triton served before.")
             with suppress(asyncio.CancelledError):
-                await asyncio.wait([putting_back])
-        if problems := putting_back.result():
+                await asyncio.wait([restoring])
+        if problems := restoring.result():
             fix = f"Their configs are in {self._file}. Run again to put them back."
-            raise NotPutBack("\n".join((f"The models of {self._address} are not as they were. {fix}", *problems)))
+            raise RestoreError("\n".join((f"The models of {self._address} are not as they were. {fix}", *problems)))
         self._file.unlink()
 
-    async def make_room(self) -> list[str]:
-        """Unloads the job's models, and returns the others that are loaded. Raises LoanError and Failure."""
+    async def unload_job_models(self) -> list[str]:
+        """Unloads the job's models, and returns the others that are loaded. Raises RemoteServerError and Failure."""
         if self._before is None:
-            self._before = await self._note()
+            self._before = await self._snapshot()
         try:
             await self._add_members()
-            write_file(self._file, Served(tuned=tuple(self._models), configs=self._before).model_dump_json(indent=2))
+            write_file(self._file, Snapshot(tuned=tuple(self._models), configs=self._before).model_dump_json(indent=2))
             await self._unload()
             return sorted(await self._control.states())
         except (ControlError, TimeoutError) as error:
             message = f"Triton at {self._address} could not unload the last config: {_cause(error)}. See its log."
             raise Failure(Reason.SERVER_CRASHED, message) from error
 
-    async def _note(self) -> dict[str, str]:
+    async def _snapshot(self) -> dict[str, str]:
         try:
             # It refuses this unless it is in explicit mode, and no model can have the name.
             await self._control.unload(".tritune", timeout=self._timeout)
@@ -90,7 +90,7 @@ class Loan:
             for name in await self._served(self._models):
                 await self._control.load(name, configs.parse(served[name]), timeout=self._timeout)
         except (ControlError, TimeoutError) as error:
-            raise LoanError(
+            raise RemoteServerError(
                 f"Triton at {self._address} cannot load models for tritune: {_cause(error)}. It needs "
                 "--model-control-mode=explicit, an unrestricted load API, and the job's models in its repository."
             ) from error
@@ -124,7 +124,7 @@ class Loan:
             while any(n in self._models or s == "UNLOADING" for n, s in (await self._control.states()).items()):
                 await asyncio.sleep(0.05)
 
-    async def _put_back(self, before: dict[str, str]) -> list[str]:
+    async def _restore(self, before: dict[str, str]) -> list[str]:
         """Returns what went wrong."""
         try:
             await self._add_members()

@@ -12,7 +12,7 @@ from tritune.api.spec import Spec
 from tritune.api.status import Phase, Status
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote import RemoteRuntime, RunningTriton
-from tritune.runtime.local.remote_server import Loan
+from tritune.runtime.local.remote_server import RemoteServer
 from tritune.runtime.local.runtime import LocalRuntime
 from tritune.runtime.local.store import CheckpointError, FileStore, Listener
 from tritune.runtime.local.toolchain import Toolchain
@@ -26,7 +26,7 @@ _LOCK_SECONDS = 0.5
 async def run_locally(
     job: ProfileJob, folders: Folders, tools: Toolchain | RunningTriton, *, checkpoint: Path, listener: Listener
 ) -> Status:
-    """Raises CheckpointError, LoanError, OSError, and Failure if the job's files cannot be read."""
+    """Raises CheckpointError, RemoteServerError, OSError, and Failure if the job's files cannot be read."""
     checkpoint.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(checkpoint / "lock").acquire(timeout=_LOCK_SECONDS)
@@ -58,5 +58,5 @@ async def _runtime(
             yield LocalRuntime(spec, folders, tools, Path(scratch))
             return
         seconds = spec.server.load_timeout_seconds
-        async with Loan(tools.grpc, folders.model_names(spec), checkpoint, listener, timeout=seconds) as loan:
-            yield RemoteRuntime(spec, folders, tools, loan, Path(scratch))
+        async with RemoteServer(tools.grpc, folders.model_names(spec), checkpoint, listener, timeout=seconds) as remote:
+            yield RemoteRuntime(spec, folders, tools, remote, Path(scratch))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tritune.api import API_VERSION, GROUP
 from tritune.api.job import child_name
-from tritune.runtime.kubernetes.api.client import Client, Json, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, path_of
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 COMPONENT = "app.kubernetes.io/component"
@@ -67,7 +67,7 @@ class Owner:
         return self.metadata(name, component) | {"ownerReferences": [reference]}
 
 
-async def remove(client: Client, owner: Owner, selector: str) -> None:
+async def remove(client: KubeClient, owner: Owner, selector: str) -> None:
     """Delete the matching Jobs and pods, and wait until they are gone."""
 
     async def drain(plural: str) -> None:

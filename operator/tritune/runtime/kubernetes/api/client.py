@@ -49,7 +49,7 @@ def path_of(plural: str, namespace: str | None, *rest: str) -> str:
     return "/".join(("", _GROUPS.get(plural, "api/v1"), *scope, plural, *rest))
 
 
-class Client:
+class KubeClient:
     def __init__(self, api: ApiClient, before_write: Callable[[], None] = lambda: None) -> None:
         self._api, self._before_write = api, before_write
 

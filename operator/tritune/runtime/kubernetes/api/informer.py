@@ -11,7 +11,7 @@ from contextlib import aclosing
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from tritune.runtime.kubernetes.api.client import Client, Json, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
 
 WATCH_SECONDS = 300
 MAX_PAUSE_SECONDS = 30
@@ -27,8 +27,10 @@ def key_of(body: Json) -> Key:
     return body["metadata"].get("namespace", ""), body["metadata"]["name"]
 
 
-class Mirror(Generic[View]):
-    def __init__(self, client: Client, plural: str, view: Callable[[Json], View], changed: Callable[[], None]) -> None:
+class Informer(Generic[View]):
+    def __init__(
+        self, client: KubeClient, plural: str, view: Callable[[Json], View], changed: Callable[[], None]
+    ) -> None:
         """Only `view` of each object is kept, and `changed` is called only if that has changed."""
         self._client, self._plural, self._view, self._changed = client, plural, view, changed
         self.views: dict[Key, View] = {}

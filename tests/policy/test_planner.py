@@ -8,10 +8,10 @@ import pytest
 
 from tritune.api.policy import PolicySpec, Selector
 from tritune.api.policy_status import DeploymentState, PolicyStatus
-from tritune.controller.policies.planner import Survey
-from tritune.controller.policies.plans import Plans
+from tritune.controller.policies.planner import Planner
+from tritune.controller.policies.plans import PlanCache
 from tritune.policy import jobs, status
-from tritune.policy.mounts import Surroundings
+from tritune.policy.mounts import NamespaceContext
 from tritune.policy.schedule import schedule_of
 
 START = datetime(2027, 3, 1, 12, 30, tzinfo=UTC)
@@ -19,7 +19,7 @@ KEY = ("team", "triton")
 
 
 class Scene:
-    """One policy and one Deployment, with what a survey orders stored as the keeper stores it."""
+    """One policy and one Deployment, with the planner's writes stored as the reconciler stores them."""
 
     def __init__(self, **spec):
         metadata = {"name": "all", "uid": "1", "generation": 1, "creationTimestamp": START.isoformat()}
@@ -30,31 +30,31 @@ class Scene:
             "spec": spec,
         }
         self.container = {"name": "t", "image": "t:1", "args": ["tritonserver", "--model-store=/m", "--load-model=m"]}
-        self.job, self.plans = None, Plans("nvidia.com/gpu")
+        self.job, self.plans = None, PlanCache("nvidia.com/gpu")
 
     async def look(self, hours, refusals=None):
-        async def surroundings(*_):
-            return Surroundings({}, {})
+        async def context(*_):
+            return NamespaceContext({}, {})
 
         deployment = {"labels": {}, "annotations": {}, "pod": {"containers": [dict(self.container)]}}
-        world = SimpleNamespace(
+        cache = SimpleNamespace(
             namespaces=SimpleNamespace(views={("", "team"): {}}),
             deployments=SimpleNamespace(views={KEY: deployment}),
             jobs=SimpleNamespace(views={("team", "triton-tuned"): jobs.view_of(self.job)} if self.job else {}),
             claims_by_namespace=lambda: {"team": {}},
-            surroundings=surroundings,
+            context=context,
         )
         now = START + timedelta(hours=hours)
-        survey = Survey(world, self.plans, SimpleNamespace(keep_only=lambda _: None), refusals or {}, now)
-        await survey.take([self.policy])
-        for order in survey.orders:
+        planner = Planner(cache, self.plans, SimpleNamespace(keep_only=lambda _: None), refusals or {}, now)
+        await planner.plan([self.policy])
+        for write in planner.writes:
             metadata = {"name": "triton-tuned", "uid": "2", "generation": 0, "creationTimestamp": now.isoformat()}
-            job = jobs.claimed(self.job or {"metadata": metadata}, order.policy, "triton")
-            self.job = jobs.with_spec(job, order.spec, order.source, order.scheduled)
+            job = jobs.claimed(self.job or {"metadata": metadata}, write.policy, "triton")
+            self.job = jobs.with_spec(job, write.spec, write.source, write.scheduled)
             self.job["metadata"]["generation"] += 1
-        for _, new in survey.statuses:
+        for _, new in planner.statuses:
             self.policy["status"] = new.to_json()
-        return survey
+        return planner
 
     def end(self, hours, phase="Succeeded"):
         time, generation = (START + timedelta(hours=hours)).isoformat(), self.job["metadata"]["generation"]
@@ -71,19 +71,19 @@ class Scene:
 
 async def test_the_schedule_tunes_once_for_all_missed_times_and_never_cuts_a_run_short():
     scene = Scene(schedule="@hourly")
-    assert (await scene.look(0)).orders
-    assert not (await scene.look(2)).orders
+    assert (await scene.look(0)).writes
+    assert not (await scene.look(2)).writes
     scene.end(2.1)
-    assert not (await scene.look(2.2)).orders
+    assert not (await scene.look(2.2)).writes
     assert scene.entry["nextRunTime"] == "2027-03-01T15:00:00Z"
-    assert (await scene.look(9.5)).orders
+    assert (await scene.look(9.5)).writes
     assert scene.job["spec"]["revision"] == "2027-03-01T22:00:00+00:00"
     scene.end(9.6, "Failed")
-    assert not (await scene.look(9.7)).orders
+    assert not (await scene.look(9.7)).writes
     del scene.policy["spec"]["schedule"]
-    assert not (await scene.look(50)).orders
+    assert not (await scene.look(50)).writes
     scene.policy["spec"]["schedule"] = "@daily"
-    assert not (await scene.look(100)).orders
+    assert not (await scene.look(100)).writes
 
 
 async def test_a_result_is_stale_from_a_change_until_a_later_run_succeeds():
@@ -93,22 +93,22 @@ async def test_a_result_is_stale_from_a_change_until_a_later_run_succeeds():
     await scene.look(1)
     assert scene.entry["models"] == [{"name": "m", "state": "Improved", "gain": 2.5, "stale": False}]
     idle = await scene.look(999)
-    assert (idle.orders, idle.unwanted, idle.statuses) == ([], [], [])
+    assert (idle.writes, idle.unwanted, idle.statuses) == ([], [], [])
     scene.container["image"] = "t:2"
     await scene.look(1000)
     assert scene.entry["models"] == [{"name": "m", "state": "Pending", "gain": 2.5, "stale": True}]
     scene.end(1001, "Failed")
-    assert not (await scene.look(1002)).orders
+    assert not (await scene.look(1002)).writes
     assert scene.entry["models"] == [{"name": "m", "state": "Failed", "gain": 2.5, "stale": True}]
     scene.container["args"] = ["tritonserver"]
-    survey = await scene.look(1003)
-    assert (survey.unwanted, scene.entry["state"], scene.entry["job"]) == ([], "Unusable", "triton-tuned")
+    planner = await scene.look(1003)
+    assert (planner.unwanted, scene.entry["state"], scene.entry["job"]) == ([], "Unusable", "triton-tuned")
 
 
 async def test_a_refused_job_is_listed_and_not_sent_again():
-    (order,) = (await Scene().look(0)).orders
+    (write,) = (await Scene().look(0)).writes
     scene = Scene()
-    assert not (await scene.look(0, {(KEY, order.source): "exceeded quota"})).orders
+    assert not (await scene.look(0, {(KEY, write.source): "exceeded quota"})).writes
     assert (scene.entry["reason"], "exceeded quota" in scene.entry["message"]) == ("JobRefused", True)
 
 

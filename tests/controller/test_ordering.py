@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tritune.controller.queue import ordering
-from tritune.controller.queue.ordering import Claim
+from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.api.children import Owner
 
@@ -18,7 +18,7 @@ START = datetime(2026, 1, 1, tzinfo=UTC)
 def arrive(*wishes):
     """The names are against the order of arrival."""
     return [
-        Claim(Owner(namespace, f"job-{99 - index}", f"uid-{index}"), START + timedelta(seconds=index), gpus, models)
+        GpuClaim(Owner(namespace, f"job-{99 - index}", f"uid-{index}"), START + timedelta(seconds=index), gpus, models)
         for index, (namespace, gpus, models) in enumerate(wishes)
     ]
 
@@ -57,7 +57,7 @@ def test_a_pod_counts_against_other_jobs_and_not_twice_against_its_own():
 def test_a_job_that_ran_before_a_restart_goes_on_before_an_earlier_one_starts():
     earlier, running = claims = arrive(("a", 1, 1), ("b", 1, 1))
     running.was_running = True
-    assert ordering.places(claims, GpuCap(cluster=1)) == {running: 1, earlier: 2}
+    assert ordering.positions(claims, GpuCap(cluster=1)) == {running: 1, earlier: 2}
     assert turns(claims, {"cluster": 1}) == [0, 1]
 
 
@@ -66,7 +66,7 @@ def test_there_is_one_line_under_a_cap_for_the_cluster_and_else_one_a_namespace(
     claims = arrive(*((namespace, 1, 1) for namespace in "ababa"))
     cap = {"cluster": cluster, "per_namespace": 1}
     turns(claims, cap)
-    assert ordering.places(claims, GpuCap(**cap)) == dict(zip(claims[2:], places, strict=True))
+    assert ordering.positions(claims, GpuCap(**cap)) == dict(zip(claims[2:], places, strict=True))
 
 
 @pytest.mark.parametrize(

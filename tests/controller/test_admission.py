@@ -11,7 +11,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.controller.queue import admission
 from tritune.controller.queue.admission import Queue
-from tritune.controller.queue.ordering import Claim
+from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import Unavailable
@@ -37,7 +37,7 @@ class Hall:
 
     def enter(self, name, since=None, gpus=1):
         self.queue.note_present(owner(name))
-        return self.tickets.enter_context(self.queue.enter(Claim(owner(name), since or datetime.now(UTC), gpus, 1)))
+        return self.tickets.enter_context(self.queue.enter(GpuClaim(owner(name), since or datetime.now(UTC), gpus, 1)))
 
     def search(self, ticket, servers=1):
         name = ticket.claim.owner.name
