@@ -7,7 +7,7 @@ from http import HTTPStatus
 from tritune.controller.job_state import is_settled
 from tritune.controller.queue.ordering import Holder
 from tritune.runtime.kubernetes.api.children import JOB_UID, SERVERS
-from tritune.runtime.kubernetes.api.client import PAGE_SIZE, Json, KubeClient, Refused, path_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.manifests.gpus import gpus_of_pod
 
 
@@ -19,7 +19,7 @@ class ClusterUsage:
         """By every server's pod that has not ended: also one that is terminating, or whose job is gone."""
         query = {"labelSelector": SERVERS, "fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
         found: Counter[Holder] = Counter()
-        async for pod in self._every("pods", query):
+        async for pod in self._in_all_namespaces("pods", query):
             holder = pod["metadata"]["namespace"], pod["metadata"]["labels"].get(JOB_UID, "")
             found[holder] += gpus_of_pod(pod, self._gpu_resource)
         return found
@@ -28,23 +28,16 @@ class ClusterUsage:
         """Their uids."""
         return {
             job["metadata"]["uid"]
-            async for job in self._every("profilejobs", {})
+            async for job in self._in_all_namespaces("profilejobs", {})
             if "deletionTimestamp" not in job["metadata"] and not is_settled(job)
         }
 
-    async def _every(self, plural: str, selectors: Json) -> AsyncIterator[Json]:
-        """A page at a time, since all finished jobs at once might not fit in memory."""
+    async def _in_all_namespaces(self, plural: str, query: Json) -> AsyncIterator[Json]:
         for namespace in self._namespaces:
-            query = selectors | {"limit": PAGE_SIZE}
-            while query:
-                try:
-                    page = await self._client.send("GET", path_of(plural, namespace), query=query)
-                except Refused as refusal:
-                    # A listed namespace that was deleted took our Role with it, and must not stop the others.
-                    if namespace and refusal.status == HTTPStatus.FORBIDDEN:
-                        break
-                    raise
-                for item in page["items"]:
+            try:
+                async for item in self._client.listing(path_of(plural, namespace), query):
                     yield item
-                token = page["metadata"].get("continue")
-                query = query | {"continue": token} if token else {}
+            except Refused as refusal:
+                # A listed namespace that was deleted took our Role with it, and must not stop the others.
+                if not (namespace and refusal.status == HTTPStatus.FORBIDDEN):
+                    raise

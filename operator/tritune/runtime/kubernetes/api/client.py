@@ -5,9 +5,12 @@ Bodies are plain dicts: the typed APIs validate in the client, and refuse an int
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from http import HTTPStatus
+from itertools import count
+from operator import itemgetter
 from typing import Any
 
 import aiohttp
@@ -19,6 +22,8 @@ Json = dict[str, Any]
 
 REQUEST_SECONDS = 30
 RETRY_PAUSES = (0.2, 1, 2, 4, 8, 15)
+WATCH_SECONDS = 300
+LISTED, SYNCED = "LISTED", "SYNCED"
 PAGE_SIZE = 200
 JSON = "application/json"
 _METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -30,6 +35,8 @@ _GROUPS = {
     "profilepolicies": f"apis/{API_VERSION}",
     "profiletrials": f"apis/{API_VERSION}",
 }
+
+logger = logging.getLogger(__name__)
 
 
 class Refused(Exception):
@@ -77,13 +84,13 @@ class KubeClient:
             return None
 
     async def items(self, path: str, query: Mapping[str, Any]) -> list[Json]:
-        return [item async for item in self._listing(path, query, JSON)]
+        return [item async for item in self.listing(path, query)]
 
     async def identities(self, path: str, selector: str) -> list[Json]:
         """The name, uid and labels of each matching object, without fetching its body."""
         return [
             {key: item["metadata"].get(key) for key in ("name", "uid", "labels")}
-            async for item in self._listing(path, {"labelSelector": selector}, _METADATA_ONLY)
+            async for item in self.listing(path, {"labelSelector": selector}, _METADATA_ONLY)
         ]
 
     async def create(self, path: str, body: Json) -> Json | None:
@@ -114,52 +121,64 @@ class KubeClient:
                 if line.endswith(b"\n"):  # else the stream was cut
                     yield line[:-1].decode(errors="replace")
 
-    async def states(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[list[Json]]:
-        """The matching objects: now, at each change, and again after ever longer quiet spells."""
-        seconds = 2
-        while True:
-            listing = await self.send("GET", path, query=query)
-            objects = {item["metadata"]["uid"]: item for item in listing["items"]}
-            yield list(objects.values())
-            watch = {"watch": "true", "resourceVersion": listing["metadata"]["resourceVersion"]}
-            try:
-                async with self._open(
-                    "GET", path, None, {**query, **watch, "timeoutSeconds": seconds}, {}, seconds + 10
-                ) as response:
-                    async for line in response.content:
-                        if not line.endswith(b"\n") or (event := json.loads(line))["type"] == "ERROR":
-                            break
-                        uid = event["object"]["metadata"]["uid"]
-                        objects[uid] = event["object"]
-                        if event["type"] == "DELETED":
-                            del objects[uid]
-                        yield list(objects.values())
-            except Unavailable:
-                await asyncio.sleep(1)
-            except Refused as refusal:
-                if refusal.status != HTTPStatus.GONE:
-                    raise
-            seconds = min(seconds + 1, 30)
-
-    async def changes(self, path: str, version: str, *, seconds: int) -> AsyncGenerator[Json]:
-        """A watch's events after a resourceVersion, for about `seconds`. It is not retried."""
-        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version, "timeoutSeconds": seconds}
-        async with self._open("GET", path, None, query, {}, seconds + 10) as response:
-            # Not by aiohttp's lines, whose limit is below the size of an object.
-            rest = b""
-            async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                for event in map(json.loads, lines):
-                    if event["type"] == "ERROR":
-                        raise _error(event["object"]["code"], json.dumps(event["object"]))
-                    yield event
-
-    async def _listing(self, path: str, query: Mapping[str, Any], accept: str) -> AsyncIterator[Json]:
-        async for page in self.pages(path, query, accept):
+    async def listing(self, path: str, query: Mapping[str, Any], accept: str = JSON) -> AsyncIterator[Json]:
+        """A page at a time, since all objects at once might not fit in memory."""
+        async for page in self._pages(path, query, accept):
             for item in page["items"] or ():
                 yield item
 
-    async def pages(self, path: str, query: Mapping[str, Any], accept: str = JSON) -> AsyncIterator[Json]:
+    async def watch(
+        self, path: str, query: Mapping[str, Any], *, seconds: int | None = None
+    ) -> AsyncGenerator[tuple[str, Json]]:
+        """Each matching object as LISTED, then SYNCED, then each change as ADDED, MODIFIED or DELETED.
+
+        It ends after about `seconds`, or once changes may have been missed. The caller then starts afresh.
+        """
+        async for page in self._pages(path, query, JSON):
+            for item in page["items"] or ():
+                yield LISTED, item
+        yield SYNCED, {}
+        version, pause, span = page["metadata"]["resourceVersion"], 1, seconds or WATCH_SECONDS
+        query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": span}
+        while True:
+            try:
+                async with self._open("GET", path, None, {**query, "resourceVersion": version}, {}, span + 10) as reply:
+                    # Not by aiohttp's lines, whose limit is below the size of an object.
+                    rest = b""
+                    async for chunk in reply.content.iter_any():
+                        *lines, rest = (rest + chunk).split(b"\n")
+                        for kind, body in map(itemgetter("type", "object"), map(json.loads, lines)):
+                            if kind == "ERROR":
+                                raise _error(body["code"], json.dumps(body))
+                            version, pause = body["metadata"]["resourceVersion"], 1
+                            if kind != "BOOKMARK":
+                                yield kind, body
+            except Unavailable as error:
+                logger.warning("A watch broke off: %s", error)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, 15)
+            except Refused as refusal:
+                if refusal.status != HTTPStatus.GONE:
+                    raise
+                return
+            if seconds:
+                return
+            await asyncio.sleep(0.5)  # a proxy may end every watch at once
+
+    async def states(self, path: str, query: Mapping[str, Any]) -> AsyncGenerator[list[Json]]:
+        """The matching objects: now, at each change, and again after ever longer quiet spells."""
+        for seconds in count(2):
+            objects: dict[str, Json] = {}
+            async with aclosing(self.watch(path, query, seconds=min(seconds, 30))) as events:
+                async for kind, body in events:
+                    if kind == "DELETED":
+                        objects.pop(body["metadata"]["uid"], None)
+                    elif kind != SYNCED:
+                        objects[body["metadata"]["uid"]] = body
+                    if kind != LISTED:
+                        yield list(objects.values())
+
+    async def _pages(self, path: str, query: Mapping[str, Any], accept: str) -> AsyncIterator[Json]:
         paging: Json = {"limit": PAGE_SIZE}
         while True:
             yield (page := await self.send("GET", path, query={**query, **paging}, accept=accept))

@@ -8,12 +8,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
-from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
+from tritune.runtime.kubernetes.api.client import LISTED, SYNCED, Json, KubeClient, path_of
 
-WATCH_SECONDS = 300
 MAX_PAUSE_SECONDS = 30
 
 Key = tuple[str, str]
@@ -42,36 +40,28 @@ class Informer(Generic[View]):
         self._take("MODIFIED", body)
 
     async def run(self) -> None:
-        path, version, pause, told = path_of(self._plural, None), None, 1, ""
+        pause, told = 1, ""
         while True:
+            listed: dict[Key, View] = {}
             try:
-                version = version or await self._list(path)
-                async with aclosing(self._client.changes(path, version, seconds=WATCH_SECONDS)) as events:
-                    async for event in events:
-                        self._take(event["type"], event["object"])
-                        version, pause = event["object"]["metadata"]["resourceVersion"], 1
+                async with aclosing(self._client.watch(path_of(self._plural, None), {})) as events:
+                    async for kind, body in events:
+                        if kind == LISTED:
+                            listed[key_of(body)] = self._view(body)
+                        elif kind == SYNCED:
+                            self.views, self._versions, self.is_complete = listed, {}, True
+                            self._changed()
+                        else:
+                            self._take(kind, body)
+                            pause = 1
             except Exception as error:  # whatever it was, the watch must go on
-                has_expired = isinstance(error, Refused) and error.status == HTTPStatus.GONE
-                if not isinstance(error, Unavailable):
-                    version, self.is_complete = None, False
-                if not has_expired and told != (told := str(error)):
+                if told != (told := str(error)):
                     logger.warning("Policies wait, since %s cannot be watched: %s", self._plural, error)
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
+            self.is_complete = False
             await asyncio.sleep(pause / 2)
 
-    async def _list(self, path: str) -> str:
-        views: dict[Key, View] = {}
-        version = ""
-        async for page in self._client.pages(path, {}):
-            views |= {key_of(item): self._view(item) for item in page["items"] or ()}
-            version = page["metadata"]["resourceVersion"]
-        self.views, self._versions, self.is_complete = views, {}, True
-        self._changed()
-        return version
-
     def _take(self, kind: str, body: Json) -> None:
-        if kind == "BOOKMARK":
-            return
         key, version = key_of(body), int(body["metadata"]["resourceVersion"])
         # An event and the answer to a write may pass each other.
         if version < self._versions.get(key, 0):
