@@ -1,8 +1,5 @@
 """Completing a job's name in a shell, also after `kubectl tritune`."""
 
-import os
-import shlex
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,13 +25,3 @@ def jobs(ctx: typer.Context, incomplete: str) -> list[str]:
     with suppress(Stop, TimeoutError):
         names += asyncio.run(cluster.job_names(address))
     return [name for name in names if name.startswith(incomplete)]
-
-
-def for_kubectl() -> None:
-    """kubectl runs `kubectl_complete-tritune WORDS` and reads a completion from each line."""
-    from tritune.cli.main import app
-
-    words = ["tritune", *(sys.argv[1:] or [""])]
-    os.environ |= {"_TRITUNE_COMPLETE": "complete_bash", "COMP_WORDS": shlex.join(words)}
-    os.environ["COMP_CWORD"] = str(len(words) - 1)
-    app(prog_name="tritune")

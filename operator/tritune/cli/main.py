@@ -1,6 +1,8 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is quick."""
 
 import os
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -203,3 +205,11 @@ def convert(
     from tritune.cli.convert import convert_file
 
     convert_file(file, output)
+
+
+def complete_for_kubectl() -> None:
+    """kubectl runs `kubectl_complete-tritune WORDS` and reads a completion from each line."""
+    words = ["tritune", *(sys.argv[1:] or [""])]
+    os.environ |= {"_TRITUNE_COMPLETE": "complete_bash", "COMP_WORDS": shlex.join(words)}
+    os.environ["COMP_CWORD"] = str(len(words) - 1)
+    app(prog_name="tritune")
