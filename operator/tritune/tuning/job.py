@@ -1,8 +1,7 @@
 """One run of a job, from its first server to its published result."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Failure, Reason
@@ -25,13 +24,20 @@ _PHASES = {
 }
 
 
-async def run_job(job: ProfileJob, runtime: Runtime, store: Store, *, run: Run) -> Status:
-    """Resumes from the store's trials. It may be cancelled at any point."""
+async def run_job(
+    job: ProfileJob, runtime: Runtime, store: Store, *, run: Run, blocked: Callable[[], None] = lambda: None
+) -> Status:
+    """Resumes from the store's trials, and may be cancelled anywhere. Calls `blocked` while it awaits another job."""
     groups = groups_of(job.spec)
     progress = Progress(job, run, store, map(label_of, groups))
     await progress.save()
+
+    async def await_reference(note: Note | None) -> None:
+        blocked()
+        await progress.wait(label_of(groups[0]), note)
+
     try:
-        reference = await find_reference(job, store, partial(progress.wait, label_of(groups[0])))
+        reference = await find_reference(job, store, await_reference)
     except Failure as failure:
         return await _publish(job, [of_failure((model.name for model in job.spec.models), failure)], store, progress)
     slots = asyncio.Semaphore(runtime.parallel_servers)
