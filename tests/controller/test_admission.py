@@ -7,8 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tritune.api.reasons import Failure, Reason
-from tritune.api.status import Status
+from tritune.api.reasons import Failure
 from tritune.controller.queue import admission
 from tritune.controller.queue.admission import Queue
 from tritune.controller.queue.ordering import GpuClaim
@@ -101,10 +100,9 @@ async def test_a_job_that_is_slow_to_read_is_not_passed(hall):
 
 async def test_a_job_that_waits_for_another_holds_nothing_that_the_other_needs(hall):
     gated, reference = hall.enter("gated"), hall.search(hall.enter("reference"))
-    gated.follow(Status(reason=Reason.STARTING))
     await let_it_look()
     assert hall.served == []
-    gated.follow(Status(reason=Reason.AWAITING_REFERENCE))
+    gated.release()
     await finish(reference)
     assert (hall.queue.length(), hall.queue.gpus_held()) == (0, 0)
     await finish(hall.search(gated))

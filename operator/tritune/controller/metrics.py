@@ -33,11 +33,9 @@ def count_jobs_with(count: Callable[[Phase], int]) -> None:
 class MeteredStore(KubernetesStore):
     """Counts what each write adds to the job's records."""
 
-    def __init__(
-        self, client: KubeClient, owner: Owner, status: Status, *, saved: Callable[[Status], None] | None = None
-    ) -> None:
+    def __init__(self, client: KubeClient, owner: Owner, status: Status) -> None:
         super().__init__(client, owner)
-        self._last, self._saved = status, saved
+        self._last = status
         self._pending_since: float | None = None
         self._counts: dict[str, int] = {}
 
@@ -57,8 +55,6 @@ class MeteredStore(KubernetesStore):
 
     async def save_status(self, status: Status) -> None:
         await super().save_status(status)
-        if self._saved:
-            self._saved(status)
         last, self._last = self._last, status
         same_run = (last.run and last.run.number) == (status.run and status.run.number)
         before = last.spent.gpu_seconds if same_run and last.spent else 0

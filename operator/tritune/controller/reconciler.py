@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import datetime
 
@@ -16,7 +17,9 @@ from tritune.controller.metrics import GPUS_HELD, QUEUE_LENGTH, MeteredStore
 from tritune.controller.queue.admission import Queue
 from tritune.controller.queue.gpu_usage import ClusterUsage
 from tritune.controller.queue.ordering import GpuClaim
+from tritune.controller.queue.ticket import Ticket
 from tritune.controller.settings import OperatorSettings
+from tritune.prometheus.client import Prometheus
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused
@@ -25,6 +28,9 @@ from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.store import KubernetesStore
 from tritune.tuning.job import groups_of, run_job
 from tritune.tuning.records.status import is_finished, published_configs, run_for, with_state
+from tritune.tuning.runtime import Runtime
+
+RuntimeFactory = Callable[[KubeClient, Site, Prometheus | None, Ticket | None], Runtime]
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +38,10 @@ logger = logging.getLogger(__name__)
 class Reconciler:
     """Each public method raises JobGone."""
 
-    def __init__(self, client: KubeClient, settings: OperatorSettings, lease: Lease) -> None:
-        self._client, self._settings, self._lease = client, settings, lease
+    def __init__(
+        self, client: KubeClient, settings: OperatorSettings, lease: Lease, runtime: RuntimeFactory = KubernetesRuntime
+    ) -> None:
+        self._client, self._settings, self._lease, self._runtime = client, settings, lease, runtime
         self._queue = Queue(settings.gpu_cap, ClusterUsage(client, settings.namespaces, settings.defaults.gpu_resource))
         QUEUE_LENGTH.set_function(self._queue.length)
         GPUS_HELD.set_function(self._queue.gpus_held)
@@ -117,9 +125,9 @@ class Reconciler:
         claim = GpuClaim(owner, run.start_time, site.gpus, wanted=len(groups_of(job.spec)), was_running=was_running)
         with self._queue.enter(claim) if site.gpus else nullcontext() as ticket:
             await self._remove_pods(owner)
-            runtime = KubernetesRuntime(self._client, site, settings.prometheus.connection(), ticket)
-            store = MeteredStore(self._client, owner, job.status, saved=ticket.follow if ticket else None)
-            await run_job(job, runtime, store, run=run)
+            runtime = self._runtime(self._client, site, settings.prometheus.connection(), ticket)
+            store = MeteredStore(self._client, owner, job.status)
+            await run_job(job, runtime, store, run=run, blocked=ticket.release if ticket else lambda: None)
 
     async def _remove_pods(self, owner: Owner) -> None:
         # Never adopted: a stray load would halve the throughput that is measured, and still succeed.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import kopf
@@ -18,28 +19,30 @@ from tritune.runtime.kubernetes.store import JobGone
 CLEAN_UP_SECONDS = 10
 
 
+async def job_changed(supervisor: Supervisor, janitor: Janitor, *, event: Any, **_: Any) -> None:
+    job = event["object"]
+    if event["type"] == "DELETED" or "deletionTimestamp" in job["metadata"]:
+        janitor.forget(Owner.of(job))
+        supervisor.cancel(Owner.of(job))
+        return
+    janitor.note(job, listed=event["type"] is None)
+    if not is_settled(job):
+        supervisor.ensure(Owner.of(job), job["metadata"]["generation"])
+
+
+async def result_changed(reconciler: Reconciler, *, event: Any, **_: Any) -> None:
+    metadata = event["object"]["metadata"]
+    for reference in metadata.get("ownerReferences", ()) if event["type"] == "DELETED" else ():
+        with suppress(JobGone):
+            await reconciler.republish(Owner(metadata["namespace"], reference["name"], reference["uid"]))
+
+
 async def watch(namespaces: Sequence[str], supervisor: Supervisor, reconciler: Reconciler, janitor: Janitor) -> None:
     """Returns on SIGTERM or SIGINT, once the jobs' tasks have stopped."""
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_with_service_account)
-
-    @kopf.on.event(GROUP, VERSION, "profilejobs", registry=registry)
-    async def job_changed(event: Any, **_: Any) -> None:
-        job = event["object"]
-        if event["type"] == "DELETED" or "deletionTimestamp" in job["metadata"]:
-            janitor.forget(Owner.of(job))
-            supervisor.cancel(Owner.of(job))
-            return
-        janitor.note(job, listed=event["type"] is None)
-        if not is_settled(job):
-            supervisor.ensure(Owner.of(job), job["metadata"]["generation"])
-
-    @kopf.on.event("v1", "configmaps", registry=registry)
-    async def result_changed(event: Any, **_: Any) -> None:
-        metadata = event["object"]["metadata"]
-        for reference in metadata.get("ownerReferences", ()) if event["type"] == "DELETED" else ():
-            with suppress(JobGone):
-                await reconciler.republish(Owner(metadata["namespace"], reference["name"], reference["uid"]))
+    kopf.on.event(GROUP, VERSION, "profilejobs", registry=registry)(partial(job_changed, supervisor, janitor))
+    kopf.on.event("v1", "configmaps", registry=registry)(partial(result_changed, reconciler))
 
     @kopf.on.cleanup(registry=registry)
     async def stop(**_: Any) -> None:

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.api.status import Status
 from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.launcher import Stuck
@@ -53,9 +52,9 @@ class Ticket:
         self.place = Place(reason=Reason.QUEUED, message=self._why_it_waits(position), position=position)
         self._wake()
 
-    def follow(self, status: Status) -> None:
-        """A job that waits for something else before it asks for a server, such as another job, holds nothing."""
-        if not self._searches and status.reason not in (Reason.STARTING, Reason.QUEUED):
+    def release(self) -> None:
+        """Hold nothing until a search asks. The job waits for another, which may need its GPUs."""
+        if self.claim.wanted and not self._searches:
             self.claim.was_running = False
             self._recount()
 
