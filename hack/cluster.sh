@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # usage: hack/cluster.sh COMMAND
 #   up        start the test cluster, or update a running one, with the chart installed
+#   earlier SOURCE
+#             on a running cluster, install the operator and chart of another source tree; `up` goes back
 #   down      delete it
 #   running   pass if it runs
 #   possible  pass if this machine can run one; otherwise print why not
@@ -72,8 +74,17 @@ up() {
   finish_steps
 
   say "Installing the chart"
-  install_release
+  install_release "$ROOT"
   say "Ready after $SECONDS s: export KUBECONFIG=$KUBECONFIG PATH=$ROOT/.tools/bin:\$PATH"
+}
+
+earlier() {
+  local image
+  engine_running || die "no cluster runs: run 'make cluster-up'"
+  engine_build earlier "$1/Dockerfile" "$1"
+  engine_load earlier
+  image=$(image_of earlier)
+  install_release "$1" --set "image.repository=${image%:*}"
 }
 
 down() {
@@ -87,6 +98,7 @@ source "$ROOT/hack/$ENGINE/engine.sh"
 case ${1:-} in
 # Checkouts share the image store and its tags.
 up | down) locked cluster "$1" ;;
+earlier) if [[ -d ${2:-} ]]; then locked cluster earlier "$2"; else usage; fi ;;
 running | possible | engine) "$1" ;;
 *) usage ;;
 esac

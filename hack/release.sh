@@ -2,8 +2,9 @@
 # The chart as it is installed on the test cluster.
 RELEASE=tritune NAMESPACE=tritune-system
 
+# install_release SOURCE [HELM_FLAG...]: the chart and its test values are those of the source tree.
 install_release() {
-  local flags=()
+  local source=$1 flags=("${@:2}")
   kubectl apply -f - >/dev/null <<END
 apiVersion: v1
 kind: Namespace
@@ -12,8 +13,8 @@ END
   # Helm 4 would otherwise refuse to undo a `kubectl scale` or `kubectl edit`.
   [[ $(helm version --short) == v3* ]] || flags+=(--force-conflicts)
   # The tag never changes, so the annotation is what restarts the operator on a new image.
-  helm upgrade --install "$RELEASE" "$ROOT/helm/tritune" --namespace "$NAMESPACE" --history-max 3 "${flags[@]}" \
-    --values "$ROOT/hack/values.yaml" --set-string "podAnnotations.image=$(loaded_fingerprint operator)" >/dev/null
+  helm upgrade --install "$RELEASE" "$source/helm/tritune" --namespace "$NAMESPACE" --history-max 3 "${flags[@]}" \
+    --values "$source/hack/values.yaml" --set-string "podAnnotations.image=$(loaded_fingerprint operator)" >/dev/null
   await_deployment "$RELEASE-prometheus" prometheus
   await_deployment "$RELEASE" operator
 }
