@@ -109,7 +109,7 @@ def test_any_search_is_legal_ends_and_resumes(strategy, seed):
 
     for step, before, remaining in steps:
         point = step.point
-        assert space.has_candidate(problem, point.candidate) and space.has_load(problem, point)
+        assert space.inside(problem, [point.candidate]) and space.has_load(problem, point)
         assert not any(e.failed == "config" and e.point.candidate == point.candidate for e in before)
         assert not any(e.failed and e.point == point for e in before)
         if isinstance(step, Measure):
@@ -127,7 +127,7 @@ def test_any_search_is_legal_ends_and_resumes(strategy, seed):
     if verdict.outcome == Outcome.KEPT_BASELINE:
         assert (verdict.best.point.candidate, verdict.gain) == (problem.baseline, 1)
     for each in top(problem, history, 3) + curve(problem, history, 3):
-        assert space.has_candidate(problem, each.point.candidate)
+        assert space.inside(problem, [each.point.candidate])
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -29,7 +29,7 @@ def test_the_count_is_that_of_the_distinct_candidates(axes, count):
     baseline, *others = space.candidates(whole)
     assert baseline == whole.baseline
     assert space.candidate_count(whole) == len(others) == len(set(others)) == count
-    assert all(space.has_candidate(whole, each) for each in others)
+    assert space.inside(whole, others) == set(others)
 
 
 def test_a_vast_space_is_counted_without_being_listed():

@@ -1,6 +1,7 @@
 """The search from outside: given the history so far, what to do next."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tritune.search import space
 from tritune.search.confirmation.sequential_test import Confirmation, Decision
@@ -11,14 +12,30 @@ from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, St
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
 from tritune.search.strategies.open_loop import OpenLoopSearch
+from tritune.search.surrogate.serving_model import BatchingModel, ServingModelFactory
 
 
-def next_step(problem: Problem, history: Sequence[Observation], *, remaining: int) -> Step:
-    """Pure and seeded. `remaining` caps Measure steps; Confirm steps follow, and are bounded by themselves."""
+def next_step(
+    problem: Problem,
+    history: Sequence[Observation],
+    *,
+    remaining: int,
+    priors: Sequence[Observation] = (),
+    serving_model: ServingModelFactory = BatchingModel,
+) -> Step:
+    """Pure and seeded. `remaining` caps Measure steps; Confirm steps follow, and are bounded by themselves.
+
+    `priors` are earlier observations. They inform Auto's surrogate, and can never win or be published.
+    """
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
-    strategy = _strategy(searched, history, remaining)
+    auto = partial(Auto, priors=priors, serving_model=serving_model)
+    strategy: Auto | Brute | OpenLoopSearch
+    if problem.strategy == "Brute":
+        strategy = Brute(searched)
+    else:
+        strategy = OpenLoopSearch(searched, history, remaining, auto) if problem.is_open_loop else auto(searched)
     if not confirming:
         if first := _first_point(
             strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence, remaining
@@ -30,13 +47,8 @@ def next_step(problem: Problem, history: Sequence[Observation], *, remaining: in
     step: Confirm | Decision = confirmation.next_step()
     if isinstance(step, Confirm):
         return step
-    return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, strategy.pruned())
-
-
-def _strategy(searched: Evidence, history: Sequence[Observation], remaining: int) -> Auto | Brute | OpenLoopSearch:
-    if searched.problem.strategy == "Brute":
-        return Brute(searched)
-    return OpenLoopSearch(searched, history, remaining) if searched.problem.is_open_loop else Auto(searched)
+    pruned = strategy.pruned() if isinstance(strategy, Brute) else ()
+    return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, pruned)
 
 
 def _first_point(evidence: Evidence, remaining: int) -> Point | None:

@@ -117,10 +117,6 @@ def is_legal(problem: Problem, candidate: Candidate) -> bool:
     return not config_fault(problem, candidate) and all(client_batch_sizes(t, candidate) for t in problem.targets)
 
 
-def has_candidate(problem: Problem, candidate: Candidate) -> bool:
-    return bool(inside(problem, [candidate]))
-
-
 def inside(problem: Problem, some: Iterable[Candidate]) -> set[Candidate]:
     """Those that are the baseline, or legal and on the axes."""
     checks = [cache(partial(_has_settings, config)) for config in problem.configs]

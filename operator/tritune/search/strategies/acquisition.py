@@ -1,4 +1,9 @@
-"""What measuring a point is worth: the gain that it is expected to show, over what it costs."""
+"""The acquisition function: constrained expected improvement, divided by the cost of the measurement.
+
+f   a log figure [candidate, load, sample], with mean m and variance v    n   the noise of one reading
+I   improvement on the best point [candidate, load, sample]               p   chance that a candidate works
+value(candidate, load) = p E[I] / (duration x reload cost)
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -20,7 +25,7 @@ from tritune.search.surrogate.posterior import Figure, Surrogate
 
 MAX_REPEATS = 2
 RELOAD_COST = 1.7
-"""A measurement of another config costs this many of the loaded one."""
+"""A measurement that needs a reload takes this many times as long as one that does not."""
 QUICK_LATENCY_MS = 50
 """Up to this latency a measurement takes its minimum time."""
 SLOWNESS = 0.3
@@ -50,7 +55,7 @@ class Acquisition:
         """`estimates` are the points to beat, best first, and by `head_start` more than is negligible."""
         self.problem, self.evidence, self.surrogate = evidence.problem, evidence, surrogate
         self.feasibility = Feasibility(evidence)
-        self.loaded = evidence.history[-1].point.candidate
+        self.serving = evidence.history[-1].point.candidate
         self.ceilings = [LoadCeiling.of(surrogate.observations, target) for target in range(len(self.problem.targets))]
         self.best_loads = {each.point.candidate: each.point.load for each in reversed(estimates)}
         ranks = [rank_key(self.problem, each.readings) for each in estimates]
@@ -81,14 +86,13 @@ class Acquisition:
         ]
         features = Features.of(self.problem, list(chances), *np.array(grids).transpose(3, 2, 0, 1))
         samples = self._once_measured(features)
-        gains = self._gains(features, samples) / self._duration(features, samples)
+        gains = self._improvement(features, samples) / self._duration(features, samples)
         by_load, by_config = gains.mean(axis=-1), gains.max(axis=1).mean(axis=-1)
         found = []
-        for (candidate, chance), grid, own, at_best_load in zip(
-            chances.items(), grids, by_load, by_config, strict=True
-        ):
-            share = chance if candidate == self.loaded else chance / RELOAD_COST
+        for candidate, grid, own, at_best_load in zip(chances, grids, by_load, by_config, strict=True):
+            share = chances[candidate] / (1 if candidate == self.serving else RELOAD_COST)
             for place in np.argsort(-own, kind="stable")[: np.count_nonzero(own)]:
+                # value = p / reload cost x (E[I] + SECOND_LOAD (E[max of I over loads] - E[I])), each I per duration
                 gain = own[place] + SECOND_LOAD * (candidate not in self.best_loads) * (at_best_load - own[place])
                 if self._is_open(suggestion := Suggestion(share * float(gain), candidate, grid[place])):
                     found.append(suggestion)
@@ -96,10 +100,8 @@ class Acquisition:
         return found
 
     def _is_open(self, suggestion: Suggestion) -> bool:
-        if (
-            suggestion.candidate not in self.feasibility.working
-            and suggestion.candidate not in self.evidence.failed_loads
-        ):
+        candidate = suggestion.candidate
+        if candidate not in self.feasibility.working and candidate not in self.evidence.failed_loads:
             return True
         point = self.point(suggestion)
         return len(self.evidence.repeats.get(point, ())) < MAX_REPEATS and not self.evidence.has_failed(point)
@@ -110,13 +112,14 @@ class Acquisition:
         for figure, logs in samples.items():
             mean = logs.mean(axis=-1, keepdims=True)
             variance = np.square(logs - mean).mean(axis=-1, keepdims=True)
-            learnt = np.sqrt(variance / (variance + self.surrogate.noise.scatter(*figure) ** 2))
-            samples[figure] = mean + (logs - mean) * learnt
+            # f' = m + (f - m) sqrt(v / (v + n^2))
+            noise = self.surrogate.noise.scatter(*figure)
+            samples[figure] = mean + (logs - mean) * np.sqrt(variance / (variance + noise**2))
         return samples
 
-    def _gains(self, features: Features, samples: dict[Figure, Array]) -> Array:
-        """By how much each point beats the best, [candidate, load, sample]."""
+    def _improvement(self, features: Features, samples: dict[Figure, Array]) -> Array:
         breach, best_breach = np.zeros_like(samples[0, Metric.THROUGHPUT]), 0.0
+        # gain = sum of weight (f - f_best) - (size penalty - the best's) - what is negligible
         gain = breach + (self.allowance - _size_penalty(features))
         for target, metric, share in objective_shares(self.problem):
             if metric in self.best.readings[target]:
@@ -128,23 +131,20 @@ class Acquisition:
                 best_breach += max(-bound.room(self.best.readings), 0)
         if best_breach:
             return np.where(breach > 0, NEARER_MISS * np.maximum(best_breach - breach, 0), 1 + np.clip(gain, -0.5, 1))
+        # I = max(gain, 0) where every bound is kept, else 0
         return np.asarray(np.maximum(gain, 0) * (breach == 0))
 
     def _duration(self, features: Features, samples: dict[Figure, Array]) -> Array:
-        """A penalty for taking longer to measure than the best point does."""
+        """max(latency / the best point's, 1) ^ SLOWNESS, since a measurement lasts many latencies."""
         latency_ms, best_ms = np.full(1, QUICK_LATENCY_MS, np.float32), float(QUICK_LATENCY_MS)
         for target, (traffic, readings) in enumerate(zip(self.best.point.load, self.best.readings, strict=True)):
-            items = features.concurrency[target] * features.client_batch_size[target]
             speed = np.exp(samples[target, Metric.THROUGHPUT].mean(axis=-1))
-            latency_ms = np.maximum(latency_ms, 1000 * items / speed)
+            latency_ms = np.maximum(latency_ms, 1000 * features.in_flight[target] / speed)
             best_ms = max(best_ms, 1000 * traffic.concurrency * traffic.client_batch_size / readings[Metric.THROUGHPUT])
         return np.asarray(np.maximum(latency_ms / best_ms, 1) ** SLOWNESS)[..., None]
 
 
 def _size_penalty(features: Features) -> Array:
-    size = (SIZE_PENALTY[0] * np.log(features.instances) + SIZE_PENALTY[1] * np.log(features.max_batch_size)).sum(
-        axis=0
-    )
-    return np.asarray(size + SIZE_PENALTY[2] * np.log(features.concurrency * features.client_batch_size).mean(axis=0))[
-        ..., None
-    ]
+    instances, batch, load = SIZE_PENALTY
+    size = (instances * np.log(features.instances) + batch * np.log(features.max_batch_size)).sum(axis=0)
+    return np.asarray(size + load * np.log(features.in_flight).mean(axis=0))[..., None]

@@ -15,12 +15,13 @@ from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import bounds, rank_key
-from tritune.search.steps import Observation, Pruned
+from tritune.search.steps import Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.acquisition import Acquisition, Suggestion
 from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.load_grid import queued_share
 from tritune.search.surrogate.posterior import Surrogate
+from tritune.search.surrogate.serving_model import ServingModelFactory
 
 MIN_VALUE = 0.0022
 """The expected gain, as a share, for which one more measurement is made."""
@@ -38,7 +39,7 @@ AMPLE_ROOM = 0.2
 POOL = 48
 ROUNDS = 3
 """A space larger than the pool is evaluated in rounds, each of variations on the most promising so far."""
-MAX_OBSERVATIONS = 100
+MAX_OBSERVATIONS, MAX_PRIORS = 100, 30
 """The surrogate's cost is cubic in these."""
 MODELS_AT_FULL_EFFORT = 5
 """With more models than this, POOL and MAX_OBSERVATIONS shrink so that a step stays under a second."""
@@ -47,8 +48,8 @@ MODELS_AT_FULL_EFFORT = 5
 class Auto:
     ending = Note(reason=Reason.CONVERGED, message="No further measurement was likely to find a better config.")
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.problem, self.evidence = evidence.problem, evidence
+    def __init__(self, evidence: Evidence, priors: Sequence[Observation], serving_model: ServingModelFactory) -> None:
+        self.problem, self.evidence, self.priors, self.serving_model = evidence.problem, evidence, priors, serving_model
         self.seed = [abs(self.problem.seed), len(evidence.history)]
         self.eligible = {mean.point for mean in evidence.eligible}
         # A colocated target brings its own loads and metrics, and costs as much as three more members.
@@ -76,13 +77,11 @@ class Auto:
     def contenders(self) -> list[Contender]:
         return [Contender.of(self.problem, each, TIE) for each in self.estimates or self.evidence.eligible]
 
-    def pruned(self) -> tuple[Pruned, ...]:
-        """Auto plans no points."""
-        return ()
-
     @cached_property
     def surrogate(self) -> Surrogate:
-        return Surrogate(self.evidence, self._observations, np.random.default_rng(self.seed))
+        priors = [m for m in _usable(Evidence(self.problem, self.priors)) if m.point not in self.evidence.means]
+        latest, rng = priors[-MAX_PRIORS:], np.random.default_rng(self.seed)
+        return Surrogate(self.evidence, self._observations, latest, self.serving_model, rng)
 
     @cached_property
     def estimates(self) -> list[Observation]:
@@ -95,7 +94,7 @@ class Auto:
     @cached_property
     def _observations(self) -> list[Observation]:
         """All that can be learnt from; of a long history, the baseline's, the latest, the best and a few others."""
-        means = [m for m in self.evidence.means.values() if all(r.get(Metric.THROUGHPUT, 0) > 0 for r in m.readings)]
+        means = _usable(self.evidence)
         tenth = max(round(self.effort * MAX_OBSERVATIONS / 10), 4)
         if len(means) <= 10 * tenth:
             return means
@@ -124,8 +123,8 @@ class Auto:
         count = max(round(self.effort * POOL), 2)
         # At least the largest of the coarse grid, which moves every model at once.
         pool = [*parents, *list(proposals.spread(problem))[-count:]]
-        if acquisition.loaded in acquisition.best_loads:
-            pool.append(acquisition.loaded)
+        if acquisition.serving in acquisition.best_loads:
+            pool.append(acquisition.serving)
         evaluated: set[Candidate] = set()
         found: list[Suggestion] = []
         for _ in range(ROUNDS):
@@ -173,3 +172,7 @@ class Auto:
         points = [Point(candidate, load) for candidate in pool if feasibility.of(candidate)]
         untried = [each for each in points if each not in self.evidence.repeats and not self.evidence.has_failed(each)]
         return max(untried, key=lambda point: feasibility.of(point.candidate), default=None)
+
+
+def _usable(evidence: Evidence) -> list[Observation]:
+    return [m for m in evidence.means.values() if all(r.get(Metric.THROUGHPUT, 0) > 0 for r in m.readings)]

@@ -4,7 +4,7 @@ A closed-loop measurement is several times shorter and cannot flood the server. 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from tritune.search.evidence import Evidence
 from tritune.search.noise import Noise
 from tritune.search.problem import Candidate, Point, Target
 from tritune.search.ranking import Rank
-from tritune.search.steps import BUDGET_SPENT, Observation, Pruned
+from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.feasibility import Feasibility
@@ -34,11 +34,13 @@ GUESSES = (1, 0.6, 0.3)
 
 
 class OpenLoopSearch:
-    def __init__(self, evidence: Evidence, history: Sequence[Observation], remaining: int) -> None:
+    def __init__(
+        self, evidence: Evidence, history: Sequence[Observation], remaining: int, auto: Callable[[Evidence], Auto]
+    ) -> None:
         """`history` has the closed-loop measurements too."""
         self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
         closed = replace(self.problem, targets=tuple(map(_closed_loop, self.problem.targets)))
-        self.guide = Auto(Evidence(closed, (seen for seen in history if not seen.confirming)))
+        self.guide = auto(Evidence(closed, (seen for seen in history if not seen.confirming)))
 
     @property
     def ending(self) -> Note:
@@ -62,9 +64,6 @@ class OpenLoopSearch:
         placed = {contender.point.candidate for contender in self._measured if contender.rank.keeps_constraints}
         cut_short = (c for c in self._favourites if c not in placed and self._walk(self._starts[c]))
         return self._measured + [guess for candidate in cut_short for guess in self._guesses(candidate)]
-
-    def pruned(self) -> tuple[Pruned, ...]:
-        return ()
 
     @cached_property
     def _guides_point(self) -> Point | None:

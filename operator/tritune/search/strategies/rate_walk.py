@@ -87,11 +87,8 @@ class RateWalk:
         """Low rates are slow to measure, so it ends where latency has stopped falling."""
         if len(ranks) == 1 or not math.isfinite(ranks[1].nearness):
             return True
-        may_yet_keep = not ranks[0].keeps_constraints and (self.can_keep_limits or self._is_near(ranks[0]))
+        may_yet_keep = not ranks[0].keeps_constraints and (self.can_keep_limits or -ranks[0].nearness < CLEAR_BREACH)
         return may_yet_keep or beats(ranks[0], ranks[1], PROGRESS)
-
-    def _is_near(self, miss: Rank) -> bool:
-        return -miss.nearness < CLEAR_BREACH
 
     def _between(self, low: Load, high: Load) -> list[Load]:
         middle = tuple(ours.at(math.sqrt(ours.level * theirs.level)) for ours, theirs in zip(low, high, strict=True))

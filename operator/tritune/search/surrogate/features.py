@@ -31,21 +31,21 @@ class Features:
     knobs: Array
     """[knob, candidate]: positions of the values that no serving model explains, in the order of `opaque_knobs`."""
 
+    @property
+    def in_flight(self) -> Array:
+        return np.asarray(self.concurrency * self.client_batch_size)
+
     @classmethod
     def of(
         cls, problem: Problem, candidates: Sequence[Candidate], concurrency: Array, client_batch: Array
     ) -> "Features":
-        table = np.array(
-            [
-                (s.max_batch_size, space.instances(problem, s), s.dynamic_batching, s.max_queue_delay_microseconds)
-                for candidate in candidates
-                for s in candidate
-            ],
-            dtype=np.float32,
-        )
-        batch, instances, batches, delay = table.reshape(len(candidates), len(problem.configs), 4, 1).transpose(
-            2, 1, 0, 3
-        )
+        rows = [
+            (s.max_batch_size, space.instances(problem, s), s.dynamic_batching, s.max_queue_delay_microseconds)
+            for candidate in candidates
+            for s in candidate
+        ]
+        table = np.array(rows, dtype=np.float32).reshape(len(candidates), len(problem.configs), 4, 1)
+        batch, instances, batches, delay = table.transpose(2, 1, 0, 3)
         knobs = [
             [_position(axis, space.values_of(problem.configs[index], each[index])[place]) for each in candidates]
             for index, place, axis in opaque_knobs(problem)

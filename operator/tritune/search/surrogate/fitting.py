@@ -11,7 +11,7 @@ from tritune.search.ranking import log
 from tritune.search.steps import Observation
 from tritune.search.surrogate.features import Array, Features
 from tritune.search.surrogate.gaussian_process import GaussianProcess
-from tritune.search.surrogate.serving_model import ServingModel, batch_ms
+from tritune.search.surrogate.serving_model import ServingModel
 
 ROUNDS = 5
 BATCH_TIME_ERROR = 0.17
@@ -21,7 +21,7 @@ BATCH_TIME_ERROR = 0.17
 class BatchTimes(NamedTuple):
     """One model's own readings, as columns. They tell which member of an ensemble is the slow one."""
 
-    stage: int
+    config: int
     batch: Array
     busy: Array
     log_ms: Array
@@ -35,22 +35,16 @@ def paired_normals(rng: np.random.Generator, rows: int, count: int) -> Array:
 
 class Fitting:
     def __init__(
-        self,
-        model: ServingModel,
-        observations: Sequence[Observation],
-        seen: Features,
-        speeds: Sequence[tuple[Array, GaussianProcess]],
+        self, model: ServingModel, seen: Features, speeds: list[tuple[Array, GaussianProcess]], times: list[BatchTimes]
     ) -> None:
         """`speeds` has each target's log throughputs, and their process, whose amplitude is fitted on the way."""
-        self.model, self.seen, self.speeds = model, seen, speeds
-        self.batch_times = _batch_times(model, observations, seen)
+        self.model, self.seen, self.speeds, self.times = model, seen, speeds, times
 
     def samples(self, rng: np.random.Generator, count: int) -> Array:
         """[parameter, sample]: from a normal approximation of the posterior, resampled by importance."""
-        mean, root = self._posterior(
-            paired_normals(rng, self.model.parameter_count, max(count, 4 * self.model.parameter_count))
-        )
-        normals = paired_normals(rng, self.model.parameter_count, 4 * count)
+        size = self.model.parameter_count
+        mean, root = self._posterior(paired_normals(rng, size, max(count, 4 * size)))
+        normals = paired_normals(rng, size, 4 * count)
         samples = (mean + root @ normals).astype(np.float32)
         misfit = np.square(samples).sum(axis=0) - np.square(normals).sum(axis=0)
         for errors, covariance in zip(self._errors(samples), self._covariances(), strict=True):
@@ -89,33 +83,32 @@ class Fitting:
 
     def _errors(self, samples: Array) -> list[Array]:
         """Reading less model, [reading, sample]: each target's throughput, then each model's batch time."""
-        stages, predictions = self.model.stages(samples), self.model.predict(self.seen, samples)
-        speeds = zip(self.speeds, predictions, strict=True)
+        speeds = zip(self.speeds, self.model.predict(self.seen, samples), strict=True)
         return [
             *(logs[:, None] - np.log(prediction.throughput[:, 0]) for (logs, _), prediction in speeds),
-            *(each.log_ms - np.log(batch_ms(stages[each.stage], each.batch, each.busy)) for each in self.batch_times),
+            *(t.log_ms - np.log(self.model.batch_ms(t.config, samples, t.batch, t.busy)) for t in self.times),
         ]
 
     def _covariances(self) -> list[Array]:
         return [
             *(process.covariance() for _, process in self.speeds),
-            *(BATCH_TIME_ERROR**2 * (np.eye(len(each.log_ms)) + 0.5) for each in self.batch_times),
+            *(BATCH_TIME_ERROR**2 * (np.eye(len(each.log_ms)) + 0.5) for each in self.times),
         ]
 
 
-def _batch_times(model: ServingModel, observations: Sequence[Observation], seen: Features) -> list[BatchTimes]:
+def batch_times(problem: Problem, observations: Sequence[Observation], seen: Features) -> list[BatchTimes]:
     found = []
-    for stage, settings in enumerate(model.problem.baseline):
+    for index, settings in enumerate(problem.baseline):
         rows = []
         for place, each in enumerate(observations):
-            own, calls = _own_readings(model.problem, each, settings.name)
-            unbatched = None if each.point.candidate[stage].dynamic_batching else each.point.load[0].client_batch_size
+            own, calls = _own_readings(problem, each, settings.name)
+            unbatched = None if each.point.candidate[index].dynamic_batching else each.point.load[0].client_batch_size
             time, batch = own.get(Metric.COMPUTE_TIME, 0), own.get(Metric.MEAN_BATCH_SIZE, unbatched) or 0
             if time > 0 and batch > 0:
-                busy = min(seen.instances[stage, place, 0], sum(traffic.concurrency for traffic in each.point.load))
+                busy = min(seen.instances[index, place, 0], sum(traffic.concurrency for traffic in each.point.load))
                 rows.append((batch, busy, log(time * calls)))
-        if rows and not model.own_batching[stage]:
-            found.append(BatchTimes(stage, *np.array(rows, dtype=np.float32).T[..., None]))
+        if rows and settings.instance_kind != "MODEL":
+            found.append(BatchTimes(index, *np.array(rows, dtype=np.float32).T[..., None]))
     return found
 
 

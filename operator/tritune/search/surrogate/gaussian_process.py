@@ -1,6 +1,11 @@
-"""A Gaussian process for what the serving model gets wrong about one metric."""
+"""A Gaussian process for what the serving model gets wrong about one metric.
 
-from dataclasses import dataclass
+r   residuals: log reading less log prediction [reading, sample]    K   their covariance [reading, reading]
+x   new points [candidate, load]; X: those of the readings          z   standard normals [load, sample]
+k(x, x') = (a s)^2 k_near(x, x') + k_knobs(x, x') + c^2, with amplitude a, size s and offset c
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,18 +29,13 @@ AMPLITUDE_LOG_PRIOR = -0.5 * (np.log(AMPLITUDES) / 0.6) ** 2
 """Servers differ in how far they stray from the model. The readings choose among these factors."""
 
 
-@dataclass(frozen=True)
-class KernelInputs:
+class KernelInputs(NamedTuple):
     """Where points lie. A distance of 1 in `position` is about where the residuals of two points part."""
 
-    position: Array
-    """[dimension, candidate, load]"""
-    knobs: Array
-    """[knob, candidate]"""
-    effects: Array
-    """[knob]"""
-    size_factor: Array
-    """[candidate, load]: a factor on the residual's size."""
+    position: Array  # [dimension, candidate, load]
+    knobs: Array  # [knob, candidate]
+    effects: Array  # [knob]
+    size_factor: Array  # [candidate, load]: a factor on the residual's size
 
     @classmethod
     def by_traffic(cls, problem: Problem, features: Features) -> "KernelInputs":
@@ -43,7 +43,7 @@ class KernelInputs:
 
         A max batch size that the load cannot fill changes nothing, and past saturation more load changes little.
         """
-        items = features.concurrency * features.client_batch_size
+        items = features.in_flight
         sizes, filled, known = [], np.ones_like(items), np.zeros(len(items), dtype=bool)
         for index, baseline in enumerate(problem.baseline):
             targets = [t for t, target in enumerate(problem.targets) if baseline.name in target.path] or [0]
@@ -72,7 +72,7 @@ class KernelInputs:
     @classmethod
     def by_size(cls, problem: Problem, features: Features) -> "KernelInputs":
         """For memory, which follows the config far more than the load."""
-        load = np.log2(features.concurrency * features.client_batch_size) / 30
+        load = np.log2(features.in_flight) / 30
         rows = [*(np.log2(features.max_batch_size) / 5), *(np.log2(features.instances) / 3), *load]
         return cls(np.array(np.broadcast_arrays(*rows)), features.knobs, _effects(problem), np.ones_like(load[0]))
 
@@ -83,7 +83,7 @@ def _effects(problem: Problem) -> Array:
 
 
 class Kernel:
-    """How alike some points are to the readings, and to each other. All metrics with the same inputs share one."""
+    """The parts of k(x, X) and k(x, x). All metrics with the same inputs share one."""
 
     def __init__(self, inputs: KernelInputs, seen: KernelInputs) -> None:
         here, there = np.moveaxis(inputs.position, 0, -1), seen.position[..., 0].T
@@ -91,12 +91,12 @@ class Kernel:
         # A knob also changes the shape of the rest: a field a little, the instance kind wholly.
         kept = np.prod(1 - inputs.effects[:, None, None] * (1 - alike), axis=0)
         factor = inputs.size_factor.astype(float)[..., None]
+        # k_near(x, X) = matern(x, X) kept(x, X) factor(x) factor(X), [candidate, load, reading]
         self.by_nearness = _matern(here, there) * kept[:, None] * factor * seen.size_factor[:, 0]
-        """[candidate, load, reading]"""
+        # k_knobs(x, X) = sum of effect^2 exp(-|knob(x) - knob(X)|): a knob's own effect carries over to every config
         self.by_knobs = np.tensordot(inputs.effects**2, alike, 1)[:, None]
-        """Each knob's effect by itself, which carries over to every other config."""
+        # k_near(x, x), [candidate, load, load], and k_knobs(x, x)
         self.within = _matern(here, here) * factor * factor.swapaxes(1, 2)
-        """[candidate, load, load]"""
         self.knob_variance = np.square(inputs.effects).sum()
 
 
@@ -116,22 +116,25 @@ class GaussianProcess:
         self._rest = seen.by_knobs[:, 0] + offset**2 + np.diag(noise**2)
 
     def covariance(self) -> Array:
-        """Of the readings."""
+        # K = k(X, X) + diag(noise^2)
         return np.asarray(self.amplitude**2 * self._by_nearness + self._rest)
 
     def fit_amplitude(self, errors: Array, explained: Array | float = 0) -> None:
         """`explained` is the covariance of the errors that the serving model's parameters account for."""
         covariances = AMPLITUDES[:, None, None] ** 2 * self._by_nearness + self._rest + explained
         misfit = np.linalg.solve(covariances, errors[None, :, None])[..., 0] @ errors
-        evidence = AMPLITUDE_LOG_PRIOR - (misfit + np.linalg.slogdet(covariances)[1]) / 2
-        self.amplitude = float(np.average(AMPLITUDES, weights=np.exp(evidence - evidence.max())))
+        # log p(a | r) = log p(a) - (r' K^-1 r + log det K) / 2 + constant
+        log_p = AMPLITUDE_LOG_PRIOR - (misfit + np.linalg.slogdet(covariances)[1]) / 2
+        self.amplitude = float(np.average(AMPLITUDES, weights=np.exp(log_p - log_p.max())))
 
     def sample(self, kernel: Kernel, errors: Array, normals: Array) -> Array:
         """[candidate, load, sample], given the residuals of the readings. Joint within a candidate."""
         variance = (self.size * self.amplitude) ** 2
         across = variance * kernel.by_nearness + kernel.by_knobs + self.offset**2
         weights = across @ np.linalg.inv(self.covariance())
+        # S = k(x, x) - k(x, X) K^-1 k(X, x)
         within = variance * kernel.within + kernel.knob_variance + self.offset**2 - weights @ across.swapaxes(1, 2)
         # Loads may repeat, and rounding then leaves the covariance a little short of positive.
         spread = np.linalg.cholesky(within + 1e-5 * np.eye(within.shape[-1]))
+        # sample = k(x, X) K^-1 r + cholesky(S) z
         return np.asarray(weights.astype(np.float32) @ errors + spread.astype(np.float32) @ normals)

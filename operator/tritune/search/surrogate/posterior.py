@@ -11,9 +11,9 @@ from tritune.search.noise import TAILS, Noise
 from tritune.search.ranking import SMALLEST_FIGURE, bounds, objective_shares
 from tritune.search.steps import Observation
 from tritune.search.surrogate.features import Array, Features
-from tritune.search.surrogate.fitting import Fitting, paired_normals
+from tritune.search.surrogate.fitting import Fitting, batch_times, paired_normals
 from tritune.search.surrogate.gaussian_process import GaussianProcess, Kernel, KernelInputs
-from tritune.search.surrogate.serving_model import Prediction, ServingModel
+from tritune.search.surrogate.serving_model import Prediction, ServingModelFactory
 
 Figure = tuple[int, Metric]
 """A target's index, and one of its metrics."""
@@ -27,6 +27,8 @@ UNEVEN_TAIL = 0.4
 """The log of tail over mean latency when batches are all alike, and what uneven batches add to it at most."""
 ABSENT = 100
 """A figure that could not be had enters as a reading with this vast error."""
+PRIOR_ERROR = 0.1
+"""The error, in logs, of a prior observation: it comes from another day, and perhaps another node."""
 
 
 def _expected(metric: Metric, features: Features, prediction: Prediction, log_latency: Array) -> Array:
@@ -62,10 +64,18 @@ def _residual_scales(metric: Metric) -> tuple[float, float]:
 
 
 class Surrogate:
-    def __init__(self, evidence: Evidence, observations: Sequence[Observation], rng: np.random.Generator) -> None:
-        """`observations` are means from the evidence, each with a throughput for every target."""
-        self.problem, self.observations, self.rng = evidence.problem, observations, rng
-        self.model = ServingModel(self.problem, observations)
+    def __init__(
+        self,
+        evidence: Evidence,
+        own: Sequence[Observation],
+        priors: Sequence[Observation],
+        serving_model: ServingModelFactory,
+        rng: np.random.Generator,
+    ) -> None:
+        """`own` are means from the evidence. They and the priors each have a throughput for every target."""
+        self.problem, self.observations, self.rng = evidence.problem, own, rng
+        observations = [*own, *priors]
+        self.model = serving_model(self.problem, observations)
         self.seen = Features.of_points(self.problem, [each.point for each in observations])
         self.noise = Noise(self.problem, evidence.repeats.values())
         speeds = [(target, Metric.THROUGHPUT) for target in range(len(self.problem.targets))]
@@ -77,14 +87,16 @@ class Surrogate:
         for target, metric in dict.fromkeys(speeds + goal):
             values = np.array([each.readings[target].get(metric, np.nan) for each in observations])
             if (known := np.isfinite(values)).any():
-                errors = [self.noise.of_mean(evidence.repeats[each.point], target, metric) for each in observations]
+                errors = [self.noise.of_mean(evidence.repeats[each.point], target, metric) for each in own]
+                errors += [PRIOR_ERROR] * len(priors)
                 filled = np.where(known, values, np.median(values[known]))
                 self.logs[target, metric] = np.log(np.maximum(filled, SMALLEST_FIGURE))
                 self.processes[target, metric] = GaussianProcess(
                     self._kernel(self.seen, metric, kernels), np.where(known, errors, ABSENT), *_residual_scales(metric)
                 )
-        fitting = Fitting(self.model, observations, self.seen, [(self.logs[f], self.processes[f]) for f in speeds])
-        self.parameters = fitting.samples(rng, SAMPLES)
+        throughputs = [(self.logs[figure], self.processes[figure]) for figure in speeds]
+        times = batch_times(self.problem, observations, self.seen)
+        self.parameters = Fitting(self.model, self.seen, throughputs, times).samples(rng, SAMPLES)
         self.errors = self._find_errors()
 
     def sample(self, features: Features) -> dict[Figure, Array]:
@@ -101,10 +113,10 @@ class Surrogate:
         return figures
 
     def estimates(self) -> list[Observation]:
-        """The observations with less noise in the goal's figures: neighbours correct each other."""
+        """The search's own observations, with less noise in the goal's figures: neighbours correct each other."""
         readings = [[dict(own) for own in each.readings] for each in self.observations]
         for (target, metric), logs in self.sample(self.seen).items():
-            for own, mean in zip(readings, np.exp(logs.mean(axis=-1)[:, 0]), strict=True):
+            for own, mean in zip(readings, np.exp(logs.mean(axis=-1)[: len(readings), 0]), strict=True):
                 if own[target].get(metric, 0) > 0:
                     own[target][metric] = float(mean)
         return [replace(each, readings=tuple(own)) for each, own in zip(self.observations, readings, strict=True)]
@@ -129,5 +141,4 @@ class Surrogate:
 
 def _log_latency(features: Features, target: int, log_throughput: Array | float) -> Array:
     """Little's law, in milliseconds."""
-    items = features.concurrency[target] * features.client_batch_size[target]
-    return np.asarray(np.log(1000 * items)[..., None] - log_throughput)
+    return np.asarray(np.log(1000 * features.in_flight[target])[..., None] - log_throughput)

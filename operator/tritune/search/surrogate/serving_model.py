@@ -4,9 +4,8 @@ A batch takes a + b x batch. Instances that run together share a part of each te
 of the requests in flight, and Little's law ties load, throughput and latency.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,8 +51,7 @@ OVERHEAD_PRIOR = -2.5, 1.0
 """The log of the time that a request spends outside the models, over the time inside."""
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     """One target's figures, indexed [candidate, load, sample]."""
 
     throughput: Array
@@ -64,14 +62,28 @@ class Prediction:
     """From 0, where batches are all alike because they are single or full, towards 1."""
 
 
-class ServingModel:
+class ServingModel(Protocol):
+    """`samples` are values of its parameters, [parameter, sample], scaled to be standard normal before any reading."""
+
+    parameter_count: int
+
+    def predict(self, features: Features, samples: Array) -> list[Prediction]:
+        """For each target."""
+
+    def batch_ms(self, index: int, samples: Array, batch: Array, busy: Array) -> Array:
+        """The time of one batch of `problem.configs[index]` while `busy` instances run, [reading, sample]."""
+
+
+ServingModelFactory = Callable[[Problem, Sequence[Observation]], ServingModel]
+
+
+class BatchingModel:
     def __init__(self, problem: Problem, observations: Sequence[Observation]) -> None:
         """The observations only set the scale of time."""
-        self.problem = problem
         names = [settings.name for settings in problem.baseline]
         self.paths = [[names.index(name) for name in target.path if name in names] for target in problem.targets]
         self.own_batching = [settings.instance_kind == "MODEL" for settings in problem.baseline]
-        # A target whose models are not tuned is one stage of which nothing is known.
+        # A target whose models are not tuned counts as one model of which nothing is known.
         for path in self.paths:
             if not path:
                 path.append(len(self.own_batching))
@@ -85,25 +97,21 @@ class ServingModel:
         ]
         self.scale_ms = [1.0] * len(self.own_batching)
         for path, request_ms in zip(self.paths, self.request_ms, strict=True):
-            for stage in path:
-                self.scale_ms[stage] = request_ms / len(path)
+            for index in path:
+                self.scale_ms[index] = request_ms / len(path)
         self.parameter_count = len(self.own_batching) * len(PRIOR) + len(problem.targets)
 
-    def stages(self, samples: Array) -> list[ModelParameters]:
-        """`samples` is indexed [parameter, sample], and is standard normal under the prior."""
-        stages = []
-        for index, (scale, own_batching) in enumerate(zip(self.scale_ms, self.own_batching, strict=True)):
-            raw = PRIOR[:, :1] + PRIOR[:, 1:] * samples[index * len(PRIOR) : (index + 1) * len(PRIOR)]
-            grown = np.exp(np.clip(raw, -12, 12))
-            shares = grown[1:4] / (1 + grown[1:4])
-            lanes = 1 + grown[6] * own_batching
-            stages.append(
-                ModelParameters(grown[0] * float(scale), shares[0], shares[1], shares[2], raw[4], grown[5], lanes)
-            )
-        return stages
+    def _parameters(self, index: int, samples: Array) -> ModelParameters:
+        raw = PRIOR[:, :1] + PRIOR[:, 1:] * samples[index * len(PRIOR) : (index + 1) * len(PRIOR)]
+        grown = np.exp(np.clip(raw, -12, 12))
+        shares = grown[1:4] / (1 + grown[1:4])
+        single_ms, lanes = grown[0] * float(self.scale_ms[index]), 1 + grown[6] * self.own_batching[index]
+        return ModelParameters(single_ms, shares[0], shares[1], shares[2], raw[4], grown[5], lanes)
+
+    def batch_ms(self, index: int, samples: Array, batch: Array, busy: Array) -> Array:
+        return _batch_ms(self._parameters(index, samples), batch, busy)
 
     def predict(self, features: Features, samples: Array) -> list[Prediction]:
-        stages = self.stages(samples)
         predictions = []
         for target, path in enumerate(self.paths):
             requests, size = features.concurrency[target, ..., None], features.client_batch_size[target, ..., None]
@@ -113,18 +121,18 @@ class ServingModel:
             compute = unevenness = np.zeros(1, np.float32)
             capacity = np.full(1, np.inf, np.float32)
             for index in path:
-                stage = stages[index]
+                model = self._parameters(index, samples)
                 instances, largest, delay = _knobs(features, index, size)
                 busy = np.minimum(instances, requests)
-                waiting = stage.waiting_batches
+                waiting = model.waiting_batches
                 if delay.any():
                     # A queue delay lets batches fill from fewer requests, and is paid in full when they cannot.
-                    waiting = waiting * np.exp(-delay / stage.single_ms)
+                    waiting = waiting * np.exp(-delay / model.single_ms)
                     round_trip = round_trip + delay * (items < largest)
                 own_batch = np.maximum(_soft_minimum(items / (busy + waiting), largest), size)
-                own_ms = batch_ms(stage, own_batch, busy)
-                capacity = np.minimum(capacity, instances * stage.lanes * own_batch / own_ms)
-                round_trip = round_trip + batch_ms(stage, size, busy)
+                own_ms = _batch_ms(model, own_batch, busy)
+                capacity = np.minimum(capacity, instances * model.lanes * own_batch / own_ms)
+                round_trip = round_trip + _batch_ms(model, size, busy)
                 compute, batch = compute + own_ms, np.maximum(batch, own_batch)
                 room = np.maximum(1 - own_batch / np.minimum(largest, items), 0)
                 unevenness = np.maximum(unevenness, room * (1 - size / own_batch))
@@ -133,16 +141,15 @@ class ServingModel:
         return predictions
 
 
-def batch_ms(stage: ModelParameters, batch: Array, busy: Array) -> Array:
-    """The time of one batch while `busy` instances run."""
-    fixed, items = 1 - stage.item_share, stage.item_share * batch
-    alone, shared = fixed + items, stage.shared_fixed * fixed + stage.shared_items * items
-    crowded = np.exp(stage.crowding * np.log(busy))
-    return np.asarray(stage.single_ms * crowded * np.sqrt(alone * alone + (busy * busy - 1) * shared * shared))
+def _batch_ms(model: ModelParameters, batch: Array, busy: Array) -> Array:
+    fixed, items = 1 - model.item_share, model.item_share * batch
+    alone, shared = fixed + items, model.shared_fixed * fixed + model.shared_items * items
+    crowded = np.exp(model.crowding * np.log(busy))
+    return np.asarray(model.single_ms * crowded * np.sqrt(alone * alone + (busy * busy - 1) * shared * shared))
 
 
 def _knobs(features: Features, index: int, client_batch_size: Array) -> tuple[Array, Array, Array]:
-    """A stage's instances, largest batch and queue delay."""
+    """A model's instances, largest batch and queue delay."""
     if index >= len(features.instances):
         return np.ones(1, np.float32), client_batch_size, np.zeros(1, np.float32)
     largest = np.where(features.batches[index, ..., None], features.max_batch_size[index, ..., None], client_batch_size)
