@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tritune.analyzer import job, keys, paths, server
-from tritune.analyzer.node import Findings, Node, is_larger, lines
+from tritune.analyzer.node import Diagnostics, Node, is_larger, lines
 from tritune.api import API_VERSION
 
 MAX_CHARACTERS = 100_000
@@ -53,8 +53,8 @@ def convert(document: dict[Any, Any], *, home: Path, name: str) -> Conversion:
     """`home` is the file's folder, and `name` any text to make the job's name from, such as the file's stem."""
     if is_larger(document, MAX_CHARACTERS):
         raise Refusal(f"the file: is over {MAX_CHARACTERS} characters with its aliases written out. Split it.")
-    findings = Findings()
-    top = Node(document, "", findings).section(keys.TOP)
+    diagnostics = Diagnostics()
+    top = Node(document, "", diagnostics).section(keys.TOP)
     mode, name = server.launch_mode(top), _object_name(name)
     spec = job.spec_of(top, home, mode)
     manifest = {"apiVersion": API_VERSION, "kind": "ProfileJob", "metadata": {"name": name}, "spec": spec}
@@ -64,13 +64,13 @@ def convert(document: dict[Any, Any], *, home: Path, name: str) -> Conversion:
     perf_analyzer = _program(top["perf_analyzer_path"], home, "perf_analyzer")
     remote = _remote(top) if mode == "remote" else None
     checkpoints, exports = _path(top["checkpoint_directory"], home), _path(top["export_path"], home)
-    if findings.problems:
-        raise Refusal("\n".join(lines(findings.problems)))
-    findings.warn_of_unread_keys()
+    if diagnostics.problems:
+        raise Refusal("\n".join(lines(diagnostics.problems)))
+    diagnostics.warn_of_unread_keys()
     return Conversion(
         # A copy in which no two places are one object, of which YAML would make an anchor.
         manifest=json.loads(json.dumps(manifest)),
-        warnings=lines(findings.warnings),
+        warnings=lines(diagnostics.warnings),
         tritonserver=tritonserver,
         perf_analyzer=perf_analyzer,
         remote=remote,

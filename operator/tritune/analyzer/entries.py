@@ -5,7 +5,7 @@ from itertools import islice
 
 from tritune.analyzer import keys
 from tritune.analyzer.node import Keys, Node
-from tritune.analyzer.repository import Repository
+from tritune.analyzer.repository import ModelRepository
 
 _MOST_MODELS = 32
 
@@ -59,16 +59,16 @@ def _settings(model: Node, known: Keys) -> Node:
 
 def profiled(top: Node) -> dict[str, Node]:
     source = top["profile_models"] or top["model_names"] or top["profile_models"]
-    before = len(top.findings.problems)
+    before = len(top.diagnostics.problems)
     models = listed(source, keys.MODEL)
     if not source and top["report_model_configs"]:
         top["report_model_configs"].refuse("is for `model-analyzer report`. Give `tritune report` the profile's file")
-    if not models and len(top.findings.problems) == before:
+    if not models and len(top.diagnostics.problems) == before:
         source.refuse("is missing. Add the models that you gave Model Analyzer as --profile-models")
     return models
 
 
-def read(top: Node, models: dict[str, Node], repository: Repository) -> list[Entry]:
+def read(top: Node, models: dict[str, Node], repository: ModelRepository) -> list[Entry]:
     """The models to profile, each with its members."""
     callees = listed(top["bls_composing_models"], keys.MEMBER)
     if callees and len(models) > 1:

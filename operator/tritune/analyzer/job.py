@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from tritune.analyzer import client, entries, goals, inputs, keys, server, space, strategy
 from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
-from tritune.analyzer.repository import Repository
+from tritune.analyzer.repository import ModelRepository
 from tritune.api.job import describe
 from tritune.api.spec import Model, Spec
 from tritune.triton import config as configs
@@ -21,7 +21,7 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
     if top["model_type"].choice("generic", "LLM") == "LLM":
         top["model_type"].refuse(keys.NO_LLM)
     named = entries.profiled(top)
-    repository = Repository.of(top["model_repository"], home, named, remote=launch_mode == "remote")
+    repository = ModelRepository.of(top["model_repository"], home, named, remote=launch_mode == "remote")
     listed = entries.read(top, named, repository)
     colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
     mode = strategy.mode(top, listed, colocate=colocate)
@@ -53,8 +53,8 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         "load": _shared(models, "load"),
     }
     spec = _without_blanks(spec)
-    if not top.findings.problems:
-        _valid(Spec, spec, Node(None, "the file", top.findings))
+    if not top.diagnostics.problems:
+        _valid(Spec, spec, Node(None, "the file", top.diagnostics))
     return spec
 
 
@@ -62,7 +62,7 @@ def _model(
     entry: Entry,
     top: Node,
     flags: Node,
-    repository: Repository,
+    repository: ModelRepository,
     also_loaded: Sequence[str],
     config_of: Callable[[Entry], dict[str, Any]],
 ) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def _add_goals(models: Sequence[dict[str, Any]], listed: Sequence[Entry], top: N
         node.pass_over("it is not in profile_models, and Model Analyzer's checkpoints are not read")
 
 
-def _needs_no_gpu(entry: Entry, repository: Repository) -> bool:
+def _needs_no_gpu(entry: Entry, repository: ModelRepository) -> bool:
     """Whether it and its members are cpu_only, and their own configs, which are the baseline, load without a GPU."""
     if entry.ensemble and repository.config(entry.name) is None:
         return False

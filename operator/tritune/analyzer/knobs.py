@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import json_format, text_format
 
 from tritune.analyzer import sweeps
-from tritune.analyzer.node import Findings, Node
+from tritune.analyzer.node import Diagnostics, Node
 from tritune.analyzer.sweeps import MAX_ITEMS, Path
 from tritune.triton.config import ModelConfig
 
@@ -52,10 +52,10 @@ def with_fixed_groups(node: Node, base: ModelConfig | None) -> ModelConfig | Non
     if base is None or not node["instance_group"]:
         return None
     # `listed` says what is wrong with them.
-    quiet = Node(node["instance_group"].value, "", Findings())
+    quiet = Node(node["instance_group"].value, "", Diagnostics())
     with suppress(sweeps.TooMany, json_format.ParseError):
         options = sweeps.options(quiet, ModelConfig.DESCRIPTOR.fields_by_name["instance_group"])
-        if len(options) == 1 and len(options[0] or ()) > 1 and not quiet.findings.problems:
+        if len(options) == 1 and len(options[0] or ()) > 1 and not quiet.diagnostics.problems:
             groups = json_format.ParseDict({"instance_group": options[0]}, ModelConfig()).instance_group
             config = deepcopy(base)
             config.ClearField("instance_group")

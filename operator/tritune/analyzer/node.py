@@ -29,7 +29,7 @@ class Keys:
 
 
 @dataclass
-class Findings:
+class Diagnostics:
     """Each message with the paths that it is about. A global key is read once for each model, and named once."""
 
     problems: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Node:
 
     value: Any
     path: str
-    findings: Findings
+    diagnostics: Diagnostics
 
     def __bool__(self) -> bool:
         """To Model Analyzer, a value that is empty, false or 0 is not set."""
@@ -58,22 +58,22 @@ class Node:
     def __getitem__(self, key: Any) -> "Node":
         name = str(key) if str(key).isprintable() else repr(key)
         value = self.value.get(key) if isinstance(self.value, dict) else None
-        return Node(value, f"{self.path}.{name}" if self.path else name, self.findings)
+        return Node(value, f"{self.path}.{name}" if self.path else name, self.diagnostics)
 
     def holding(self, value: Any) -> "Node":
-        return Node(value, self.path, self.findings)
+        return Node(value, self.path, self.diagnostics)
 
     def refuse(self, message: str) -> None:
-        self.findings.problems.setdefault(message, {})[self.path] = None
+        self.diagnostics.problems.setdefault(message, {})[self.path] = None
 
     def warn(self, message: str) -> None:
-        self.findings.read.add(self.path)
-        self.findings.warnings.setdefault(message, {})[self.path] = None
+        self.diagnostics.read.add(self.path)
+        self.diagnostics.warnings.setdefault(message, {})[self.path] = None
 
     def pass_over(self, why: str) -> None:
         """One warning for a map and the keys in it."""
         self.warn(f"ignored: {why}")
-        self.findings.read.update(child.path for child in self.entries().values())
+        self.diagnostics.read.update(child.path for child in self.entries().values())
 
     def expected(self, form: str) -> None:
         self.refuse(f"must be {form}, not {reprlib.repr(self.value)}")
@@ -97,7 +97,7 @@ class Node:
         """Accounts for every key of a map. One that is to be honoured and is never read ends in a warning."""
         for key, child in self.entries().items():
             if key in keys.honoured:
-                self.findings.promised.append((child, keys.honoured[key]))
+                self.diagnostics.promised.append((child, keys.honoured[key]))
             elif key in keys.ignored:
                 child.warn(f"ignored: {keys.ignored[key]}")
             elif key in keys.refused:
@@ -117,7 +117,7 @@ class Node:
             return [self.holding(part.strip()) for part in self.value.split(",") if part.strip()]
         if not isinstance(self.value, list):
             return [self]
-        return [Node(item, f"{self.path}[{index}]", self.findings) for index, item in enumerate(self.value)]
+        return [Node(item, f"{self.path}[{index}]", self.diagnostics) for index, item in enumerate(self.value)]
 
     def text(self) -> str | None:
         if self._absent():
@@ -202,7 +202,7 @@ class Node:
         return bool(garbled)
 
     def _absent(self) -> bool:
-        self.findings.read.add(self.path)
+        self.diagnostics.read.add(self.path)
         return self.value is None or self.value == ""
 
 

@@ -24,14 +24,14 @@ def _only_one_with(models: Collection[str], home: Path) -> str | None:
 
 
 @dataclass
-class Repository:
+class ModelRepository:
     source: dict[str, Any]
     """As spec.repository."""
     folder: Path | None
     _read: dict[str, ModelConfig | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, node: Node, home: Path, models: Collection[str], *, remote: bool) -> "Repository":
+    def of(cls, node: Node, home: Path, models: Collection[str], *, remote: bool) -> "ModelRepository":
         text = node.text()
         if node.value in (None, ""):
             if remote:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
-from tritune.analyzer.repository import Repository
+from tritune.analyzer.repository import ModelRepository
 from tritune.api.knobs import ConfigSpace, Space
 from tritune.api.spec import Member, Model
 from tritune.search.space import axes_of
@@ -24,7 +24,9 @@ def mode(top: Node, models: Sequence[Entry], *, colocate: bool) -> str:
     return top["run_config_search_mode"].choice("brute", "quick", "optuna") or default
 
 
-def search(top: Node, mode: str, models: Sequence[Model], repository: Repository, *, colocate: bool) -> dict[str, Any]:
+def search(
+    top: Node, mode: str, models: Sequence[Model], repository: ModelRepository, *, colocate: bool
+) -> dict[str, Any]:
     # A cap is shared equally by the models that are tuned apart.
     groups = [models] if colocate else [[model] for model in models]
     if mode != "brute":
@@ -59,7 +61,7 @@ def _loads(model: Model) -> int:
     return batches * len((rates.axis if rates else axes.concurrency_axis(space)).values)
 
 
-def _configs(model: Model, repository: Repository) -> int:
+def _configs(model: Model, repository: ModelRepository) -> int:
     members = {name: Member.model_construct(name=name) for name in repository.steps(model.name)}
     members |= {member.name: member for member in model.members or ()}
     spaces = {name: member.space for name, member in members.items() if member.tune} | {model.name: model.space}

@@ -30,7 +30,8 @@ def is_list(field: Any) -> bool:
 
 def options(node: Node, field: Any) -> list[Any]:
     """As JSON data, or None for the config's own value. A list sweeps; a field that is a list needs a list of them."""
-    if field.cpp_type in _WHOLE and not is_list(field) and (isinstance(node.value, dict) or "," in _as_text(node)):
+    is_range = isinstance(node.value, dict) or (isinstance(node.value, str) and "," in node.value)
+    if field.cpp_type in _WHOLE and not is_list(field) and is_range:
         if len(values := node.integers(0, 2**32)[: MAX_ITEMS + 1]) > MAX_ITEMS:
             raise TooMany
         return list(values)
@@ -48,10 +49,6 @@ def options(node: Node, field: Any) -> list[Any]:
     if node.value == [] and not found:
         node.refuse("has no values. List some, or remove it")
     return found
-
-
-def _as_text(node: Node) -> str:
-    return node.value if isinstance(node.value, str) else ""
 
 
 def _one(node: Node, field: Any) -> list[Any]:

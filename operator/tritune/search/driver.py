@@ -37,9 +37,8 @@ def next_step(
     else:
         strategy = OpenLoopSearch(searched, history, remaining, auto) if problem.is_open_loop else auto(searched)
     if not confirming:
-        if first := _first_point(
-            strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence, remaining
-        ):
+        known = strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence
+        if first := _first_point(known, remaining):
             return Measure(first)
         if remaining > 0 and (point := strategy.next_point()):
             return Measure(point)

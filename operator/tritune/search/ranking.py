@@ -115,13 +115,16 @@ def top(problem: Problem, history: Sequence[Observation], count: int) -> list[Ob
     return list(best.values())[:count]
 
 
+def memory_of(readings: Sequence[Readings]) -> Metric:
+    return Metric.GPU_MEMORY if any(figures.get(Metric.GPU_MEMORY) for figures in readings) else Metric.HOST_MEMORY
+
+
 def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
     """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
     means = Evidence(problem, history).eligible
     if not means:
         return []
-    on_gpu = any(mean.readings[0].get(Metric.GPU_MEMORY) for mean in means)
-    memory = Metric.GPU_MEMORY if on_gpu else Metric.HOST_MEMORY
+    memory = memory_of([mean.readings[0] for mean in means])
     costs = np.array(
         [
             (

@@ -5,15 +5,13 @@ from statistics import fmean
 
 from tritune.api.metrics import MEBIBYTE, Metric, Readings, to_readings
 from tritune.report.analysis.study import BASELINE, ConfigRecord, Study, with_measurements
-from tritune.report.formats.csv import sheet
+from tritune.report.formats.csv import Row, sheet
 from tritune.report.record import Record
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 
 _GPU = ("GPU Memory Usage (MB)", "GPU Utilization (%)", "GPU Power Usage (W)")
 _INFERENCE = ("Max Batch Size", "Satisfies Constraints", "Throughput (infer/sec)", "p99 Latency (ms)")
-
-Row = dict[str, object]
 
 
 def files(record: Record) -> dict[str, str]:
@@ -25,16 +23,13 @@ def files(record: Record) -> dict[str, str]:
     kinds = sorted({_load_column(study) for study in studies})
     point = ("Batch", *kinds, "Model Config Path", "Instance Group")
 
-    def file(columns: Sequence[str], rows: Sequence[Row]) -> str:
-        return sheet(columns, ([row.get(column) for column in columns] for row in rows))
-
     def on_gpu(rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if any(row[column] is not None for column in _GPU)]
 
     return {
-        "metrics-model-inference.csv": file(("Model", *point, *_INFERENCE), rows),
-        "metrics-model-gpu.csv": file(("Model", "GPU UUID", *point, "Satisfies Constraints", *_GPU), on_gpu(rows)),
-        "metrics-server-only.csv": file(("Model", "GPU UUID", *_GPU), on_gpu(idle)[:1]),
+        "metrics-model-inference.csv": sheet(("Model", *point, *_INFERENCE), rows),
+        "metrics-model-gpu.csv": sheet(("Model", "GPU UUID", *point, "Satisfies Constraints", *_GPU), on_gpu(rows)),
+        "metrics-server-only.csv": sheet(("Model", "GPU UUID", *_GPU), on_gpu(idle)[:1]),
     }
 
 

@@ -34,13 +34,13 @@ def measurements(record: Record) -> str:
         taken = [(config, entry) for config in study.configs for entry in config.measurements]
         for config, entry in sorted(taken, key=lambda pair: pair[1].index):
             rows += _rows(study, config, entry)
-    return sheet(_COLUMNS, ([row.get(column) for column in _COLUMNS] for row in rows))
+    return sheet(_COLUMNS, rows)
 
 
-def sheet(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+def sheet(headings: Sequence[str], rows: Iterable[Row]) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows([headings, *(map(_cell, row) for row in rows)])
+    csv.writer(out, lineterminator="\n").writerows([headings, *([_cell(row.get(h)) for h in headings] for row in rows)])
     return out.getvalue()
 
 

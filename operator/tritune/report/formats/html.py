@@ -54,19 +54,8 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    modules = {
-        "chart": chart,
-        "detail": detail,
-        "diff": diff,
-        "summary": summary,
-        "tables": tables,
-        "formatting": formatting,
-    }
-    environment.globals |= modules | {
-        "capacity": capacity,
-        "bottlenecks": bottlenecks,
-        "cards": _cards,
-        "Metric": Metric,
-    }
+    modules = (capacity, chart, detail, diff, summary, tables, formatting)
+    environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
+    environment.globals |= {"bottlenecks": bottlenecks, "cards": _cards, "Metric": Metric}
     environment.globals |= {"BASELINE": BASELINE, "NEAREST_MISS": NEAREST_MISS, "FULL_LOGS": FULL_LOGS}
     return environment

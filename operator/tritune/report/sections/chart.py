@@ -10,7 +10,7 @@ from tritune.report import formatting
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.report.sections import tables
 from tritune.report.sections.scale import Scale
-from tritune.search.ranking import Bound, bounds, meets_constraints
+from tritune.search.ranking import Bound, bounds, meets_constraints, memory_of
 from tritune.search.steps import Observation
 
 _LATENCIES = (Metric.LATENCY_P99, Metric.LATENCY_P95, Metric.LATENCY_P90, Metric.LATENCY_P50, Metric.LATENCY_MEAN)
@@ -83,7 +83,7 @@ def charts(study: Study, target: int) -> list[Chart]:
     wanted = [bound.metric for bound in bounds(study.goal) if bound.target == target]
     wanted += (aim.metric for aim in study.goal.targets[target].objectives)
     latency = next((m for m in tables.present(wanted, readings) if m in _LATENCIES), Metric.LATENCY_P99)
-    frames = {Metric.THROUGHPUT: Frame(600, 350), tables.memory_of(readings): Frame(400, 350)}
+    frames = {Metric.THROUGHPUT: Frame(600, 350), memory_of(readings): Frame(400, 350)}
     return [
         _Plot(study, target, latency, metric, frame).chart()
         for metric, frame in frames.items()

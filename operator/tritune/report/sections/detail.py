@@ -11,7 +11,7 @@ from tritune.report.analysis import history
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.report.sections import tables
 from tritune.report.sections.tables import Table
-from tritune.search.ranking import meets_constraints
+from tritune.search.ranking import meets_constraints, memory_of
 
 PARTS = (
     *(Metric.CLIENT_TIME, Metric.NETWORK_TIME, Metric.QUEUE_TIME),
@@ -58,7 +58,7 @@ class UnmeasuredGroup(NamedTuple):
 def largest(study: Study) -> dict[Metric, float]:
     """The figures that are drawn as bars, each with the one that fills its bar. All configs share these."""
     readings = [figures for config in study.configs for seen in config.loads for figures in seen.readings]
-    metrics = tables.present((Metric.THROUGHPUT, tables.memory_of(readings), *_RESOURCES), readings)
+    metrics = tables.present((Metric.THROUGHPUT, memory_of(readings), *_RESOURCES), readings)
     most = {metric: max(figures.get(metric, 0) for figures in readings) for metric in metrics}
     return {metric: 100 if metric is Metric.GPU_UTILIZATION else value or 1 for metric, value in most.items()}
 
@@ -138,9 +138,7 @@ def _total(figures: Readings, metrics: tuple[Metric, ...]) -> float:
 
 
 def _parts(figures: Readings, metrics: tuple[Metric, ...], whole: float) -> list[LatencySegment]:
-    return [
-        LatencySegment(metric, figures[metric], figures[metric] / whole) for metric in metrics if figures.get(metric)
-    ]
+    return [LatencySegment(m, figures[m], figures[m] / whole) for m in metrics if figures.get(m)]
 
 
 def _lines(entry: Measurement) -> list[tuple[str, str, Readings]]:

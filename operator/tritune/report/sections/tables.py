@@ -13,7 +13,7 @@ from tritune.api.metrics import Metric, Readings
 from tritune.report import formatting
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.search.problem import Problem
-from tritune.search.ranking import meets_constraints
+from tritune.search.ranking import meets_constraints, memory_of
 from tritune.search.steps import Observation
 
 TOP_CONFIGS = 5
@@ -35,10 +35,6 @@ def present(metrics: Iterable[Metric], readings: Sequence[Readings]) -> list[Met
 
 def goal_metrics(goal: Problem) -> list[Metric]:
     return [part.metric for target in goal.targets for part in target.objectives + target.constraints]
-
-
-def memory_of(readings: Sequence[Readings]) -> Metric:
-    return Metric.GPU_MEMORY if any(figures.get(Metric.GPU_MEMORY) for figures in readings) else Metric.HOST_MEMORY
 
 
 def key_metrics(goal: Problem, readings: Sequence[Readings]) -> list[Metric]:

@@ -89,19 +89,15 @@ def _check_shape(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
         shapes.require_shape(entry.shape, tensor, batched=plan.batched)
     if tensor.datatype != "BYTES":
         return
-    count = prod(generation.shape_of(tensor, entry))
+    count, rule = prod(generation.shape_of(tensor, entry)), "a BYTES shape counts strings, not bytes"
     if entry.file is not None and count != 1:
         fix = "Remove shape." if prod(shapes.smallest(tensor.dims)) == 1 else "Use text or inputData."
-        raise InputError(
-            f"a BYTES shape counts strings, not bytes. A file is one string, and {count} are needed. {fix}"
-        )
+        raise InputError(f"{rule}. A file is one string, and {count} are needed. {fix}")
     if entry.text and -1 in tensor.dims and entry.shape and len(entry.text) < count:
         lengths = {size for text in entry.text for size in (len(text), len(text.encode(errors="replace")))}
         if count in lengths:
-            raise InputError(
-                f"a BYTES shape counts strings, not bytes, and {count} is the length of the text. "
-                f"Remove shape to send one string, or list {count} strings."
-            )
+            fix = f"Remove shape to send one string, or list {count} strings."
+            raise InputError(f"{rule}, and {count} is the length of the text. {fix}")
 
 
 def _check_values(tensor: Tensor, entry: Input) -> None:
