@@ -10,16 +10,17 @@ from tempfile import TemporaryDirectory
 from benchmarks.live.case import Answer, Case
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
+from tritune.loadgen.generator import LoadCall, Windows
 from tritune.loadgen.perf_analyzer import flags
 from tritune.loadgen.perf_analyzer import report as perf_report
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.runtime import LocalRuntime
 from tritune.runtime.local.server import LocalServer
-from tritune.tuning.runtime import LoadCall, ServerRequest
+from tritune.tuning.runtime import ServerRequest
 
 ROUNDS = 3
-WINDOWS = flags.Windows(milliseconds=2000)
+WINDOWS = Windows(milliseconds=2000)
 
 
 @asynccontextmanager
@@ -48,8 +49,8 @@ async def _measure(case: Case, answer: Answer) -> Readings:
                 (folder / path.name).symlink_to(path)
         async with serving(case, folder.parent) as server:
             traffic = Traffic(name=case.model.name, concurrency=answer.concurrency)
-            for windows in (flags.Windows(milliseconds=200), WINDOWS):  # the first only warms
-                args = flags.arguments(flags.Client(version=1), server.grpc, traffic, windows)
+            for windows in (Windows(milliseconds=200), WINDOWS):  # the first only warms
+                args = flags.arguments(flags.Options(version=1), server.grpc, traffic, windows)
                 (output,) = await server.generate([LoadCall(args, case.inputs)], deadline=120)
     report = perf_report.read_report(output.report, output.log)
     if report is None:

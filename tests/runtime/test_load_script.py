@@ -6,8 +6,8 @@ import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from tritune.loadgen.generator import LoadCall
 from tritune.runtime.kubernetes.manifests.generator_script import Transcript, load_command
-from tritune.tuning.runtime import LoadCall
 
 
 def run(folder, program, *argument_lists, deadline=600):

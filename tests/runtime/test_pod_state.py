@@ -3,7 +3,8 @@ import pytest
 from tritune.api.reasons import Failure, Reason
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
-from tritune.tuning.runtime import Ending, Interrupted
+from tritune.tuning.blame import Interrupted
+from tritune.tuning.runtime import Ending
 
 
 def pod(**status):

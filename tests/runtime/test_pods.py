@@ -5,6 +5,7 @@ import pytest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
+from tritune.loadgen.generator import LoadCall
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.manifests.generator_inputs import StagedInputs, config_map_data
 from tritune.runtime.kubernetes.manifests.generator_job import check_load, load_job
@@ -14,7 +15,7 @@ from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.store import config_key, config_map_name
 from tritune.triton.inputs.plan import InputPlan
-from tritune.tuning.runtime import LoadCall, ServerRequest
+from tritune.tuning.runtime import ServerRequest
 
 DEFAULTS = Defaults(server_image="server", load_image="sdk", gpu_resource="example.com/gpu")
 NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}

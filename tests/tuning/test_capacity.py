@@ -3,12 +3,12 @@ import pytest
 from tritune.api.goals import Capacity
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
-from tritune.loadgen.perf_analyzer.flags import Windows
-from tritune.loadgen.perf_analyzer.report import Report, Window
+from tritune.loadgen.generator import Report, Window, Windows
 from tritune.search.problem import Point
 from tritune.search.steps import Observation
-from tritune.tuning.capacity.replicas import plan
-from tritune.tuning.measurement.backlog import FellBehind, require_achieved
+from tritune.tuning.blame import StepFailure
+from tritune.tuning.capacity import plan
+from tritune.tuning.measurement.backlog import require_achieved
 
 
 def traffic(rate, size=1, arrivals="Poisson"):
@@ -56,7 +56,7 @@ def test_a_rate_is_achieved_unless_a_queue_grows_or_answers_are_missing(sent, se
     report = Report(readings, 300, 300, tuple(Window(served, latency) for latency in latencies))
     try:
         require_achieved(sent, report, Windows(milliseconds=1000))
-    except FellBehind as failure:
+    except StepFailure as failure:
         assert why and why in failure.message
     else:
         assert why is None

@@ -17,9 +17,8 @@ from tritune.runtime.local.folders import local_folder
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.render import render
-from tritune.tuning.job import groups_of
 from tritune.tuning.preflight import discovery, planning
-from tritune.tuning.tuner import label_of
+from tritune.tuning.workload import groups_of, label_of
 
 
 def validate(path: Path, form: str) -> None:
@@ -52,17 +51,17 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
         output.say(file.document.located(f"{said} {', '.join(guessed)}. {unchecked}"), warning=True)
     blank = {"inputs": None, "input_data": None}
     known = {field: m.model_copy(update=blank) if m.name in guessed else m for field, m in models.items()}
-    subject, notes = planning.outline(spec, known, bases)
+    workload, notes = planning.outline(spec, known, bases)
     for note in notes:
         output.say(file.document.located(note.message), warning=True)
     files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
-    for plan in (caller.inputs for caller in subject.callers.values() if caller.inputs.needs_files):
+    for plan in (client.inputs for client in workload.clients.values() if client.inputs.needs_files):
         if files is None:
             output.say(file.document.located(f"{plan.field}: its input files are not here to be checked."), True)
             continue
         with TemporaryDirectory() as scratch:
             render(plan, Path(scratch, "inputs.json"), files)
-    return search_size(spec, subject.problem)
+    return search_size(spec, workload.problem)
 
 
 def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[str, ModelConfig], list[str]]:
@@ -73,13 +72,13 @@ def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[s
     bases: dict[str, ModelConfig] = {}
     guessed: list[str] = []
 
-    def add(name: str, field: str, callers: tuple[str, ...]) -> None:
-        if name in callers:
+    def add(name: str, field: str, clients: tuple[str, ...]) -> None:
+        if name in clients:
             raise Failure(Reason.INVALID_CONFIG, f"{field}: the ensemble {name!r} calls itself. Correct its steps.")
         if name in bases:
             return
         if repository:
-            _require_present(name, repository, f"{field}: a step of {callers[-1]!r}" if callers else f"{field}.name")
+            _require_present(name, repository, f"{field}: a step of {clients[-1]!r}" if clients else f"{field}.name")
         config = discovery.base_config(*listed[name]) if name in listed else None
         config = config or (repository and written_config(repository / name)) or ModelConfig()
         config.name = name
@@ -89,7 +88,7 @@ def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[s
             guessed.append(name)
             config.max_batch_size = config.max_batch_size or 1
         for step in configs.steps_of(config):
-            add(step, field, (*callers, name))
+            add(step, field, (*clients, name))
         bases[name] = config
 
     for name, (_, field) in listed.items():

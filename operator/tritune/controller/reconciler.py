@@ -26,9 +26,10 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
 from tritune.runtime.kubernetes.store import KubernetesStore
-from tritune.tuning.job import groups_of, run_job
 from tritune.tuning.records.status import is_finished, published_configs, run_for, with_state
+from tritune.tuning.run import run_job
 from tritune.tuning.runtime import Runtime
+from tritune.tuning.workload import groups_of
 
 RuntimeFactory = Callable[[KubeClient, Site, Prometheus | None, Ticket | None], Runtime]
 

@@ -13,7 +13,6 @@ from tritune.search import space
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
 
-OUT_OF_MEMORY = (Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
 NOT_FOR_SIZE = (Reason.CONFIG_NOT_APPLIED, Reason.INVALID_CONFIG)
 
 
@@ -28,10 +27,7 @@ class Evidence:
             candidate = observation.point.candidate
             if not observation.failed:
                 self.repeats.setdefault(observation.point, []).append(observation)
-            # A config that runs out of memory under load is not fit to publish. The baseline is still the yardstick.
-            elif observation.failed == "config" or (
-                observation.reason in OUT_OF_MEMORY and candidate != problem.baseline
-            ):
+            elif observation.failed == "config":
                 self.failed_configs[candidate] = observation
             else:
                 self.failed_loads.setdefault(candidate, []).append(observation)

@@ -1,6 +1,6 @@
 """What a search has cost, and what it may still spend."""
 
-import time
+import asyncio
 from collections.abc import Callable
 
 from tritune.api.reasons import Reason
@@ -16,6 +16,11 @@ DEFAULTS = {
 }
 
 
+def clock() -> float:
+    """The event loop's, so that a test can turn it."""
+    return asyncio.get_running_loop().time()
+
+
 def caps(search: Search, shares: int) -> dict[str, float]:
     """For one of `shares` searches, by the budget's field."""
     given = search.budget.to_json() if search.budget else {}
@@ -25,7 +30,7 @@ def caps(search: Search, shares: int) -> dict[str, float]:
 class Meter:
     """Counts the time for which a server is held and not waiting, on top of what an earlier process spent."""
 
-    def __init__(self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = clock) -> None:
         self._caps = caps(search, shares)
         self._seconds, self._gpu_seconds = spent.seconds, spent.gpu_seconds
         self._clock = clock

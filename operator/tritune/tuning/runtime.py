@@ -11,12 +11,9 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
-from tritune.triton.inputs.plan import InputPlan
+from tritune.loadgen.generator import LoadCall, LoadOutput
+from tritune.triton.control import Control
 from tritune.triton.samples import Sample
-
-
-class Interrupted(Exception):
-    """A pod was evicted, preempted or deleted. It is no fault of the candidate, so the step is tried again."""
 
 
 @dataclass(frozen=True)
@@ -57,27 +54,6 @@ class ServerRequest:
 
 
 @dataclass(frozen=True)
-class LoadCall:
-    """One run of perf_analyzer, in a folder where `inputs` is rendered to INPUT_FILE and it writes REPORT_FILE."""
-
-    args: tuple[str, ...]
-    inputs: InputPlan
-
-
-@dataclass(frozen=True)
-class LoadOutput:
-    exit_code: int | None
-    """None if it was ended at its deadline."""
-    log: str
-    """Standard output and error together."""
-    report: str
-    """Empty if it wrote none."""
-    started: float
-    ended: float
-    """Both in seconds since the epoch, of perf_analyzer itself."""
-
-
-@dataclass(frozen=True)
 class Observed:
     """Raw samples of :8002, and of HOST_MEMORY."""
 
@@ -92,8 +68,8 @@ class Server(Protocol):
     facts: ServerFacts
     http: str
     grpc: str
-    """Both as host:port, which the run and the load generator can reach."""
-    key: str
+    """Both as host:port, which the load generator can reach."""
+    control: Control
     warnings: Sequence[Note]
     """What is known against this server's figures, such as a shared GPU."""
 

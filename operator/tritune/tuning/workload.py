@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tritune.api.metrics import Metric
-from tritune.api.spec import LoadSettings
-from tritune.loadgen.perf_analyzer.flags import Client
+from tritune.api.spec import LoadSettings, Model, Spec
+from tritune.loadgen.generator import LoadGenerator
 from tritune.search.problem import Candidate, Problem
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
@@ -15,10 +15,12 @@ _MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
 
 
 @dataclass(frozen=True)
-class Caller:
+class ModelClient:
     """How one model is put under load."""
 
-    client: Client
+    generator: LoadGenerator
+    version: int
+    streaming: bool
     inputs: InputPlan
     settings: LoadSettings
     members: tuple[str, ...]
@@ -26,11 +28,11 @@ class Caller:
 
 
 @dataclass(frozen=True)
-class Subject:
+class Workload:
     problem: Problem
     bases: Mapping[str, ModelConfig]
     """The user's config of each model and member, in the order of loading."""
-    callers: Mapping[str, Caller]
+    clients: Mapping[str, ModelClient]
     basis: str
     """A hash of all that a measurement rests on, apart from the candidate and the load."""
 
@@ -47,3 +49,13 @@ class Subject:
         """The config.pbtxt of each model and member. What is measured and what is published both come from here."""
         tuned = {settings.name: configs.with_settings(self.bases[settings.name], settings) for settings in candidate}
         return {name: configs.to_text(tuned.get(name, base)) for name, base in self.bases.items()}
+
+
+def groups_of(spec: Spec) -> list[dict[str, Model]]:
+    """The models that are tuned together, by their place in the job."""
+    places = {f"spec.models[{index}]": model for index, model in enumerate(spec.models)}
+    return [places] if spec.colocate else [{field: model} for field, model in places.items()]
+
+
+def label_of(models: Mapping[str, Model]) -> str:
+    return ",".join(model.name for model in models.values())

@@ -25,8 +25,8 @@ from tritune.runtime.kubernetes.api.informer import Key
 from tritune.runtime.kubernetes.launcher import Launcher
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER
 from tritune.runtime.kubernetes.manifests.site import Site
+from tritune.tuning.blame import Interrupted
 from tritune.tuning.records.status import now
-from tritune.tuning.runtime import Interrupted
 
 # For each namespace, so that one whose pods cannot start holds up no other.
 AT_ONCE = 4

@@ -10,7 +10,8 @@ from tritune.api.results import Note
 from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.launcher import Stuck
-from tritune.tuning.runtime import Interrupted, Place, ServerRequest
+from tritune.tuning.blame import Interrupted
+from tritune.tuning.runtime import Place, ServerRequest
 
 
 class Ticket:

@@ -6,16 +6,7 @@ from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
-
-INPUT_FILE = "inputs.json"
-REPORT_FILE = "report.csv"
-
-MERGED_WINDOWS = 3
-"""perf_analyzer reports the last three windows as one."""
-WINDOW_STRETCH = 1.2
-"""It lets each window run this much longer than asked."""
-ANY_SPREAD = 1_000_000
-"""A stability limit, in percent, that any three windows keep."""
+from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, Windows
 
 # What replaces each flag that tritune sets, or that would change the meaning of a measurement.
 _FIELDS = {
@@ -38,7 +29,7 @@ _UNDER_A_RATE = {"--request-distribution": "space.requestRate.arrivals", "--sync
 
 
 @dataclass(frozen=True)
-class Client:
+class Options:
     """How one model is called."""
 
     version: int
@@ -47,25 +38,11 @@ class Client:
     args: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Windows:
-    """How long perf_analyzer measures, and when it is content."""
-
-    milliseconds: int
-    stability_percent: int = ANY_SPREAD
-    percentile: int | None = None
-    most: int = MERGED_WINDOWS
-
-    @property
-    def seconds_each(self) -> float:
-        return self.milliseconds * WINDOW_STRETCH / 1000
-
-
-def arguments(client: Client, address: str, traffic: Traffic, windows: Windows) -> tuple[str, ...]:
+def arguments(options: Options, address: str, traffic: Traffic, windows: Windows) -> tuple[str, ...]:
     flags = {
         "-m": traffic.name,
-        "-x": client.version,
-        "-i": "http" if client.http else "grpc",
+        "-x": options.version,
+        "-i": "http" if options.http else "grpc",
         "-u": address,
         "-b": traffic.client_batch_size,
         "--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}",
@@ -79,8 +56,8 @@ def arguments(client: Client, address: str, traffic: Traffic, windows: Windows) 
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
     # -v prints each window, from which the noise is judged. Without --async a rate waits for its answers.
-    switches = {"-v": True, "--streaming": client.streaming, "--async": traffic.arrivals}
-    return (*words, *(switch for switch, is_on in switches.items() if is_on), *client.args)
+    switches = {"-v": True, "--streaming": options.streaming, "--async": traffic.arrivals}
+    return (*words, *(switch for switch, is_on in switches.items() if is_on), *options.args)
 
 
 def check_user_flags(args: Iterable[str], *, open_loop: bool = False) -> None:

@@ -4,10 +4,9 @@ import csv
 import io
 import math
 import re
-from dataclasses import dataclass
 
-from tritune.api.metrics import Metric, Readings
-from tritune.loadgen.perf_analyzer.flags import MERGED_WINDOWS
+from tritune.api.metrics import Metric
+from tritune.loadgen.generator import MERGED_WINDOWS, Report, Window
 
 _SEND_AND_RECEIVE = ("Client Send", "Client Recv")
 _COMPUTE = ("Server Compute Input", "Server Compute Infer", "Server Compute Output")
@@ -34,22 +33,6 @@ _NO_RESULT = ("Failed to obtain stable measurement", "No valid requests recorded
 _GAVE_UP = ("Failed to maintain", "Failed to retrieve results")
 # After its last window perf_analyzer ends each open sequence at once, and that request may overtake a step in flight.
 _OVERTAKEN = "must specify the START flag"
-
-
-@dataclass(frozen=True)
-class Window:
-    throughput: float
-    latency_ms: float
-
-
-@dataclass(frozen=True)
-class Report:
-    readings: Readings
-    requests: int | None
-    served_requests: int | None
-    """What the server counted in the same windows."""
-    windows: tuple[Window, ...]
-    """The windows that the readings merge."""
 
 
 def read_report(report: str, log: str) -> Report | None:

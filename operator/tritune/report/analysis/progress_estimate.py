@@ -13,9 +13,8 @@ from tritune.search import space
 from tritune.search.problem import Problem
 from tritune.triton import config as configs
 from tritune.tuning import budget
-from tritune.tuning.job import groups_of
 from tritune.tuning.preflight import planning
-from tritune.tuning.tuner import label_of
+from tritune.tuning.workload import groups_of, label_of
 
 # The first measurements carry the time of preflight.
 _FEWEST_FOR_A_PACE = 3

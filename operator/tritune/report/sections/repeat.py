@@ -16,7 +16,7 @@ from tritune.triton import config as pbtxt
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.server_flags import EXPLICIT_CONTROL, name_of
-from tritune.tuning.records.redaction import Discretion
+from tritune.tuning.records.redaction import Redactor
 
 Programs = Mapping[str, Sequence[str]]
 """The words that start `tritonserver` or `perf_analyzer`, for those that are not on PATH."""
@@ -55,7 +55,7 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
 
 def withheld(spec: Spec) -> list[str]:
     """The server's variables that the script leaves to the user: those from a Secret, and those that look like one."""
-    hide = Discretion(spec).hide
+    hide = Redactor(spec).hide
     return [
         entry.name for entry in spec.server.env or () if entry.value_from or hide(text := entry.value or "") != text
     ]

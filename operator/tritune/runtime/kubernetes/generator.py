@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 
 from tritune.api.job import digest
 from tritune.api.reasons import Failure, Reason
-from tritune.loadgen.perf_analyzer.flags import INPUT_FILE
+from tritune.loadgen.generator import INPUT_FILE, LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
@@ -18,7 +18,8 @@ from tritune.runtime.kubernetes.manifests.generator_script import Transcript
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE
 from tritune.triton.inputs.plan import InputPlan
-from tritune.tuning.runtime import Ending, Interrupted, LoadCall, LoadOutput
+from tritune.tuning.blame import Interrupted
+from tritune.tuning.runtime import Ending
 
 # Past its deadline by this much, a pod that has said nothing is on a lost node.
 SILENCE_SECONDS = 60

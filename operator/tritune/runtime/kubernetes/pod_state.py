@@ -7,7 +7,8 @@ from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
-from tritune.tuning.runtime import Ending, Interrupted
+from tritune.tuning.blame import Interrupted
+from tritune.tuning.runtime import Ending
 
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable", "ImageInspectError")
 _VOLUME_EVENTS = ("FailedMount", "FailedAttachVolume")

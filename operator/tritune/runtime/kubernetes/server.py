@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
+from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.generator import Loads
@@ -16,7 +17,8 @@ from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, se
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
-from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed, ServerEnded, ServerRequest
+from tritune.triton.control import Control
+from tritune.tuning.runtime import Ending, Observed, ServerEnded, ServerRequest
 
 # A pod's status tells of a dead process this much later at most.
 STATUS_LAG_SECONDS = 10
@@ -45,7 +47,7 @@ class PodServer:
         self._quiet_since = time.time()
         host = f"[{self._address}]" if ":" in self._address else self._address
         self.http, self.grpc = f"{host}:{PORTS['http']}", f"{host}:{PORTS['grpc']}"
-        self.key = key
+        self._key, self.control = key, Control(self.grpc, key)
         self.warnings: Sequence[Note] = ()
         self.facts = ServerFacts(
             image=site.server_image,
@@ -113,7 +115,7 @@ class PodServer:
     async def log(self) -> str:
         text = (await self._launcher.log(self._pod, CONTAINER, tailLines=MAX_LOG_LINES))[-MAX_LOG_CHARACTERS:]
         # A container that could not be started has no log, only the runtime's words.
-        return text.replace(self.key, "<key>") or (pod_state.termination(self._pod) or {}).get("message", "")
+        return text.replace(self._key, "<key>") or (pod_state.termination(self._pod) or {}).get("message", "")
 
     async def ending(self) -> Ending | None:
         give_up = time.monotonic() + STATUS_LAG_SECONDS

@@ -13,6 +13,7 @@ from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote_server import RemoteServer
 from tritune.runtime.local.server import DirectServer, RenderedInputs
 from tritune.runtime.local.toolchain import Program
+from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerRequest
 
 _LISTED_NAMES = 10
@@ -47,6 +48,7 @@ class RemoteRuntime:
         self._server = DirectServer(
             facts=self.facts,
             grpc=triton.grpc,
+            control=Control(triton.grpc, key=""),
             http=triton.http or "",
             metrics_url=triton.metrics_url,
             scratch=scratch,

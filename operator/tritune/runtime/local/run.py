@@ -16,8 +16,8 @@ from tritune.runtime.local.remote_server import RemoteServer
 from tritune.runtime.local.runtime import LocalRuntime
 from tritune.runtime.local.store import CheckpointError, FileStore, Listener
 from tritune.runtime.local.toolchain import Toolchain
-from tritune.tuning.job import run_job
 from tritune.tuning.records.status import is_finished, run_for
+from tritune.tuning.run import run_job
 
 # `tritune watch` holds the lock for an instant, to see whether a run does.
 _LOCK_SECONDS = 0.5

@@ -16,6 +16,7 @@ from tritune.runtime.local import gpus, processes
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.server import LOOPBACK, LocalServer, RenderedInputs
 from tritune.runtime.local.toolchain import Toolchain
+from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerEnded, ServerRequest
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -69,7 +70,7 @@ class LocalRuntime:
                     http=f"{LOOPBACK}:{http}",
                     grpc=f"{LOOPBACK}:{grpc}",
                     metrics_url=f"http://{LOOPBACK}:{metrics}/metrics",
-                    key=key,
+                    control=Control(f"{LOOPBACK}:{grpc}", key),
                     log_file=log,
                     scratch=Path(folder),
                     repository=self._folders.repository,

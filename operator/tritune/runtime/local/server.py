@@ -11,13 +11,14 @@ from tempfile import TemporaryDirectory
 import aiohttp
 
 from tritune.api.results import Note, ServerFacts
-from tritune.loadgen.perf_analyzer.flags import INPUT_FILE, REPORT_FILE
+from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
 from tritune.runtime.local import processes
 from tritune.runtime.local.toolchain import Program
+from tritune.triton.control import Control
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
 from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
-from tritune.tuning.runtime import Ending, LoadCall, LoadOutput, Observed
+from tritune.tuning.runtime import Ending, Observed
 
 LOOPBACK = "127.0.0.1"
 _SCRAPE_SECONDS = 0.5
@@ -47,7 +48,7 @@ class DirectServer:
     http: str
     grpc: str
     metrics_url: str | None
-    key: str = ""
+    control: Control
     scratch: Path
     repository: Path | None
     perf_analyzer: Program

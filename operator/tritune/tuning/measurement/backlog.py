@@ -4,11 +4,10 @@ import math
 from itertools import pairwise
 
 from tritune.api.metrics import Metric
-from tritune.api.reasons import Failure, Reason
+from tritune.api.reasons import Reason
 from tritune.api.results import Note, Traffic
-from tritune.loadgen.perf_analyzer.flags import Windows
-from tritune.loadgen.perf_analyzer.report import Report
-from tritune.tuning.measurement.server_session import CandidateFailure
+from tritune.loadgen.generator import Report, Windows
+from tritune.tuning.blame import Step, StepFailure
 
 MOST_OVERLOAD = 2.5
 """No rate is sent that is more than this many times what the config has been seen to serve."""
@@ -19,13 +18,9 @@ GROWTH = 0.04
 """Latency that grows by this many seconds a second means a rate this share above what is served."""
 
 
-class FellBehind(CandidateFailure):
-    """A rate was not achieved, and the server is none the worse."""
-
-    def __init__(self, traffic: Traffic, why: str, warnings: tuple[Note, ...] = ()) -> None:
-        message = f"{traffic.name!r} did not achieve {traffic.in_words}: {why}"
-        super().__init__(Failure(Reason.RATE_NOT_ACHIEVED, message), "Load")
-        self.warnings = warnings
+def not_achieved(traffic: Traffic, why: str, warnings: tuple[Note, ...] = ()) -> StepFailure:
+    message = f"{traffic.name!r} did not achieve {traffic.in_words}: {why}"
+    return StepFailure(Reason.RATE_NOT_ACHIEVED, message, Step.MEASURING, warnings)
 
 
 def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None:
@@ -38,7 +33,7 @@ def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None
     growth = latencies[-1] - latencies[0]
     if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each)):
         grew = f"latency grew from {latencies[0] * 1000:.0f} to {latencies[-1] * 1000:.0f} ms"
-        raise FellBehind(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
+        raise not_achieved(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
     by_chance = (POISSON_ERRORS if traffic.arrivals == "Poisson" else 0) / math.sqrt(traffic.request_rate * seconds)
     # No answer comes for the first moments of the first window.
     if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds):
@@ -47,5 +42,5 @@ def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None
     fix = "Give it more CPU in spec.load.resources, or more --max-threads or --num-of-sequences in load.args."
     limited = Note(reason=Reason.CLIENT_LIMITED, message=f"{traffic.name!r} at {traffic.in_words}: {cause} {fix}")
     if report.readings.get(Metric.QUEUE_TIME, 0) < report.readings.get(Metric.COMPUTE_TIME, 0):
-        raise FellBehind(traffic, f"{cause} {fix}", (limited,))
-    raise FellBehind(traffic, f"it answered {served:.4g}/s.")
+        raise not_achieved(traffic, f"{cause} {fix}", (limited,))
+    raise not_achieved(traffic, f"it answered {served:.4g}/s.")

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from tritune.api.metrics import Metric, to_readings
-from tritune.api.reasons import Failure, Reason
+from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.search import space
 from tritune.search.problem import Point, Problem
 from tritune.search.steps import Observation
-from tritune.tuning.measurement.backlog import MOST_OVERLOAD, FellBehind
-from tritune.tuning.measurement.measurer import Measurer, Taken
-from tritune.tuning.measurement.server_session import CandidateFailure
+from tritune.tuning.blame import Step, StepFailure
+from tritune.tuning.measurement.backlog import MOST_OVERLOAD, not_achieved
+from tritune.tuning.measurement.measurer import Measured, Measurer
 from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.preflight.axes import MAX_CONCURRENCY
 
@@ -22,18 +22,18 @@ _FROM_A_BACKLOG = (Reason.HOST_OUT_OF_MEMORY, Reason.SERVER_CRASHED, Reason.INFE
 
 async def measure_at_a_rate(
     measurer: Measurer, problem: Problem, point: Point, history: Sequence[Observation], effort: Effort
-) -> Taken:
+) -> Measured:
     known = list(history)
     for target in range(len(point.load)):
         await _require_within_reach(measurer, problem, point, target, known)
     try:
         return await measurer.measure(point, known, effort)
-    except CandidateFailure as failure:
+    except StepFailure as failure:
         beyond = [traffic for target, traffic in enumerate(point.load) if traffic.level > _most(known, point, target)]
-        if not (beyond and failure.scope == "Load" and failure.reason in _FROM_A_BACKLOG):
+        if not (beyond and failure.step is Step.MEASURING and failure.reason in _FROM_A_BACKLOG):
             raise
         message = f"{beyond[0].name!r} did not achieve {beyond[0].in_words}, which is more than it has served before."
-        raise CandidateFailure(Failure(Reason.RATE_NOT_ACHIEVED, f"{message} {failure.message}"), "Load") from failure
+        raise StepFailure(Reason.RATE_NOT_ACHIEVED, f"{message} {failure.message}", Step.MEASURING) from failure
 
 
 async def _require_within_reach(
@@ -46,11 +46,11 @@ async def _require_within_reach(
     while traffic.level > MOST_OVERLOAD * _most(known, point, target):
         load = (_closed(other, concurrency if other == traffic else 1) for other in point.load)
         probe = Point(point.candidate, tuple(load))
-        taken = await measurer.measure(probe, known, Effort.SEARCH)
-        known.append(seen := Observation(probe, tuple(to_readings(model.metrics or {}) for model in taken.models)))
+        measured = await measurer.measure(probe, known, Effort.SEARCH)
+        known.append(seen := Observation(probe, tuple(to_readings(model.metrics or {}) for model in measured.models)))
         served, most = seen.readings[target][Metric.THROUGHPUT], _most(known, point, target)
         if traffic.level > MOST_OVERLOAD * most and (served < PLATEAU * last or concurrency == MAX_CONCURRENCY):
-            raise FellBehind(traffic, f"it serves about {most:.4g}/s at most, so that rate was not sent.")
+            raise not_achieved(traffic, f"it serves about {most:.4g}/s at most, so that rate was not sent.")
         concurrency, last = min(concurrency * PROBE_STEP, MAX_CONCURRENCY), served
 
 

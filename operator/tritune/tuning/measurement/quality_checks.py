@@ -6,9 +6,9 @@ from statistics import fmean, stdev
 from tritune.api.metrics import Metric, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Note, Traffic
-from tritune.loadgen.perf_analyzer.report import Report
+from tritune.loadgen.generator import Report
 from tritune.triton.figures import Activity
-from tritune.tuning.measurement.windows import FEW_REQUESTS, Pace
+from tritune.tuning.measurement.windows import FEW_REQUESTS, Timing
 
 # These may pass, so a measurement that has one is made again before it is kept.
 PASSING = (Reason.COUNT_MISMATCH, Reason.FAILED_REQUESTS)
@@ -17,16 +17,16 @@ _BUSY_SHARE = 0.7
 _IDLE_GPU_PERCENT = 10
 
 
-def noise(report: Report, pace: Pace, seconds: float) -> float:
+def noise(report: Report, timing: Timing, seconds: float) -> float:
     """The standard error of the throughput, as a share of it."""
     rates = [window.throughput for window in report.windows]
     between_windows = stdev(rates) / fmean(rates) / len(rates) ** 0.5 if len(rates) > 1 and any(rates) else 0
     # Each end of the measurement cuts a burst at a random place, even when the windows happen to agree.
-    from_the_ends = pace.burst / seconds / 6**0.5
+    from_the_ends = timing.burst / seconds / 6**0.5
     return round(float(max(between_windows, from_the_ends)), 4)
 
 
-def doubts(
+def of_a_reading(
     report: Report, traffic: Traffic, activity: Activity, members: Sequence[str], *, stability_percent: int
 ) -> Iterator[Note]:
     def note(reason: Reason, message: str) -> Note:
@@ -40,8 +40,8 @@ def doubts(
     sent, served = report.requests, report.served_requests
     if sent is not None and sent < FEW_REQUESTS:
         yield note(Reason.FEW_REQUESTS, f"the p99 rests on {sent} requests. Raise load.windowMilliseconds.")
-    pace = Pace.of(report.readings, traffic)
-    in_flight = pace.latency / pace.request_gap
+    timing = Timing.of(report.readings, traffic)
+    in_flight = timing.latency / timing.request_gap
     # The two sides count at different moments, so they may differ by what is in flight.
     if sent and served is not None and abs(sent - served) > 0.1 * sent + 2 * (traffic.concurrency or 1 + in_flight):
         counts = f"the client counted {sent} requests and the server {served}"
@@ -56,7 +56,7 @@ def doubts(
         yield note(Reason.CACHE_HITS, f"{cached}. To measure the model, take the cache out of spec.server.args.")
 
 
-def idle_doubts(idle: Readings) -> Iterator[Note]:
+def of_an_idle_server(idle: Readings) -> Iterator[Note]:
     if (busy := idle.get(Metric.GPU_UTILIZATION, 0)) > _IDLE_GPU_PERCENT:
         message = f"The GPU was {busy:.0f} % busy before a model was loaded, so other work shares it and its figures."
         yield Note(reason=Reason.SHARED_GPU, message=message)

@@ -1,10 +1,9 @@
-"""The server that a search holds, and the configs on it."""
+"""The one owner of a search's server, and of the configs that are loaded on it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Literal
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -12,150 +11,154 @@ from tritune.api.spec import Spec
 from tritune.triton import config as configs
 from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
-from tritune.triton.control import Control, ControlError
+from tritune.triton.control import ControlError
 from tritune.triton.diagnosis import diagnose, is_hopeless
-from tritune.tuning.budget import Meter
-from tritune.tuning.records.redaction import Discretion, printable
+from tritune.tuning.blame import Step, StepFailure
+from tritune.tuning.budget import Meter, clock
+from tritune.tuning.records.progress import SearchProgress
+from tritune.tuning.records.redaction import Redactor, printable
 from tritune.tuning.runtime import Ending, Runtime, Server, ServerEnded, ServerRequest
 
-Scope = Literal["Config", "Load"]
 # A crash shows in the pod's state a moment after the connection breaks.
 _CRASH_SECONDS = 3
-# How often the log is read during a load, for a failure that Triton never reports.
+# How often the log is read while a model loads, for a failure that Triton never reports.
 _LOOK_SECONDS = 5
 
 
-class CandidateFailure(Failure):
-    """A failure that may be the candidate's own, so that the search can go on without it."""
-
-    def __init__(self, cause: Failure, scope: Scope) -> None:
-        super().__init__(cause.reason, cause.message)
-        self.scope: Scope = scope
-
-
 @dataclass
-class Held:
-    """A running server, and what has been done to it."""
-
+class _Held:
     server: Server
-    control: Control
-    facts: ServerFacts
-    loaded: Mapping[str, str] | None = None
+    configs: Mapping[str, str] | None = None
     """The config.pbtxt of each loaded model."""
-    loads: int = 0
+    candidates: int = 0
+    """How many have been loaded on it."""
     log_before: str = ""
     """The log as it was before the present configs were loaded."""
+    retired: bool = False
 
 
-class Bench:
-    """Holds at most one server, so the old one is gone before the next starts. Make it in its search's task."""
+class ServerSession:
+    """Holds at most one server, so the old one is gone before the next starts. Make it in its search's task.
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        spec: Spec,
-        meter: Meter,
-        *,
-        wait: Callable[[Note | None], Awaitable[None]],
-        warn: Callable[[Iterable[Note]], Awaitable[None]],
-    ) -> None:
+    A server starts when it is first needed, and stops when it is replaced or the `async with` block ends.
+    """
+
+    def __init__(self, runtime: Runtime, spec: Spec, meter: Meter, progress: SearchProgress) -> None:
         self.timeout = spec.server.load_timeout_seconds
-        self._runtime, self._spec, self._meter = runtime, spec.server, meter
-        self._discreet = Discretion(spec)
-        self._wait, self._warn = wait, warn
+        self._runtime, self._spec, self._meter, self._progress = runtime, spec.server, meter, progress
+        self._redactor = Redactor(spec)
         self._lacking: set[str] = set()
         self._gpu_product: str | None = None
         self._search = asyncio.current_task()
         self._exit = AsyncExitStack()
-        self._held: Held | None = None
+        self._held: _Held | None = None
+
+    async def __aenter__(self) -> None:
+        return None
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._release()
 
     @property
     def reused(self) -> bool:
         """Whether another config has been on the present server, and may have left it worse."""
-        return self._held is not None and self._held.loads > 1
+        return self._held is not None and self._held.candidates > 1
 
-    async def hold(self) -> Held:
-        if self._held is None:
-            server = await self._start()
-            self._meter.start(server.facts.gpus)
-            self._held = Held(server, Control(server.grpc, server.key), server.facts)
-            async with self.blaming(Reason.SERVER_CRASHED, "Starting Triton"):
-                version = await self._held.control.version()
-            server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
-            self._held.facts = server.facts.model_copy(
-                update={"triton_version": version, "args": printable(server.facts.args or ())}
-            )
-            self._keep_to_one_gpu_product(server.facts)
-            await self._warn(server.warnings)
+    async def server(self) -> Server:
+        return (await self._hold()).server
+
+    def retire(self) -> None:
+        """The next step gets a new server."""
+        if self._held:
+            self._held.retired = True
+
+    async def serve(self, texts: Mapping[str, str], *, fresh: bool) -> bool:
+        """Serve exactly these configs, members first. Returns whether they were not loaded before."""
+        if (held := self._held) and held.candidates and not held.retired:
+            if held.configs == texts:
+                return False
+            held.retired = fresh or not self._runtime.reuses_servers or not await self._unload(held)
+        (await self._hold()).candidates += 1
+        for name, text in texts.items():
+            config = configs.parse(text)
+            _check_applied(config, await self.load_model(name, config))
+        (await self._hold()).configs = texts
+        return True
+
+    async def note_serving(self, texts: Mapping[str, str]) -> None:
+        """These were loaded one by one, with `load_model`."""
+        held = await self._hold()
+        held.configs, held.candidates = texts, held.candidates + 1
+
+    async def load_model(self, name: str, config: ModelConfig | None) -> ModelConfig:
+        """Loads it with this config or the repository's, and returns the config that Triton then serves."""
+        server = await self.server()
+        async with self.diagnosing(Reason.MODEL_LOAD_FAILED, f"Loading {name!r}"):
+            loading = asyncio.create_task(server.control.load(name, config, timeout=self.timeout))
+            try:
+                while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:
+                    if is_hopeless(await server.log()):
+                        raise ControlError("")
+                await loading
+            finally:
+                loading.cancel()
+            return await server.control.served_config(name)
+
+    @asynccontextmanager
+    async def diagnosing(self, fallback: Reason, doing: str) -> AsyncIterator[None]:
+        """Turns a refusal or silence of the control API into a failure with its cause."""
+        try:
+            yield
+        except ControlError as error:
+            raise await self.diagnose(str(error), fallback, Step.LOADING) from error
+        except TimeoutError as error:
+            raise await self.timed_out(doing, self.timeout, Step.LOADING) from error
+
+    async def diagnose(self, error: str, fallback: Reason, step: Step) -> StepFailure:
+        """Finding the cause may stop the server, so it is retired."""
+        held = await self._hold()
+        held.retired = True
+        ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
+        log = _since(held.log_before, await held.server.log())
+        if ending is None and await held.server.lost_a_process_for_memory():
+            ending = Ending(None, out_of_memory=True)
+        cause = self._cause(error, log, fallback, ending)
+        return StepFailure(cause.reason, cause.message, step)
+
+    async def timed_out(self, doing: str, seconds: float, step: Step) -> StepFailure:
+        advice = "" if step is Step.MEASURING else " If it needs longer, raise spec.server.loadTimeoutSeconds."
+        return await self.diagnose(f"{doing} took more than {seconds:.0f} s.{advice}", Reason.TIMED_OUT, step)
+
+    async def _hold(self) -> _Held:
+        if self._held and not self._held.retired:
+            return self._held
+        await self._release()
+        server = await self._start()
+        self._meter.start(server.facts.gpus)
+        self._held = _Held(server)
+        async with self.diagnosing(Reason.SERVER_CRASHED, "Starting Triton"):
+            version = await server.control.version()
+        server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
+        server.facts = server.facts.model_copy(update={"triton_version": version, "args": printable(server.facts.args)})
+        self._keep_to_one_gpu_product(server.facts)
+        await self._progress.warn(server.warnings)
         return self._held
 
-    async def release(self) -> None:
+    async def _release(self) -> None:
         self._held = None
         try:
             await self._exit.aclose()
         finally:
             self._meter.stop()
 
-    async def load(self, texts: Mapping[str, str], *, fresh: bool) -> bool:
-        """Serve exactly these configs, members first. Returns whether they were not loaded before."""
-        if self._held and self._held.loaded == texts:
-            return False
-        if self._held and self._held.loads:
-            await (self.release() if fresh or not self._runtime.reuses_servers else self._clear(self._held))
-        held = await self.hold()
-        held.loads += 1
-        for name, text in texts.items():
-            config = configs.parse(text)
-            _check_applied(config, await self.load_model(name, config))
-        held.loaded = texts
-        return True
-
-    async def load_model(self, name: str, config: ModelConfig | None) -> ModelConfig:
-        """Loads it with this config or the repository's, and returns the config that Triton then serves."""
-        held = await self.hold()
-        async with self.blaming(Reason.MODEL_LOAD_FAILED, f"Loading {name!r}"):
-            loading = asyncio.create_task(held.control.load(name, config, timeout=self.timeout))
-            try:
-                while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:
-                    if is_hopeless(await held.server.log()):
-                        raise ControlError("")
-                await loading
-            finally:
-                loading.cancel()
-            return await held.control.served_config(name)
-
-    @asynccontextmanager
-    async def blaming(self, fallback: Reason, doing: str) -> AsyncIterator[None]:
-        """Turns a refusal or silence of the control API into a failure with its cause."""
+    async def _unload(self, held: _Held) -> bool:
+        held.configs = None
         try:
-            yield
-        except ControlError as error:
-            raise await self.failure(str(error), fallback, "Config") from error
-        except TimeoutError as error:
-            raise await self.timed_out(doing, self.timeout, "Config") from error
-
-    async def failure(self, error: str, fallback: Reason, scope: Scope) -> CandidateFailure:
-        """The server may be stopped for it, and must be released next."""
-        held = await self.hold()
-        ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
-        log = _since(held.log_before, await held.server.log())
-        if ending is None and await held.server.lost_a_process_for_memory():
-            ending = Ending(None, out_of_memory=True)
-        return CandidateFailure(
-            _diagnose(self._discreet.hide(error), self._discreet.hide(log), fallback, ending), scope
-        )
-
-    async def timed_out(self, doing: str, seconds: float, scope: Scope) -> CandidateFailure:
-        advice = " If it needs longer, raise spec.server.loadTimeoutSeconds." if scope == "Config" else ""
-        return await self.failure(f"{doing} took more than {seconds:.0f} s.{advice}", Reason.TIMED_OUT, scope)
-
-    async def _clear(self, held: Held) -> None:
-        held.loaded = None
-        try:
-            await held.control.unload_all(timeout=self.timeout)
-            held.log_before = await held.server.log()
+            await held.server.control.unload_all(timeout=self.timeout)
         except (ControlError, TimeoutError):
-            await self.release()
+            return False
+        held.log_before = await held.server.log()
+        return True
 
     async def _start(self) -> Server:
         """Starts Triton, again without each optional flag that this release turns out to lack."""
@@ -169,13 +172,13 @@ class Bench:
             except ServerEnded as ended:
                 flag = server_flags.unknown_flag(ended.log)
                 if flag is None:
-                    raise _diagnose("", self._discreet.hide(ended.log), Reason.SERVER_CRASHED, ended.ending) from ended
+                    raise self._cause("", ended.log, Reason.SERVER_CRASHED, ended.ending) from ended
                 if flag not in server_flags.OPTIONAL or flag in self._lacking:
                     fix = "Remove it from spec.server.args, or use a release that has it in spec.server.image."
                     raise Failure(Reason.UNSUPPORTED_VERSION, f"This Triton has no flag {flag}. {fix}") from ended
                 self._lacking.add(flag)
                 message = f"This Triton has no {flag} {server_flags.OPTIONAL[flag]}."
-                await self._warn([Note(reason=Reason.FEATURE_MISSING, message=message)])
+                await self._progress.warn([Note(reason=Reason.FEATURE_MISSING, message=message)])
 
     def _known(self, flags: Iterable[str]) -> tuple[str, ...]:
         return tuple(flag for flag in flags if server_flags.name_of(flag) not in self._lacking)
@@ -184,8 +187,16 @@ class Bench:
         if note:
             self._meter.stop()
         elif self._held:
-            self._meter.start(self._held.facts.gpus)
-        await self._wait(note)
+            self._meter.start(self._held.server.facts.gpus)
+        await self._progress.wait(note)
+
+    def _cause(self, error: str, log: str, fallback: Reason, ending: Ending | None) -> Failure:
+        error, log = self._redactor.hide(error), self._redactor.hide(log)
+        if ending is None:
+            return diagnose(error, log, fallback=fallback)
+        return diagnose(
+            error, log, fallback=Reason.SERVER_CRASHED, exit_code=ending.exit_code, out_of_memory=ending.out_of_memory
+        )
 
     def _keep_to_one_gpu_product(self, facts: ServerFacts) -> None:
         if self._gpu_product and facts.gpu_product != self._gpu_product:
@@ -207,15 +218,7 @@ def _check_applied(asked: ModelConfig, served: ModelConfig) -> None:
                 "since its backend completes the config. If production runs with --disable-auto-complete-config, "
                 "add that to spec.server.args."
             )
-            raise CandidateFailure(Failure(Reason.CONFIG_NOT_APPLIED, message), "Config")
-
-
-def _diagnose(error: str, log: str, fallback: Reason, ending: Ending | None) -> Failure:
-    if ending is None:
-        return diagnose(error, log, fallback=fallback)
-    return diagnose(
-        error, log, fallback=Reason.SERVER_CRASHED, exit_code=ending.exit_code, out_of_memory=ending.out_of_memory
-    )
+            raise StepFailure(Reason.CONFIG_NOT_APPLIED, message, Step.LOADING)
 
 
 def _lost_connection(error: str) -> bool:
@@ -223,8 +226,8 @@ def _lost_connection(error: str) -> bool:
 
 
 async def _ending(server: Server, *, patience: float) -> Ending | None:
-    deadline = asyncio.get_running_loop().time() + patience
-    while (ending := await server.ending()) is None and asyncio.get_running_loop().time() < deadline:
+    deadline = clock() + patience
+    while (ending := await server.ending()) is None and clock() < deadline:
         await asyncio.sleep(0.2)
     return ending
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
-from tritune.loadgen.perf_analyzer.flags import MERGED_WINDOWS, WINDOW_STRETCH
-from tritune.search.problem import Candidate, Point, Problem
+from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadOutput, Report, Windows
+from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
+from tritune.tuning.workload import ModelClient, Workload
 
 _MEASURED = MERGED_WINDOWS * WINDOW_STRETCH
 SHORTEST_WINDOW = 0.35
@@ -25,6 +26,10 @@ BURSTS_UNDER_A_RATE = 25
 REQUESTS_UNDER_A_RATE = 300
 # perf_analyzer gives up on a window without an answer, and random arrivals leave long gaps.
 FEWEST_GAPS = 8
+# Wider than perf_analyzer's 10, which needs long windows. The noise that is left is reported and confirmed away.
+STABILITY_PERCENT = 25
+MOST_WINDOWS = 6
+_TAILS = {Metric.LATENCY_P90, Metric.LATENCY_P95, Metric.LATENCY_P99}
 
 
 class Effort(IntEnum):
@@ -41,7 +46,7 @@ class Effort(IntEnum):
 
 
 @dataclass(frozen=True)
-class Pace:
+class Timing:
     """In seconds."""
 
     burst: float = 0
@@ -51,10 +56,18 @@ class Pace:
     """The mean time from one answer to the next."""
 
     @classmethod
-    def of(cls, readings: Readings, traffic: Traffic) -> "Pace":
+    def of(cls, readings: Readings, traffic: Traffic) -> "Timing":
         latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
         burst = min(latency, readings.get(Metric.COMPUTE_TIME, 0) / 1000) or latency
         return cls(burst, latency, traffic.client_batch_size / readings[Metric.THROUGHPUT])
+
+    @classmethod
+    def seen(cls, report: Report, output: LoadOutput, traffic: Traffic, windows: Windows) -> "Timing":
+        if report.readings:
+            return cls.of(report.readings, traffic)
+        # With no answer in any window, perf_analyzer ran until the first ones came.
+        latency = max((window.latency_ms / 1000 for window in report.windows), default=output.ended - output.started)
+        return cls(burst=max(latency, windows.seconds_each / 3), latency=latency)
 
     def window(self, traffic: Traffic, effort: Effort) -> float:
         if traffic.request_rate:
@@ -71,11 +84,46 @@ class Pace:
         return max(2 * seconds, min(for_the_tail, 2 * LONG_WINDOW))
 
 
-def expected_pace(problem: Problem, history: Sequence[Observation], point: Point, target: int) -> Pace:
+def plan(workload: Workload, load: Load, timings: Sequence[Timing], effort: Effort, *, strict: bool) -> list[Windows]:
+    """For each target, all of one length. If `strict`, the generator goes on until its windows agree."""
+    clients = [workload.clients[traffic.name] for traffic in load]
+    milliseconds = max(_milliseconds(*parts, effort) for parts in zip(clients, timings, load, strict=True))
+    if not strict:
+        # perf_analyzer draws a schedule for this many unstretched windows, and starts it again when it runs out.
+        most = MERGED_WINDOWS + bool(load[0].request_rate)
+        return [Windows(milliseconds, most=most, percentile=c.settings.stability_percentile) for c in clients]
+    (client,), (timing,) = clients, timings
+    windows = Windows(milliseconds, most=MOST_WINDOWS, percentile=client.settings.stability_percentile)
+    # Requests all start at once, so some of the first round wait a batch longer than any later one. While that
+    # round is over 1 % of the requests it sets the p99; judged on the p99, its window is left out.
+    rounds = MERGED_WINDOWS * windows.seconds_each / timing.latency if timing.latency else FEW_REQUESTS
+    tail_matters = effort is not Effort.SEARCH or workload.goal_metrics & _TAILS
+    if rounds < FEW_REQUESTS and tail_matters and load[0].concurrency > 1 and not client.streaming:
+        windows = replace(windows, percentile=windows.percentile or 99)
+    return [replace(windows, stability_percent=stability_percent(client, timing, windows))]
+
+
+def stability_percent(client: ModelClient, timing: Timing, windows: Windows) -> int:
+    """The user's limit, or one that windows can keep which differ by a burst and a half."""
+    return client.settings.stability_percent or max(STABILITY_PERCENT, round(150 * timing.burst / windows.seconds_each))
+
+
+def were_long_enough(report: Report, windows: Windows, timing: Timing) -> bool:
+    """Whether the windows differed although each was long enough, so that more of them would not help."""
+    return len(report.windows) == windows.most and timing.latency < windows.seconds_each
+
+
+def _milliseconds(client: ModelClient, timing: Timing, traffic: Traffic, effort: Effort) -> int:
+    given, needed = client.settings.window_milliseconds, round(1000 * timing.window(traffic, effort))
+    # A window that was chosen for a concurrency says nothing of how long a queue takes to build.
+    return max(given or 0, needed) if traffic.request_rate else given or needed
+
+
+def expected_timing(problem: Problem, history: Sequence[Observation], point: Point, target: int) -> Timing:
     """A guess from the most similar measurement. If it is far too short, the measurement is repeated."""
     traffic = point.load[target]
     if traffic.request_rate:
-        return _pace_under_a_rate(history, point, target)
+        return _timing_under_a_rate(history, point, target)
     history = [seen for seen in history if not seen.point.load[target].request_rate]
     batch, instances = _parallelism(problem, point, target)
 
@@ -86,23 +134,23 @@ def expected_pace(problem: Problem, history: Sequence[Observation], point: Point
 
     nearest = min((seen for seen in reversed(history) if seen.readings), key=distance, default=None)
     if nearest is None:
-        return Pace()
-    pace = Pace.of(nearest.readings[target], nearest.point.load[target])
+        return Timing()
+    timing = Timing.of(nearest.readings[target], nearest.point.load[target])
     if nearest.point == point:
-        return pace
+        return timing
     # Batch time grows somewhere between not at all and in step with the batch.
-    burst = pace.burst * math.sqrt(batch / _parallelism(problem, nearest.point, target)[0])
+    burst = timing.burst * math.sqrt(batch / _parallelism(problem, nearest.point, target)[0])
     latency = burst * max(1, _items(traffic) / (batch * instances))
-    return Pace(burst, latency, latency / traffic.concurrency)
+    return Timing(burst, latency, latency / traffic.concurrency)
 
 
-def _pace_under_a_rate(history: Sequence[Observation], point: Point, target: int) -> Pace:
+def _timing_under_a_rate(history: Sequence[Observation], point: Point, target: int) -> Timing:
     """Batches grow with the load, so it is that of the same config at the nearest throughput."""
     traffic = point.load[target]
     wanted = traffic.level * traffic.client_batch_size
     own = (seen for seen in history if seen.readings and seen.point.candidate == point.candidate)
     nearest = min(own, key=lambda seen: abs(math.log(seen.readings[target][Metric.THROUGHPUT] / wanted)), default=None)
-    return Pace.of(nearest.readings[target], nearest.point.load[target]) if nearest else Pace()
+    return Timing.of(nearest.readings[target], nearest.point.load[target]) if nearest else Timing()
 
 
 def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:

@@ -10,7 +10,7 @@ from tritune.api.results import Note
 from tritune.api.spec import Member, Model
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
-from tritune.tuning.measurement.server_session import Bench
+from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.runtime import Server
 
 _LISTED_NAMES = 20
@@ -36,34 +36,35 @@ def base_config(entry: Model | Member, field: str) -> ModelConfig | None:
     return config
 
 
-async def load_as_given(bench: Bench, models: Mapping[str, Model]) -> tuple[dict[str, ModelConfig], list[Note]]:
+async def load_as_given(
+    session: ServerSession, models: Mapping[str, Model]
+) -> tuple[dict[str, ModelConfig], list[Note]]:
     """Loads the models, by their place in the job. Returns every config in an order that can be loaded."""
-    held = await bench.hold()
+    server = await session.server()
     listed = [pair for field, model in models.items() for pair in entries(model, field)]
-    async with bench.blaming(Reason.STORAGE_ACCESS, "Listing the repository"):
-        present = await held.control.models()
+    async with session.diagnosing(Reason.STORAGE_ACCESS, "Listing the repository"):
+        present = await server.control.models()
     for entry, field in listed:
         _require_present(entry.name, present, f"{field}.name")
     names = [entry.name for entry, _ in listed]
     given = {entry.name: config for entry, field in listed if (config := base_config(entry, field))}
-    written, marked = await _written(held.server, names, given)
+    written, marked = await _written(server, names, given)
     bases: dict[str, ModelConfig] = {}
 
     async def add(served: ModelConfig) -> None:
         for step in configs.steps_of(served):
             if step not in bases:
-                await add(await held.control.served_config(step))
-        bases[served.name] = configs.without_fill_ins(served, written=written.get(served.name), gpus=held.facts.gpus)
+                await add(await server.control.served_config(step))
+        bases[served.name] = configs.without_fill_ins(served, written=written.get(served.name), gpus=server.facts.gpus)
 
-    held.loads += 1
     # An ensemble loads its members from their files, so those whose file will not do go first.
     overrides = {name: config for name, config in written.items() if name in given or name in marked}
     for name in (*overrides, *names):
         if name not in bases:
-            served = await bench.load_model(name, overrides.get(name))
-            async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Reading the members of {name!r}"):
+            served = await session.load_model(name, overrides.get(name))
+            async with session.diagnosing(Reason.MODEL_LOAD_FAILED, f"Reading the members of {name!r}"):
                 await add(served)
-    held.loaded = {name: configs.to_text(base) for name, base in bases.items()}
+    await session.note_serving({name: configs.to_text(base) for name, base in bases.items()})
     message = "{}/config.pbtxt starts with a byte-order mark, which Triton refuses. The published config has none."
     return bases, [Note(reason=Reason.IGNORED, message=message.format(name)) for name in marked]
 

@@ -9,6 +9,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Member, Model, Spec
 from tritune.loadgen.perf_analyzer import flags
+from tritune.loadgen.perf_analyzer.generator import PerfAnalyzer
 from tritune.search.problem import ConfigAxes, Problem, Target
 from tritune.search.space import candidate_count
 from tritune.triton import config as configs
@@ -16,10 +17,10 @@ from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.checks import check
 from tritune.triton.inputs.plan import InputPlan
-from tritune.tuning.measurement.server_session import Bench
+from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.preflight import axes, discovery
 from tritune.tuning.records.status import OUTSIDE_THE_RUN
-from tritune.tuning.workload import Caller, Subject
+from tritune.tuning.workload import ModelClient, Workload
 
 MAX_BRUTE_CANDIDATES = 512
 # So that a trial with all its measurements stays well inside the API server's size limit.
@@ -41,40 +42,40 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
             discovery.base_config(entry, place)
 
 
-async def study(bench: Bench, spec: Spec, models: Mapping[str, Model]) -> tuple[Subject, list[Note]]:
+async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Model]) -> tuple[Workload, list[Note]]:
     """Loads the models, by their place in the job, and checks the job against them."""
-    bases, on_files = await discovery.load_as_given(bench, models)
+    bases, on_files = await discovery.load_as_given(session, models)
     _check_config_size(bases, shares=1 if spec.colocate else len(spec.models))
-    held = await bench.hold()
+    server = await session.server()
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
-        server_flags.require_release(held.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
+        server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
     tuned, on_spaces = _config_axes(spec, models, bases)
-    targets, callers = [], {}
+    targets, clients = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
         targets.append(target := _target(spec, model, field, bases, tuned, members))
-        async with bench.blaming(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
-            version = _version(model, field, await held.control.served_versions(model.name))
-        callers[model.name] = _caller(spec, model, field, target, version, bases, members)
-    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, held.facts.gpus)
+        async with session.diagnosing(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
+            version = _version(model, field, await server.control.served_versions(model.name))
+        clients[model.name] = _client(spec, model, field, target, version, bases, members)
+    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, server.facts.gpus)
     problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
     _check_size(problem)
-    subject = Subject(problem, bases, callers, _basis(spec, bases, callers, held.facts))
-    return subject, [*on_files, *on_spaces, *_remarks(subject, held.facts)]
+    workload = Workload(problem, bases, clients, _basis(spec, bases, clients, server.facts))
+    return workload, [*on_files, *on_spaces, *_remarks(workload, server.facts)]
 
 
-def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Subject, list[Note]]:
-    """What `study` would find if Triton served these configs, less what only a server can tell."""
+def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Workload, list[Note]]:
+    """What `discover` would find if Triton served these configs, less what only a server can tell."""
     tuned, notes = _config_axes(spec, models, bases)
-    targets, callers = [], {}
+    targets, clients = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
         targets.append(target := _target(spec, model, field, bases, tuned, members))
-        callers[model.name] = _caller(spec, model, field, target, model.version or 1, bases, members)
+        clients[model.name] = _client(spec, model, field, target, model.version or 1, bases, members)
     problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy, check_only=spec.check_only)
     _check_size(problem)
-    return Subject(problem, bases, callers, basis=""), notes
+    return Workload(problem, bases, clients, basis=""), notes
 
 
 def _config_axes(
@@ -128,7 +129,7 @@ def _target(
     )
 
 
-def _caller(
+def _client(
     spec: Spec,
     model: Model,
     field: str,
@@ -136,7 +137,7 @@ def _caller(
     version: int,
     bases: Mapping[str, ModelConfig],
     members: tuple[str, ...],
-) -> Caller:
+) -> ModelClient:
     base, settings = bases[model.name], spec.load_settings(model)
     # An ensemble takes after its steps, while a BLS model's callees are hidden from the client.
     seen = [base, *(bases[name] for name in members if configs.is_ensemble(base))]
@@ -157,8 +158,8 @@ def _caller(
     )
     if not plan.needs_files:
         check(plan)
-    client = flags.Client(version, settings.protocol == "HTTP", streaming, settings.args or ())
-    return Caller(client, plan, settings, members)
+    generator = PerfAnalyzer(flags.Options(version, settings.protocol == "HTTP", streaming, settings.args or ()))
+    return ModelClient(generator, version, streaming, plan, settings, members)
 
 
 def _version(model: Model, field: str, served: list[int]) -> int:
@@ -191,7 +192,7 @@ def _check_size(problem: Problem) -> None:
             raise Failure(Reason.INVALID_SPEC, f"{message} Narrow the space, or set spec.search.strategy to Auto.")
 
 
-def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, Caller], facts: ServerFacts) -> str:
+def _basis(spec: Spec, bases: Mapping[str, ModelConfig], clients: Mapping[str, ModelClient], facts: ServerFacts) -> str:
     def given(part: Part, *, without: Iterable[str] = ()) -> object:
         return part.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
 
@@ -201,27 +202,27 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, C
             "configs": {name: configs.to_text(base) for name, base in bases.items()},
             "callers": {
                 name: [
-                    caller.client.version,
-                    given(caller.settings),
-                    given(caller.inputs, without=("field", "largest_client_batch")),
+                    client.version,
+                    given(client.settings),
+                    given(client.inputs, without=("field", "largest_client_batch")),
                 ]
-                for name, caller in callers.items()
+                for name, client in clients.items()
             },
             "server": given(facts, without=("node", "args")),
         }
     )
 
 
-def _remarks(subject: Subject, facts: ServerFacts) -> Iterable[Note]:
-    kinds = {kind for config in subject.problem.configs for kind in config.instance_kind.values}
+def _remarks(workload: Workload, facts: ServerFacts) -> Iterable[Note]:
+    kinds = {kind for config in workload.problem.configs for kind in config.instance_kind.values}
     if facts.gpus and kinds == {"CPU"}:
         yield Note(
             reason=Reason.NO_GPU,
             message="The server holds a GPU, but every instance runs on the CPU. If the config does not ask for that, "
             "Triton sees no GPU: check spec.server.runtimeClassName. To tune on the CPU, set nvidia.com/gpu to 0.",
         )
-    for name, caller in subject.callers.items():
-        if caller.client.streaming:
+    for name, client in workload.clients.items():
+        if client.streaming:
             yield Note(
                 reason=Reason.DECOUPLED,
                 message=f"{name!r} is decoupled: throughput counts requests, and latency runs to a request's last "

@@ -15,12 +15,45 @@ MAX_WARNINGS = 20
 
 
 @dataclass
-class _Search:
+class SearchProgress:
+    """One search's part of the status. It is changed only on the event loop."""
+
+    _job: "Progress"
     status: SearchStatus
     stage: Note | None = None
     waiting: Note | None = None
     done: bool = False
     warnings: list[Note] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        return self.status.model
+
+    def record(self, **changes: object) -> None:
+        """Changes fields of the search's status. They are written with the next save."""
+        self.status = self.status.model_copy(update=changes)
+
+    async def enter(self, stage: Reason, message: str) -> None:
+        if self.stage is None or self.stage.reason != stage:
+            self.stage = Note(reason=stage, message=message)
+            await self._job.announce(stage, message)
+        await self._job.save()
+
+    async def wait(self, note: Note | None) -> None:
+        before, self.waiting = self.waiting, note
+        if isinstance(note, Place):
+            news = self._job.is_joining_the_line()
+        else:
+            news = before is None or note is None or before.reason != note.reason
+        if note and news and note.reason != Reason.POD_STARTING:
+            await self._job.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
+        await self._job.save()
+
+    async def warn(self, notes: Iterable[Note]) -> None:
+        for note in notes:
+            if note not in self.warnings and len(self.warnings) < MAX_WARNINGS:
+                self.warnings.append(note)
+                await self._job.announce(Reason(note.reason), note.message, warning=True)
 
 
 class Progress:
@@ -29,54 +62,24 @@ class Progress:
     def __init__(self, job: ProfileJob, run: Run, store: Store, labels: Iterable[str]) -> None:
         resumed = job.status.run is not None and job.status.run.number == run.number
         earlier = {search.model: search for search in job.status.searches or ()} if resumed else {}
-        self._searches = {label: _Search(earlier.get(label) or SearchStatus(model=label)) for label in labels}
+        self.searches = {
+            label: SearchProgress(self, earlier.get(label) or SearchStatus(model=label)) for label in labels
+        }
         if resumed and (position := job.status.queue_position):
             # It still waits, so a restart of the operator need not write to every job in line.
-            for search in self._searches.values():
+            for search in self.searches.values():
                 search.waiting = Place(reason=Reason.QUEUED, message=job.status.message or "", position=position)
-        self._store = store
+        self._store, self.announce = store, store.announce
         self._generation = job.metadata.generation
         self._run = run.model_copy(update={"completion_time": None, "trials_dropped": None})
         self._saved = job.status
         self._lock = asyncio.Lock()
 
-    def search(self, label: str) -> SearchStatus:
-        return self._searches[label].status
-
-    def record(self, label: str, **changes: object) -> None:
-        """Changes fields of a search's status. They are written with the next save."""
-        self._searches[label].status = self.search(label).model_copy(update=changes)
-
-    async def enter(self, label: str, stage: Reason, message: str) -> None:
-        search = self._searches[label]
-        if search.stage is None or search.stage.reason != stage:
-            search.stage = Note(reason=stage, message=message)
-            await self._store.announce(stage, message)
-        await self.save()
-
-    async def wait(self, label: str, note: Note | None) -> None:
-        search = self._searches[label]
-        before, search.waiting = search.waiting, note
-        if isinstance(note, Place):
-            news = self._saved.queue_position is None and self._place() is not None
-        else:
-            news = before is None or note is None or before.reason != note.reason
-        if note and news and note.reason != Reason.POD_STARTING:
-            await self._store.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
-        await self.save()
-
-    async def warn(self, label: str, notes: Iterable[Note]) -> None:
-        warnings = self._searches[label].warnings
-        for note in notes:
-            if note not in warnings and len(warnings) < MAX_WARNINGS:
-                warnings.append(note)
-                await self._store.announce(Reason(note.reason), note.message, warning=True)
-
-    def leave(self, label: str) -> None:
-        self._searches[label].done = True
+    def is_joining_the_line(self) -> bool:
+        return self._saved.queue_position is None and self._place() is not None
 
     async def save(self) -> None:
-        live = [search for search in self._searches.values() if not search.done]
+        live = [search for search in self.searches.values() if not search.done]
         working = [search.stage for search in live if search.stage and not search.waiting]
         waiting = [search.waiting for search in live if search.waiting and not isinstance(search.waiting, Place)]
         if working:
@@ -90,20 +93,20 @@ class Progress:
         """Ends the run. `results` are the baseline and the best, if they replace those in the status."""
         self._run = self._run.model_copy(update={"completion_time": now()})
         await self._write(phase, note, **({"baseline": results[0], "best": results[1]} if results else {}))
-        await self._store.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
+        await self.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
         return self._saved
 
     def _place(self) -> Place | None:
         """The job is in line only while none of its searches has a turn."""
-        notes = [search.waiting for search in self._searches.values() if not search.done]
+        notes = [search.waiting for search in self.searches.values() if not search.done]
         places = [note for note in notes if isinstance(note, Place) and note.position]
         return places[0] if places and len(places) == len(notes) else None
 
     async def _write(self, phase: Phase, note: Note, **results: Result | None) -> None:
         async with self._lock:
-            searches = tuple(search.status for search in self._searches.values())
+            searches = tuple(search.status for search in self.searches.values())
             spent = _total([search.spent for search in searches])
-            warnings = dict.fromkeys(note for search in self._searches.values() for note in search.warnings)
+            warnings = dict.fromkeys(note for search in self.searches.values() for note in search.warnings)
             summary = {
                 "run": self._run,
                 "searches": searches,

@@ -12,7 +12,7 @@ SHORTEST = 8
 _SECRET_NAME = re.compile("key|secret|token|pass|credential", re.I)
 
 
-class Discretion:
+class Redactor:
     """Hides what the job itself holds, which a model may repeat in an error."""
 
     def __init__(self, spec: Spec) -> None:

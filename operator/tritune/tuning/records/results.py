@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from tritune.api import status
 from tritune.api.metrics import Metric, rounded, to_figures
 from tritune.api.reasons import Failure, Reason
+from tritune.api.spec import Model
 from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
 from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints
 from tritune.search.steps import Estimate, Observation, Verdict
 from tritune.triton import config as configs
-from tritune.tuning.records.trial_history import Ledger
-from tritune.tuning.workload import Subject
+from tritune.tuning.records.trial_history import TrialHistory
+from tritune.tuning.workload import Workload
 
 _SHOWN = {Metric.THROUGHPUT, Metric.LATENCY_P99, Metric.GPU_MEMORY, Metric.HOST_MEMORY}
 
@@ -25,20 +26,20 @@ class Findings:
     baseline: tuple[ModelResult, ...] = ()
 
 
-def of_failure(models: Iterable[str], failure: Failure) -> Findings:
+def of_failure(models: Iterable[Model], failure: Failure) -> Findings:
     said = {"outcome": Outcome.FAILED, "reason": failure.reason, "message": failure.message}
-    return Findings(tuple(ModelResult.model_validate({"name": name, **said}) for name in models))
+    return Findings(tuple(ModelResult.model_validate({"name": model.name, **said}) for model in models))
 
 
-def of_verdict(verdict: Verdict, best: Estimate, subject: Subject, ledger: Ledger) -> Findings:
+def of_verdict(verdict: Verdict, best: Estimate, workload: Workload, trials: TrialHistory) -> Findings:
     published = verdict.outcome is not Outcome.CONSTRAINTS_NOT_MET
     winners = []
-    for result in _results(best, subject, ledger, with_configs=published):
+    for result in _results(best, workload, trials, with_configs=published):
         intervals = (result.intervals or Intervals()).model_copy(update={"gain": _interval(verdict.gain_interval)})
         said = {"outcome": verdict.outcome, "reason": verdict.outcome.value, "message": verdict.message}
         gain = None if verdict.gain is None else rounded(verdict.gain)
         winners.append(result.model_copy(update={**said, "gain": gain, "intervals": intervals}))
-    baseline = _results(verdict.baseline, subject, ledger, with_configs=True) if verdict.baseline else ()
+    baseline = _results(verdict.baseline, workload, trials, with_configs=True) if verdict.baseline else ()
     return Findings(tuple(winners), tuple(baseline))
 
 
@@ -52,9 +53,11 @@ def regressed(findings: Findings, gate: GateResult) -> Findings:
     return replace(findings, best=tuple(best))
 
 
-def of_configs(candidate: Candidate, subject: Subject, ledger: Ledger, *, with_texts: bool = True) -> list[ModelResult]:
+def of_configs(
+    candidate: Candidate, workload: Workload, trials: TrialHistory, *, with_texts: bool = True
+) -> list[ModelResult]:
     """Each target's result, without figures."""
-    texts = subject.texts(candidate)
+    texts = workload.texts(candidate)
 
     def config_result(name: str) -> ConfigResult:
         config = configs.parse(texts[name])
@@ -68,34 +71,34 @@ def of_configs(candidate: Candidate, subject: Subject, ledger: Ledger, *, with_t
     return [
         ModelResult(
             **config_result(target.name).model_dump(),
-            members=tuple(map(config_result, subject.callers[target.name].members)),
-            trial=ledger.name(candidate),
+            members=tuple(map(config_result, workload.clients[target.name].members)),
+            trial=trials.name(candidate),
         )
-        for target in subject.problem.targets
+        for target in workload.problem.targets
     ]
 
 
 def points(
-    observations: Iterable[Observation], subject: Subject, ledger: Ledger
+    observations: Iterable[Observation], workload: Workload, trials: TrialHistory
 ) -> tuple[status.MeasuredPoint, ...] | None:
-    shown = _SHOWN | subject.goal_metrics
+    shown = _SHOWN | workload.goal_metrics
     listed = tuple(
         status.MeasuredPoint(
-            trial=ledger.name(seen.point.candidate),
+            trial=trials.name(seen.point.candidate),
             settings=seen.point.candidate,
             models=tuple(
                 LoadFigures(**traffic.model_dump(), metrics=to_figures({m: readings[m] for m in shown & set(readings)}))
                 for traffic, readings in zip(seen.point.load, seen.readings, strict=True)
             ),
-            meets_constraints=meets_constraints(subject.problem, seen.readings),
+            meets_constraints=meets_constraints(workload.problem, seen.readings),
         )
         for seen in observations
     )
     return listed or None
 
 
-def _results(estimate: Estimate, subject: Subject, ledger: Ledger, *, with_configs: bool) -> list[ModelResult]:
-    bare = of_configs(estimate.point.candidate, subject, ledger, with_texts=with_configs)
+def _results(estimate: Estimate, workload: Workload, trials: TrialHistory, *, with_configs: bool) -> list[ModelResult]:
+    bare = of_configs(estimate.point.candidate, workload, trials, with_texts=with_configs)
     parts = zip(bare, estimate.point.load, estimate.readings, estimate.intervals, strict=True)
     return [
         result.model_copy(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from tritune.api.job import child_name, digest
 from tritune.api.metrics import Metric, to_readings
@@ -12,20 +13,21 @@ from tritune.api.trial import Config, Measurement, ProfileTrial, PrunedLoads, Tr
 from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation, Pruned
+from tritune.tuning.blame import Blame, Circumstances, Step, StepFailure, blame
 from tritune.tuning.runtime import Store
-from tritune.tuning.workload import Subject
+from tritune.tuning.workload import Workload
 
 _LISTED_LOADS = 64
 
 
-class Ledger:
-    def __init__(self, store: Store, trials: Iterable[ProfileTrial], subject: Subject, *, job: str, run: int) -> None:
-        self._store, self._subject, self._job, self._run = store, subject, job, run
-        self._trials = {trial.spec.settings: trial for trial in trials if trial.spec.basis == subject.basis}
+class TrialHistory:
+    def __init__(self, store: Store, trials: Iterable[ProfileTrial], workload: Workload, *, job: str, run: int) -> None:
+        self._store, self._workload, self._job, self.run = store, workload, job, run
+        self._trials = {trial.spec.settings: trial for trial in trials if trial.spec.basis == workload.basis}
 
     def name(self, candidate: Candidate) -> str:
         settings = [entry.model_dump(mode="json", exclude_defaults=True) for entry in candidate]
-        return child_name(self._job, digest([self._subject.basis, settings])[:10])
+        return child_name(self._job, digest([self._workload.basis, settings])[:10])
 
     async def forget_deleted(self) -> None:
         """Deleting a trial asks for it to be measured again."""
@@ -35,11 +37,12 @@ class Ledger:
     def history(self) -> list[Observation]:
         return self._observations(lambda entry: entry.stage != "Capacity" and self._serves_the_goal(entry))
 
-    def capacity_history(self) -> list[Observation]:
-        return self._observations(lambda entry: entry.stage == "Capacity" and entry.run == self._run)
+    def capacity_history(self, candidate: Candidate) -> list[Observation]:
+        sizings = self._observations(lambda entry: entry.stage == "Capacity" and entry.run == self.run)
+        return [seen for seen in sizings if seen.point.candidate == candidate]
 
     def of_this_run(self) -> list[tuple[Candidate, Measurement]]:
-        return [(candidate, entry) for candidate, entry in self._entries() if entry.run == self._run]
+        return [(candidate, entry) for candidate, entry in self._entries() if entry.run == self.run]
 
     def last_failure(self) -> Note | None:
         failed = (entry for _, entry in self._entries() if entry.failure)
@@ -94,22 +97,24 @@ class Ledger:
         """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
         if entry.failure and entry.failure.reason not in set(Reason):  # from a later release
             return False
-        if entry.run == self._run:
+        if entry.run == self.run:
             return True
         if entry.failure:
             return entry.failure.reason != Reason.TOO_MANY_ATTEMPTS
-        complete = all(self._subject.goal_metrics <= set(to_readings(model.metrics or {})) for model in entry.models)
-        return complete and bool(entry.fresh_server or not self._subject.needs_fresh_servers)
+        complete = all(self._workload.goal_metrics <= set(to_readings(model.metrics or {})) for model in entry.models)
+        return complete and bool(entry.fresh_server or not self._workload.needs_fresh_servers)
 
     def _observation(self, candidate: Candidate, entry: Measurement) -> Observation:
         load = (Traffic.model_validate(model.model_dump(include=set(Traffic.model_fields))) for model in entry.models)
         point = Point(candidate, tuple(load))
-        confirming = entry.stage == "Confirm" and entry.run == self._run
+        confirming = entry.stage == "Confirm" and entry.run == self.run
         if entry.failure:
-            scope, reason = entry.failure_scope, Reason(entry.failure.reason)
-            return Observation(
-                point, failed="config" if scope == "Config" else "load", reason=reason, confirming=confirming
-            )
+            step = Step.LOADING if entry.failure_scope == "Config" else Step.MEASURING
+            failure = StepFailure(Reason(entry.failure.reason), entry.failure.message, step)
+            # Asked again, since an earlier release may have stored a narrower scope.
+            fault = blame(failure, Circumstances(is_baseline=candidate == self._workload.problem.baseline))
+            failed: Literal["config", "load"] = "config" if fault is Blame.CONFIG else "load"
+            return Observation(point, failed=failed, reason=failure.reason, confirming=confirming)
         return Observation(
             point,
             readings=_readings(entry),
@@ -119,7 +124,7 @@ class Ledger:
         )
 
     def _summary(self, measurements: Sequence[Measurement]) -> dict[str, object]:
-        problem = self._subject.problem
+        problem = self._workload.problem
         measured = [entry for entry in measurements if not entry.failure]
         if not measured:
             failure = next(entry.failure for entry in reversed(measurements) if entry.failure)
@@ -140,13 +145,13 @@ class Ledger:
         return self._trials[candidate].status if candidate in self._trials else TrialStatus(phase="Running")
 
     async def _save(self, candidate: Candidate, **changes: object) -> None:
-        subject, status = self._subject, self._status(candidate).model_copy(update=changes)
-        texts = {} if status.phase == "Pruned" else subject.texts(candidate)
+        workload, status = self._workload, self._status(candidate).model_copy(update=changes)
+        texts = {} if status.phase == "Pruned" else workload.texts(candidate)
         spec = TrialSpec(
             job=self._job,
-            model=",".join(subject.callers),
-            basis=subject.basis,
-            baseline=candidate == subject.problem.baseline,
+            model=",".join(workload.clients),
+            basis=workload.basis,
+            baseline=candidate == workload.problem.baseline,
             settings=candidate,
             configs=tuple(Config(name=name, config=text) for name, text in texts.items()) or None,
         )

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tritune.loadgen.perf_analyzer.flags import INPUT_FILE
+from tritune.loadgen.generator import INPUT_FILE
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
 

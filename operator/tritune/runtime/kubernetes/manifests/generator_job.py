@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
-from tritune.loadgen.perf_analyzer.flags import INPUT_FILE
+from tritune.loadgen.generator import INPUT_FILE, LoadCall
 from tritune.runtime.kubernetes.api.children import LOAD, SERVER
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests import pod
@@ -13,7 +13,6 @@ from tritune.runtime.kubernetes.manifests.generator_inputs import PLAN_FILE, Sta
 from tritune.runtime.kubernetes.manifests.generator_script import load_command
 from tritune.runtime.kubernetes.manifests.gpus import named_gpus, without_gpus
 from tritune.runtime.kubernetes.manifests.site import Site
-from tritune.tuning.runtime import LoadCall
 
 CONTAINER = "perf-analyzer"
 RENDER_CONTAINER = "render"

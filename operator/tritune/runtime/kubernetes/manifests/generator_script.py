@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tritune.loadgen.perf_analyzer.flags import INPUT_FILE, REPORT_FILE
-from tritune.tuning.runtime import LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
 
 MAX_LOG_BYTES = 256 * 1024
 

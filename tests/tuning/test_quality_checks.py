@@ -2,11 +2,11 @@ import pytest
 
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
-from tritune.loadgen.perf_analyzer.report import Report, Window
+from tritune.loadgen.generator import Report, Window
 from tritune.triton.figures import Activity
 from tritune.triton.samples import Sample
-from tritune.tuning.measurement.quality_checks import doubts, idle_doubts, noise
-from tritune.tuning.measurement.windows import Effort, Pace
+from tritune.tuning.measurement.quality_checks import noise, of_a_reading, of_an_idle_server
+from tritune.tuning.measurement.windows import Effort, Timing
 
 
 def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):
@@ -29,21 +29,21 @@ def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):
 )
 def test_each_kind_of_bad_measurement_is_flagged(seen, counter, reasons):
     samples = [Sample(counter, {"model": "m"}, time, time) for time in (0, 1) if counter]
-    found = doubts(seen, Traffic(name="m", concurrency=4), Activity(samples), (), stability_percent=25)
+    found = of_a_reading(seen, Traffic(name="m", concurrency=4), Activity(samples), (), stability_percent=25)
     assert [note.reason for note in found] == reasons
 
 
 def test_a_gpu_that_is_busy_before_any_load_is_shared():
-    assert list(idle_doubts({Metric.GPU_UTILIZATION: 1})) == []
-    assert [note.reason for note in idle_doubts({Metric.GPU_UTILIZATION: 40})] == ["SharedGpu"]
+    assert list(of_an_idle_server({Metric.GPU_UTILIZATION: 1})) == []
+    assert [note.reason for note in of_an_idle_server({Metric.GPU_UTILIZATION: 40})] == ["SharedGpu"]
 
 
 def test_windows_that_agree_by_chance_do_not_hide_that_there_were_few_batches():
-    assert noise(report(rates=(40, 40, 40)), Pace(burst=0.4), seconds=4) == pytest.approx(0.04, abs=0.002)
+    assert noise(report(rates=(40, 40, 40)), Timing(burst=0.4), seconds=4) == pytest.approx(0.04, abs=0.002)
 
 
 @pytest.mark.parametrize(("latency", "least", "most"), [(0.001, 1, 2), (0.1, 2, 3), (10, 100, 120)])
 def test_a_measurement_is_as_long_as_its_latency_asks(latency, least, most):
     assert (
-        least <= 3.6 * Pace(latency, latency, latency).window(Traffic(name="m", concurrency=1), Effort.SEARCH) <= most
+        least <= 3.6 * Timing(latency, latency, latency).window(Traffic(name="m", concurrency=1), Effort.SEARCH) <= most
     )

@@ -1,19 +1,15 @@
-"""One run of a job, from its first server to its published result."""
+"""End the run with the worst outcome of its models, and publish the configs that may be deployed."""
 
-import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.api.spec import Model, Spec
-from tritune.api.status import ModelResult, Outcome, Phase, Result, Run, Status
-from tritune.tuning.gate import find_reference
+from tritune.api.status import ModelResult, Outcome, Phase, Result, Status
 from tritune.tuning.records.progress import Progress
-from tritune.tuning.records.results import Findings, of_failure
+from tritune.tuning.records.results import Findings
 from tritune.tuning.records.status import published_configs
-from tritune.tuning.runtime import Runtime, Store
-from tritune.tuning.tuner import Tuner, label_of
+from tritune.tuning.runtime import Store
 
 # From the worst.
 _PHASES = {
@@ -24,45 +20,7 @@ _PHASES = {
 }
 
 
-async def run_job(
-    job: ProfileJob, runtime: Runtime, store: Store, *, run: Run, blocked: Callable[[], None] = lambda: None
-) -> Status:
-    """Resumes from the store's trials, and may be cancelled anywhere. Calls `blocked` while it awaits another job."""
-    groups = groups_of(job.spec)
-    progress = Progress(job, run, store, map(label_of, groups))
-    await progress.save()
-
-    async def await_reference(note: Note | None) -> None:
-        blocked()
-        await progress.wait(label_of(groups[0]), note)
-
-    try:
-        reference = await find_reference(job, store, await_reference)
-    except Failure as failure:
-        return await _publish(job, [of_failure((model.name for model in job.spec.models), failure)], store, progress)
-    slots = asyncio.Semaphore(runtime.parallel_servers)
-
-    async def tune(models: Mapping[str, Model]) -> Findings:
-        async with slots:
-            return await Tuner(
-                job, models, run=run.number, runtime=runtime, store=store, progress=progress, reference=reference
-            ).tune()
-
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            searches = [tasks.create_task(tune(models)) for models in groups]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return await _publish(job, [search.result() for search in searches], store, progress)
-
-
-def groups_of(spec: Spec) -> list[dict[str, Model]]:
-    """The models that are tuned together, by their place in the job."""
-    places = {f"spec.models[{index}]": model for index, model in enumerate(spec.models)}
-    return [places] if spec.colocate else [{field: model} for field, model in places.items()]
-
-
-async def _publish(job: ProfileJob, findings: Sequence[Findings], store: Store, progress: Progress) -> Status:
+async def publish(job: ProfileJob, findings: Sequence[Findings], store: Store, progress: Progress) -> Status:
     generation = job.metadata.generation
     best = Result(observed_generation=generation, models=tuple(model for found in findings for model in found.best))
     baselines = tuple(model for found in findings for model in found.baseline)

@@ -1,0 +1,94 @@
+"""What a measurement needs from a load generator. The runtime runs its calls, as processes or in pods."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tritune.api.metrics import Readings
+from tritune.api.reasons import Reason
+from tritune.api.results import Traffic
+from tritune.triton.inputs.plan import InputPlan
+
+INPUT_FILE = "inputs.json"
+REPORT_FILE = "report.csv"
+
+MERGED_WINDOWS = 3
+"""A report covers the last three windows."""
+WINDOW_STRETCH = 1.2
+"""perf_analyzer lets each window run this much longer than asked."""
+ANY_SPREAD = 1_000_000
+"""A stability limit, in percent, that any three windows keep."""
+
+
+@dataclass(frozen=True)
+class Windows:
+    """How long to measure, and when to be content."""
+
+    milliseconds: int
+    stability_percent: int = ANY_SPREAD
+    percentile: int | None = None
+    most: int = MERGED_WINDOWS
+
+    @property
+    def seconds_each(self) -> float:
+        return self.milliseconds * WINDOW_STRETCH / 1000
+
+
+@dataclass(frozen=True)
+class LoadCall:
+    """One run of a generator, in a folder where `inputs` is rendered to INPUT_FILE and it writes REPORT_FILE."""
+
+    args: tuple[str, ...]
+    inputs: InputPlan
+
+
+@dataclass(frozen=True)
+class LoadOutput:
+    exit_code: int | None
+    """None if it was ended at its deadline."""
+    log: str
+    """Standard output and error together."""
+    report: str
+    """Empty if it wrote none."""
+    started: float
+    ended: float
+    """Both in seconds since the epoch, of the generator itself."""
+
+
+@dataclass(frozen=True)
+class Window:
+    throughput: float
+    latency_ms: float
+
+
+@dataclass(frozen=True)
+class Report:
+    readings: Readings
+    """Empty if the windows were too short or differed too much."""
+    requests: int | None
+    served_requests: int | None
+    """What the server counted in the same windows."""
+    windows: tuple[Window, ...]
+    """Those that the readings merge, or all of them if there are no readings."""
+
+
+class GeneratorError(Exception):
+    """A run gave no report. The cause is in `log`, or in the server's."""
+
+    def __init__(self, reason: Reason, log: str = "") -> None:
+        super().__init__(log)
+        self.reason, self.log = reason, log
+
+
+class Endpoints(Protocol):
+    http: str
+    grpc: str
+    """Both as host:port."""
+
+
+class LoadGenerator(Protocol):
+    """Sends requests to one model."""
+
+    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows) -> LoadCall: ...
+
+    def read(self, output: LoadOutput) -> Report:
+        """Raises GeneratorError, and Failure for a mistake in the job."""

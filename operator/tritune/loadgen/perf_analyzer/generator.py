@@ -1,0 +1,34 @@
+"""perf_analyzer behind the LoadGenerator protocol."""
+
+from dataclasses import dataclass
+
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Traffic
+from tritune.loadgen.generator import Endpoints, GeneratorError, LoadCall, LoadOutput, Report, Windows
+from tritune.loadgen.perf_analyzer import flags, report
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.server_flags import unknown_flag
+
+
+@dataclass(frozen=True)
+class PerfAnalyzer:
+    options: flags.Options
+
+    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows) -> LoadCall:
+        address = server.http if self.options.http else server.grpc
+        return LoadCall(flags.arguments(self.options, address, traffic, windows), inputs)
+
+    def read(self, output: LoadOutput) -> Report:
+        if report.request_failed(output.log):
+            raise GeneratorError(Reason.INFERENCE_FAILED, output.log)
+        if output.exit_code is None:
+            raise GeneratorError(Reason.TIMED_OUT)
+        if found := report.read_report(output.report, output.log):
+            return found
+        if report.only_lacked_time(output.log):
+            return Report({}, None, None, report.read_windows(output.log))
+        if flag := unknown_flag(output.log):
+            fix = "Remove it from load.args, or use a release that has it in spec.load.image."
+            raise Failure(Reason.UNSUPPORTED_VERSION, f"This perf_analyzer has no flag {flag}. {fix}")
+        said = output.log.strip() or f"perf_analyzer exited with code {output.exit_code} and no output."
+        raise GeneratorError(Reason.LOAD_GENERATOR_FAILED, said)

@@ -1,1 +1,0 @@
-"""From a sustained rate to replicas and costs."""

@@ -1,0 +1,101 @@
+"""One run of a job, from top to bottom."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from tritune.api.job import ProfileJob
+from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note
+from tritune.api.spec import Model
+from tritune.api.status import Run, Status
+from tritune.tuning.blame import Blame, Circumstances, blame
+from tritune.tuning.budget import Meter
+from tritune.tuning.context import Context, Next
+from tritune.tuning.gate import find_reference
+from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.records.progress import Progress
+from tritune.tuning.records.results import Findings, of_failure
+from tritune.tuning.runtime import Runtime, Store
+from tritune.tuning.stages.baseline import baseline
+from tritune.tuning.stages.conclude import conclude
+from tritune.tuning.stages.confirm import confirm
+from tritune.tuning.stages.gate import gate
+from tritune.tuning.stages.preflight import preflight
+from tritune.tuning.stages.publish import publish
+from tritune.tuning.stages.search import search
+from tritune.tuning.stages.size import size
+from tritune.tuning.workload import groups_of, label_of
+
+STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
+    preflight,
+    baseline,
+    search,
+    confirm,
+    conclude,
+    gate,
+    size,
+)
+"""Each model, or group of colocated ones, goes through these. Then all are published together."""
+LONGEST_BACKOFF = 300
+
+
+async def run_job(
+    job: ProfileJob, runtime: Runtime, store: Store, *, run: Run, blocked: Callable[[], None] = lambda: None
+) -> Status:
+    """Resumes from the store's trials, and may be cancelled anywhere. Calls `blocked` while it awaits another job."""
+    groups = groups_of(job.spec)
+    progress = Progress(job, run, store, map(label_of, groups))
+    await progress.save()
+
+    async def await_reference(note: Note | None) -> None:
+        blocked()
+        await progress.searches[label_of(groups[0])].wait(note)
+
+    try:
+        reference = await find_reference(job, store, await_reference)
+    except Failure as failure:
+        return await publish(job, [of_failure(job.spec.models, failure)], store, progress)
+    slots = asyncio.Semaphore(runtime.parallel_servers)
+
+    async def tune(models: Mapping[str, Model]) -> Findings:
+        async with slots:
+            own = progress.searches[label_of(models)]
+            meter = Meter(job.spec.search, len(groups), own.status.spent)
+            session = ServerSession(runtime, job.spec, meter, own)
+            try:
+                return await _tune(Context(job, models, run.number, store, own, meter, session, reference))
+            finally:
+                own.record(spent=meter.spent(own.status.spent.measurements))
+                own.done = True
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            searches = [tasks.create_task(tune(models)) for models in groups]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return await publish(job, [search.result() for search in searches], store, progress)
+
+
+async def _tune(context: Context) -> Findings:
+    interruptions, measured = 0, 0
+    while True:
+        try:
+            async with context.session:
+                return await _go_through_the_stages(context)
+        except Failure as failure:
+            if blame(failure, Circumstances()) is not Blame.CLUSTER:
+                return of_failure(context.models.values(), failure)
+            if measured != (measured := context.progress.status.spent.measurements):
+                interruptions = 0
+            seconds, interruptions = min(2**interruptions, LONGEST_BACKOFF), interruptions + 1
+            message = f"{failure.message} Trying again in {seconds} s."
+        await context.progress.wait(Note(reason=Reason.INTERRUPTED, message=message))
+        await asyncio.sleep(seconds)
+        await context.progress.wait(None)
+
+
+async def _go_through_the_stages(context: Context) -> Findings:
+    place = 0
+    while place < len(STAGES) and (then := await STAGES[place](context)) is not Next.END:
+        place = STAGES.index(search) if then is Next.SEARCH else place + 1
+    return context.findings
