@@ -1,0 +1,96 @@
+"""Whole jobs through the real tuner, on a simulated server."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.simulated.clock import in_virtual_time
+from benchmarks.simulated.faults import Faults
+from benchmarks.simulated.jobs import config, finish, tune
+from benchmarks.simulated.model import Model
+from benchmarks.simulated.server import SimulatedRuntime
+from benchmarks.simulated.store import MemoryStore
+from tests.models import one_point, space
+
+SLEEPER = Model(config("m"), call_ms=30, item_ms=1)
+BRUTE = {"strategy": "Brute"}
+TWO_CONFIGS = [{"name": "m", "space": space(maxBatchSize=[8], instanceCount=[1], concurrency=[16])}]
+
+
+def runtime(model=SLEEPER, **options):
+    return SimulatedRuntime({"m": model}, **options)
+
+
+def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
+    machine, store = runtime(), MemoryStore()
+    knobs = {"maxBatchSize": {"min": 1, "max": 8}, "instanceCount": {"values": [1]}}
+    limit = [{"metric": "latencyP99", "max": "150ms"}]
+    status = tune(machine, store, models=[{"name": "m", "space": knobs}], constraints=limit)
+    (best,) = status.best.models
+    assert (status.phase, best.outcome, best.max_batch_size) == ("Succeeded", "Improved", 8)
+    assert best.gain == pytest.approx((8 / 38) / (1 / 31), rel=0.08)
+    assert store.published == {"m": best.config}
+    stages = ["Preflight", "Baseline", "Searching", "Confirming", "Published", "Improved"]
+    assert [reason for reason, _ in store.events] == stages
+    assert status.spent.measurements == len(store.measurements())
+    assert machine.running == 0
+
+
+def test_the_search_keeps_one_server_and_confirms_on_another():
+    machine = runtime()
+    tune(machine, models=TWO_CONFIGS, search=BRUTE)
+    assert machine.started == 2
+
+
+def test_a_run_that_is_cancelled_frees_its_server_and_resumes_without_measuring_twice():
+    machine, store, whole = runtime(), MemoryStore(), MemoryStore()
+    tune(runtime(), whole, models=TWO_CONFIGS, search=BRUTE)
+
+    async def cancel_after_a_measurement():
+        run = asyncio.create_task(finish(machine, store, models=TWO_CONFIGS, search=BRUTE))
+        while not store.measurements():
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(1)
+        run.cancel()
+        await asyncio.wait([run])
+
+    in_virtual_time(cancel_after_a_measurement())
+    assert machine.running == 0
+    assert {trial.status.attempts for trial in store.saved.values()} == {0}
+    assert tune(machine, store, models=TWO_CONFIGS, search=BRUTE).reason == "Improved"
+    assert len(store.measurements()) == len(whole.measurements())
+
+
+def test_a_candidate_that_does_not_load_is_recorded_and_the_search_goes_on():
+    too_large = replace(SLEEPER, load_error=lambda s: "engine only supports max-batch 4" * (s.max_batch_size > 4))
+    store, knobs = MemoryStore(), space(maxBatchSize=[4, 8], instanceCount=[1], concurrency=[16])
+    status = tune(runtime(too_large), store, models=[{"name": "m", "space": knobs}], search=BRUTE)
+    assert status.best.models[0].max_batch_size == 4
+    (failed,) = (entry for entry in store.measurements() if entry.failure)
+    assert (failed.failure.reason, failed.failure_scope) == ("EngineBatchLimit", "Config")
+
+
+def test_models_that_are_tuned_apart_run_side_by_side_where_there_is_room():
+    def seconds(servers):
+        machine = SimulatedRuntime({name: Model(config(name)) for name in "ab"}, parallel_servers=servers)
+
+        async def timed():
+            await finish(machine, MemoryStore(), models=[one_point("a"), one_point("b")])
+            return asyncio.get_running_loop().time()
+
+        return in_virtual_time(timed())
+
+    assert seconds(1) == pytest.approx(2 * seconds(2), rel=0.05)
+
+
+def test_a_fault_at_any_call_ends_the_run_and_leaves_no_server():
+    calm = runtime()
+    tune(calm, models=TWO_CONFIGS, search=BRUTE)
+    for number, name in enumerate(calm.faults.calls):
+        machine = runtime(faults=Faults(lambda at, _, number=number: at == number))
+        status = tune(machine, models=TWO_CONFIGS, search=BRUTE)
+        assert status.phase.finished, (number, name)
+        assert machine.running == 0, (number, name)
+        if name not in ("version", "models", "load", "config", "versions"):
+            assert status.reason == "Improved", (number, name)
