@@ -6,12 +6,12 @@ It is held only while there is work, so that an idle operator writes nothing.
 import asyncio
 import logging
 import math
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
+from tritune.tuning.budget import clock
 
 DURATION_SECONDS = 30
 RENEW_SECONDS = 3
@@ -55,7 +55,7 @@ class Lease:
 
     def require_held(self) -> None:
         """Asked before each write too, since a process that was frozen wakes in any of its tasks."""
-        if time.monotonic() > self._valid_until:
+        if clock() > self._valid_until:
             self._lost()
 
     async def close(self) -> None:
@@ -84,7 +84,7 @@ class Lease:
                     await self._client.send("PUT", self._path, lease | {"spec": {}})
 
     async def _claim(self) -> bool:
-        asked = time.monotonic()
+        asked = clock()
         spec = {
             "holderIdentity": self._holder,
             "leaseDurationSeconds": DURATION_SECONDS,
@@ -109,6 +109,6 @@ class Lease:
     def _is_open(self, lease: Json) -> bool:
         """It runs out by our own clock, since the holder's may differ."""
         if (version := lease["metadata"]["resourceVersion"]) != self._seen[0]:
-            self._seen = (version, time.monotonic())
-        expired = time.monotonic() - self._seen[1] > DURATION_SECONDS
+            self._seen = (version, clock())
+        expired = clock() - self._seen[1] > DURATION_SECONDS
         return expired or lease.get("spec", {}).get("holderIdentity") in (None, "", self._holder)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from tritune.controller.logs import current_job
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import Unavailable
 from tritune.runtime.kubernetes.store import JobGone
+from tritune.tuning.budget import clock
 
 FAULTS_BEFORE_REPORT = 4
 MAX_PAUSE_SECONDS = 60
@@ -79,7 +79,7 @@ class Supervisor:
     async def _persist(self, owner: Owner) -> None:
         faults = 0
         while True:
-            began = time.monotonic()
+            began = clock()
             try:
                 # In a task of its own: before Python 3.13, a TaskGroup that fails leaves its task marked as cancelling.
                 return await asyncio.create_task(self._work.reconcile(owner))
@@ -89,7 +89,7 @@ class Supervisor:
                 logger.exception("The job's task failed")
                 if (task := asyncio.current_task()) and task.cancelling():
                     return None  # the fault came from its clean-up, and took the place of the cancellation
-                faults = 1 if time.monotonic() - began > HEALTHY_SECONDS else faults + 1
+                faults = 1 if clock() - began > HEALTHY_SECONDS else faults + 1
                 if faults >= FAULTS_BEFORE_REPORT:
                     with suppress(Exception):  # if it cannot be told now, it is after the next fault
                         await self._work.report_fault(owner, error, final=not isinstance(error, Unavailable))

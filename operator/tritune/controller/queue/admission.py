@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from tritune.controller.queue.ordering import GpuClaim, Holder
 from tritune.controller.queue.ticket import Ticket
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.api.children import Owner
+from tritune.tuning.budget import clock
 
 # A job that was deleted as the operator started never comes.
 RECOVERY_SECONDS = 30
@@ -91,9 +91,9 @@ class Queue:
     async def _serve(self) -> None:
         look_at: float | None = None
         while self._tickets:
-            if self._changed.is_set() or (look_at and time.monotonic() >= look_at):
+            if self._changed.is_set() or (look_at and clock() >= look_at):
                 self._changed.clear()
-                look_at = None if await self._admit() else time.monotonic() + LOOK_AGAIN_SECONDS
+                look_at = None if await self._admit() else clock() + LOOK_AGAIN_SECONDS
             self._update_positions()
             with suppress(TimeoutError):
                 async with asyncio.timeout(1 / UPDATES_A_SECOND):
@@ -147,13 +147,13 @@ class Queue:
                 ticket.tell(position)
             else:
                 outdated.append((abs(told - position) / position, position, ticket))
-        if outdated and time.monotonic() - self._last_update >= 1 / UPDATES_A_SECOND:
-            self._last_update = time.monotonic()
+        if outdated and clock() - self._last_update >= 1 / UPDATES_A_SECOND:
+            self._last_update = clock()
             _, position, ticket = max(outdated, key=lambda entry: entry[0])
             ticket.tell(position)
 
 
 async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
-    give_up = time.monotonic() + seconds
-    while condition() and time.monotonic() < give_up:
+    give_up = clock() + seconds
+    while condition() and clock() < give_up:
         await asyncio.sleep(0.05)
