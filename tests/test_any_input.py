@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tests.triton.test_config import BASE, SERVED
 from tests.triton.test_figures import RECORDED
 from tritune.api.job import ProfileJob, describe
-from tritune.cli.job_file import JobFileError, read_job
+from tritune.cli.job_file import JobFileError, read_job_file
 from tritune.runtime.kubernetes.manifests.config_files import read_printed
 from tritune.runtime.kubernetes.manifests.generator_script import Transcript
 from tritune.triton import config as configs
@@ -100,7 +100,7 @@ def test_a_damaged_job_file_is_read_or_refused(tmp_path_factory, text):
     path = Path(tmp_path_factory.getbasetemp(), "damaged.yaml")
     path.write_bytes(text.encode(errors="surrogatepass"))
     try:
-        assert read_job(path).spec.models
+        assert read_job_file(path).job.spec.models
     except JobFileError as error:
         assert str(path) in str(error)
 

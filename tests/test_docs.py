@@ -11,7 +11,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.metrics import METRICS, status_key
 from tritune.api.policy import ProfilePolicy
 from tritune.api.reasons import Reason
-from tritune.cli.job_file import read_job
+from tritune.cli.job_file import read_job_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -68,7 +68,7 @@ def test_links_lead_somewhere_and_resources_are_valid(path):
 
 
 def test_every_example_is_a_valid_job():
-    assert len([read_job(path) for path in ROOT.glob("examples/*/job.yaml")]) >= 4
+    assert len([read_job_file(path).job for path in ROOT.glob("examples/*/job.yaml")]) >= 4
 
 
 def test_every_resource_in_the_examples_is_valid():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tritune.api.job import ProfileJob
 from tritune.api.spec import Model
-from tritune.cli.job_file import read_job
+from tritune.cli.job_file import read_job_file
 from tritune.triton import config as configs
 from tritune.triton.inputs.plan import InputPlan
 
@@ -22,7 +22,7 @@ class Case:
     def read(cls, folder: Path) -> "Case":
         if (prepare := folder / "prepare.sh").exists():
             subprocess.run([prepare], check=True)
-        return cls(read_job(folder / "job.yaml"), folder / "models")
+        return cls(read_job_file(folder / "job.yaml").job, folder / "models")
 
     @property
     def model(self) -> Model:

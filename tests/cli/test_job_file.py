@@ -1,6 +1,6 @@
 import pytest
 
-from tritune.cli.job_file import JobFileError, read_job
+from tritune.cli.job_file import JobFileError, read_job_file
 
 JOB = """\
 apiVersion: tritune.dev/v1alpha1
@@ -17,7 +17,7 @@ spec:
 def read(tmp_path, content):
     path = tmp_path / "job.yaml"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_job(path)
+    return read_job_file(path).job
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 from tritune.api.policy import PolicySpec, Selector
 from tritune.api.policy_status import DeploymentState, PolicyStatus
+from tritune.controller.policies.cache import PlanCache
 from tritune.controller.policies.planner import Planner
-from tritune.controller.policies.plans import PlanCache
 from tritune.policy import jobs, status
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.schedule import schedule_of

@@ -36,10 +36,6 @@ class JobFile:
         return given or own or self.home / ".tritune" / self.job.metadata.name
 
 
-def read_job(path: Path) -> ProfileJob:
-    return read_job_file(path).job
-
-
 def read_job_file(path: Path) -> JobFile:
     """The one job in the file. Other resources beside it, and its status, are passed over."""
     maps = [document for document in read_documents(path) if isinstance(document.data, dict)]

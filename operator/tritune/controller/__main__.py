@@ -42,18 +42,15 @@ async def operate(settings: OperatorSettings, pod_name: str, pod_namespace: str)
         janitor = Janitor(client, settings.namespaces, supervisor.ensure)
         metrics.count_jobs_with(janitor.count)
         async with probes.serving(janitor.is_moving):
-            rounds = asyncio.create_task(janitor.run())
             # A policy is cluster-wide, and an operator for listed namespaces has no right to read one.
-            policies = (
-                None if settings.namespaces else asyncio.create_task(PolicyReconciler(client, settings, lease).run())
-            )
+            policies = [] if settings.namespaces else [PolicyReconciler(client, settings, lease).run()]
+            tasks = [asyncio.create_task(work) for work in (janitor.run(), *policies)]
             try:
                 await watch(settings.namespaces, supervisor, reconciler, janitor)
             finally:
-                rounds.cancel()
-                if policies:
-                    policies.cancel()
-                    await asyncio.wait([policies], timeout=POLICY_CLEAN_UP_SECONDS)
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks, timeout=POLICY_CLEAN_UP_SECONDS)
                 await lease.close()
 
 

@@ -69,13 +69,8 @@ class Reconciler:
             if is_settled(body):
                 return
             words = f"{type(error).__name__}: {error}"
-            if final:
-                await self._remove_pods(owner)
-                message = (
-                    f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
-                )
-            else:
-                message = f"The operator is trying again. {words}"
+            given_up = f"The operator keeps failing on this job: see its log. {words}\nEdit the spec to run it again."
+            message = given_up if final else f"The operator is trying again. {words}"
             phase = Phase.FAILED if final else Phase.PENDING
             await self._declare(owner, body, _status(body), phase, Reason.INTERNAL_ERROR, message)
 
@@ -95,7 +90,6 @@ class Reconciler:
         try:
             job = ProfileJob.model_validate(body | {"status": status})
         except ValidationError as error:
-            await self._remove_pods(owner)
             # This spec is no run's, so going back to the last valid one must start a new run too.
             status = _with_run(status, spec_hash="")
             await self._declare(owner, body, status, Phase.FAILED, Reason.INVALID_SPEC, describe(error))
@@ -109,7 +103,6 @@ class Reconciler:
                 with_state(status, generation=generation, phase=status.phase, reason=reason, message=message)
             )
         elif job.spec.suspend:
-            await self._remove_pods(owner)
             message = "The run is paused and holds no pod. Set spec.suspend to false to go on."
             await self._declare(owner, body, status, Phase.SUSPENDED, Reason.SUSPENDED, message)
         else:
@@ -137,6 +130,8 @@ class Reconciler:
     async def _declare(
         self, owner: Owner, job: Json, status: Status, phase: Phase, reason: Reason, message: str
     ) -> None:
+        if phase is not Phase.PENDING:  # a settled job has no pods
+            await self._remove_pods(owner)
         store = MeteredStore(self._client, owner, _status(job))
         generation, message = job["metadata"]["generation"], shorten(message)
         status = status.model_copy(update={"queue_position": None})

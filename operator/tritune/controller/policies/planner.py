@@ -13,9 +13,8 @@ from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.policy_status import DeploymentState, PolicyStatus
 from tritune.api.status import Phase
-from tritune.controller.policies.cache import ClusterCache
+from tritune.controller.policies.cache import ClusterCache, PlanCache
 from tritune.controller.policies.listings import Listings
-from tritune.controller.policies.plans import PlanCache
 from tritune.policy import catalogue, status
 from tritune.policy.jobs import JobView, job_name, owner_reference
 from tritune.policy.plan import Models, Plan

@@ -11,10 +11,9 @@ from tritune.api import API_VERSION
 from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_status import PolicyStatus
 from tritune.controller.lease import Lease
-from tritune.controller.policies.cache import ClusterCache
+from tritune.controller.policies.cache import ClusterCache, PlanCache
 from tritune.controller.policies.listings import Listings
 from tritune.controller.policies.planner import JobWrite, Planner
-from tritune.controller.policies.plans import PlanCache
 from tritune.controller.settings import OperatorSettings
 from tritune.policy import jobs
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
@@ -138,9 +137,8 @@ class PolicyReconciler:
 
     async def _stands(self, policy: ProfilePolicy) -> bool:
         """Asked afresh: a job that was claimed back from `kubectl delete --cascade=orphan` would be deleted."""
-        metadata = (await self._client.get(path_of("profilepolicies", None, policy.metadata.name)) or {}).get(
-            "metadata", {}
-        )
+        stored = await self._client.get(path_of("profilepolicies", None, policy.metadata.name))
+        metadata = stored["metadata"] if stored else {}
         same = (metadata.get("uid"), metadata.get("generation")) == (policy.metadata.uid, policy.metadata.generation)
         return same and "deletionTimestamp" not in metadata
 
