@@ -816,12 +816,14 @@ spec:
                           - gRPC
                           - HTTP
                         stabilityPercentile:
-                          description: 'The latency percentile that stability is judged on. Default: the mean.'
+                          description: The latency percentile that perf_analyzer reports for each window. Default 99, or the
+                            mean under a rate.
                           type: integer
                           minimum: 1
                           maximum: 99
                         stabilityPercent:
-                          description: How far three windows in a row may differ and count as stable. Default 25.
+                          description: How far a measurement's three windows may differ before it is marked Unstable. Default
+                            25.
                           type: integer
                           minimum: 1
                           maximum: 1000
@@ -1227,6 +1229,30 @@ spec:
                     maximum: 1000000000.0
                     minimum: 0
                     exclusiveMinimum: true
+              verify:
+                description: Settings for the checks that the winner must pass. They run by default.
+                type: object
+                properties:
+                  outputs:
+                    description: Enforce (the default) rejects a config that changes the model's answers. Warn publishes it
+                      with a warning, and Off compares no answers.
+                    enum:
+                    - Enforce
+                    - Warn
+                    - 'Off'
+                    - false
+                    x-kubernetes-preserve-unknown-fields: true
+                  outputTolerancePercent:
+                    description: How far an answer may move, as a share of the L2 norm of one request's output. Default 2.
+                    type: number
+                    minimum: 0
+                    maximum: 1000
+                  soakSeconds:
+                    description: Length of the one long reading that looks for errors, stalls, slowing and leaks. Default
+                      20; 0 skips it.
+                    type: integer
+                    minimum: 0
+                    maximum: 10800
               gate:
                 description: Fails a run whose result is worse than the last good one.
                 type: object
@@ -1687,12 +1713,13 @@ spec:
                     - gRPC
                     - HTTP
                   stabilityPercentile:
-                    description: 'The latency percentile that stability is judged on. Default: the mean.'
+                    description: The latency percentile that perf_analyzer reports for each window. Default 99, or the mean
+                      under a rate.
                     type: integer
                     minimum: 1
                     maximum: 99
                   stabilityPercent:
-                    description: How far three windows in a row may differ and count as stable. Default 25.
+                    description: How far a measurement's three windows may differ before it is marked Unstable. Default 25.
                     type: integer
                     minimum: 1
                     maximum: 1000
@@ -1911,6 +1938,95 @@ spec:
                     failed:
                       description: Configs and loads that failed. The trials say why.
                       type: integer
+                    rejected:
+                      description: The configs that were ruled out, ten at most, those that failed a check first.
+                      type: array
+                      items:
+                        description: A config that was ruled out, and why.
+                        type: object
+                        required:
+                        - reason
+                        - message
+                        - trial
+                        - settings
+                        properties:
+                          reason:
+                            description: One word from the table of reasons.
+                            type: string
+                          message:
+                            description: The cause, and what to do.
+                            type: string
+                          trial:
+                            description: The ProfileTrial with its measurements.
+                            type: string
+                          settings:
+                            description: Its tuned settings.
+                            type: array
+                            items:
+                              description: The tuned part of one model's config.
+                              type: object
+                              required:
+                              - name
+                              - maxBatchSize
+                              - instanceCount
+                              - instanceKind
+                              - dynamicBatching
+                              properties:
+                                name:
+                                  description: The model.
+                                  type: string
+                                maxBatchSize:
+                                  description: max_batch_size.
+                                  type: integer
+                                instanceCount:
+                                  description: Instances, for each GPU.
+                                  type: integer
+                                instanceKind:
+                                  description: Where the instances run.
+                                  type: string
+                                  enum:
+                                  - GPU
+                                  - CPU
+                                  - MODEL
+                                dynamicBatching:
+                                  description: Whether dynamic batching is on.
+                                  type: boolean
+                                maxQueueDelayMicroseconds:
+                                  description: How long the dynamic batcher may hold a request.
+                                  type: integer
+                                preferredBatchSizes:
+                                  description: The dynamic batcher's preferred batch sizes.
+                                  type: array
+                                  items:
+                                    type: integer
+                                fields:
+                                  description: Other fields that were set. Those not listed are as in the user's config.
+                                  type: array
+                                  items:
+                                    description: The value of a field or a backend parameter.
+                                    type: object
+                                    required:
+                                    - path
+                                    - value
+                                    properties:
+                                      path:
+                                        description: The field's path, or `parameters.` and the parameter's key.
+                                        type: string
+                                      value:
+                                        description: The value, as the space gives it.
+                                        type: string
+                          check:
+                            description: The check that it failed. Absent if it did not load, or failed in the search.
+                            type: string
+                            enum:
+                            - Requests
+                            - Outputs
+                            - LightLoad
+                            - Overload
+                            - Soak
+                          gain:
+                            description: The gain that it had shown, if it was confirmed.
+                            type: number
                     top:
                       description: The best few configs, each at its best load, as the search read them.
                       type: array
@@ -2538,6 +2654,40 @@ spec:
                                 high:
                                   description: Its upper end.
                                   type: number
+                        checks:
+                          description: 'The checks that were made of it: Requests, Outputs, LightLoad, Overload and Soak.'
+                          type: array
+                          items:
+                            description: The result of one check.
+                            type: object
+                            required:
+                            - name
+                            - result
+                            - message
+                            properties:
+                              name:
+                                description: Which check.
+                                type: string
+                                enum:
+                                - Requests
+                                - Outputs
+                                - LightLoad
+                                - Overload
+                                - Soak
+                              result:
+                                description: A published config has a Failed check only if that is a warning, as when the
+                                  user's own config fails it too.
+                                type: string
+                                enum:
+                                - Passed
+                                - Failed
+                                - Skipped
+                              message:
+                                description: What was found, in figures, or why it was skipped.
+                                type: string
+                              reason:
+                                description: If it failed, one word from the table of reasons.
+                                type: string
                         capacity:
                           description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.
                           type: object
@@ -2832,6 +2982,40 @@ spec:
                                 high:
                                   description: Its upper end.
                                   type: number
+                        checks:
+                          description: 'The checks that were made of it: Requests, Outputs, LightLoad, Overload and Soak.'
+                          type: array
+                          items:
+                            description: The result of one check.
+                            type: object
+                            required:
+                            - name
+                            - result
+                            - message
+                            properties:
+                              name:
+                                description: Which check.
+                                type: string
+                                enum:
+                                - Requests
+                                - Outputs
+                                - LightLoad
+                                - Overload
+                                - Soak
+                              result:
+                                description: A published config has a Failed check only if that is a warning, as when the
+                                  user's own config fails it too.
+                                type: string
+                                enum:
+                                - Passed
+                                - Failed
+                                - Skipped
+                              message:
+                                description: What was found, in figures, or why it was skipped.
+                                type: string
+                              reason:
+                                description: If it failed, one word from the table of reasons.
+                                type: string
                         capacity:
                           description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.
                           type: object

@@ -933,12 +933,14 @@ spec:
                                   - gRPC
                                   - HTTP
                                 stabilityPercentile:
-                                  description: 'The latency percentile that stability is judged on. Default: the mean.'
+                                  description: The latency percentile that perf_analyzer reports for each window. Default
+                                    99, or the mean under a rate.
                                   type: integer
                                   minimum: 1
                                   maximum: 99
                                 stabilityPercent:
-                                  description: How far three windows in a row may differ and count as stable. Default 25.
+                                  description: How far a measurement's three windows may differ before it is marked Unstable.
+                                    Default 25.
                                   type: integer
                                   minimum: 1
                                   maximum: 1000
@@ -1356,6 +1358,31 @@ spec:
                             maximum: 1000000000.0
                             minimum: 0
                             exclusiveMinimum: true
+                      verify:
+                        description: Settings for the checks that the winner must pass. They run by default.
+                        type: object
+                        properties:
+                          outputs:
+                            description: Enforce (the default) rejects a config that changes the model's answers. Warn publishes
+                              it with a warning, and Off compares no answers.
+                            enum:
+                            - Enforce
+                            - Warn
+                            - 'Off'
+                            - false
+                            x-kubernetes-preserve-unknown-fields: true
+                          outputTolerancePercent:
+                            description: How far an answer may move, as a share of the L2 norm of one request's output. Default
+                              2.
+                            type: number
+                            minimum: 0
+                            maximum: 1000
+                          soakSeconds:
+                            description: Length of the one long reading that looks for errors, stalls, slowing and leaks.
+                              Default 20; 0 skips it.
+                            type: integer
+                            minimum: 0
+                            maximum: 10800
                       gate:
                         description: Fails a run whose result is worse than the last good one.
                         type: object
@@ -1817,12 +1844,14 @@ spec:
                             - gRPC
                             - HTTP
                           stabilityPercentile:
-                            description: 'The latency percentile that stability is judged on. Default: the mean.'
+                            description: The latency percentile that perf_analyzer reports for each window. Default 99, or
+                              the mean under a rate.
                             type: integer
                             minimum: 1
                             maximum: 99
                           stabilityPercent:
-                            description: How far three windows in a row may differ and count as stable. Default 25.
+                            description: How far a measurement's three windows may differ before it is marked Unstable. Default
+                              25.
                             type: integer
                             minimum: 1
                             maximum: 1000

@@ -372,6 +372,72 @@ spec:
                   noise:
                     description: Standard error of the throughput as a share of it, judged from the windows.
                     type: number
+                  windows:
+                    description: 'For a soak: the throughput, p99 latency and memory of each window, which show a trend.'
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        throughput:
+                          description: Inferences a second, end to end.
+                          type: number
+                        latencyMeanMs:
+                          description: Mean latency of a request, as the client sees it.
+                          type: number
+                        latencyP50Ms:
+                          description: Median latency of a request.
+                          type: number
+                        latencyP90Ms:
+                          description: 90th percentile of latency.
+                          type: number
+                        latencyP95Ms:
+                          description: 95th percentile of latency.
+                          type: number
+                        latencyP99Ms:
+                          description: 99th percentile of latency.
+                          type: number
+                        clientTimeMs:
+                          description: Mean time that the client spends sending and receiving.
+                          type: number
+                        networkTimeMs:
+                          description: Mean time on the network and in Triton's front end.
+                          type: number
+                        responseWaitMs:
+                          description: Mean time that the client waits for the response.
+                          type: number
+                        queueTimeMs:
+                          description: Mean time in Triton's queue.
+                          type: number
+                        computeTimeMs:
+                          description: 'Mean time in the backend: input, inference and output.'
+                          type: number
+                        computeInputTimeMs:
+                          description: Mean time that the backend spends on inputs.
+                          type: number
+                        computeInferTimeMs:
+                          description: Mean time that the backend spends on inference.
+                          type: number
+                        computeOutputTimeMs:
+                          description: Mean time that the backend spends on outputs.
+                          type: number
+                        meanBatchSize:
+                          description: Inferences in one execution of the model.
+                          type: number
+                        gpuMemoryMiB:
+                          description: Peak memory in use, summed over the server's GPUs.
+                          type: number
+                        gpuFreeMemoryMiB:
+                          description: GPU memory left free at the peak.
+                          type: number
+                        gpuUtilizationPercent:
+                          description: Mean utilisation of the server's GPUs.
+                          type: number
+                        gpuPowerWatts:
+                          description: Mean power, summed over the server's GPUs.
+                          type: number
+                        hostMemoryMiB:
+                          description: Peak host memory of the server alone.
+                          type: number
                   argv:
                     description: The perf_analyzer command.
                     type: array
@@ -400,13 +466,23 @@ spec:
                       description: The run that made it.
                       type: integer
                     stage:
-                      description: Confirm measures the winner and the baseline again, on a fresh server. Capacity finds the
-                        rate they sustain.
+                      description: Confirm measures the winner and the baseline again, on a fresh server. Verify checks them.
+                        Capacity finds the rate that they sustain.
                       type: string
                       enum:
                       - Search
                       - Confirm
+                      - Verify
                       - Capacity
+                    check:
+                      description: The check that a Verify measurement was made for.
+                      type: string
+                      enum:
+                      - Requests
+                      - Outputs
+                      - LightLoad
+                      - Overload
+                      - Soak
                     time:
                       description: When it ended.
                       type: string
@@ -589,6 +665,73 @@ spec:
                           noise:
                             description: Standard error of the throughput as a share of it, judged from the windows.
                             type: number
+                          windows:
+                            description: 'For a soak: the throughput, p99 latency and memory of each window, which show a
+                              trend.'
+                            type: array
+                            items:
+                              type: object
+                              properties:
+                                throughput:
+                                  description: Inferences a second, end to end.
+                                  type: number
+                                latencyMeanMs:
+                                  description: Mean latency of a request, as the client sees it.
+                                  type: number
+                                latencyP50Ms:
+                                  description: Median latency of a request.
+                                  type: number
+                                latencyP90Ms:
+                                  description: 90th percentile of latency.
+                                  type: number
+                                latencyP95Ms:
+                                  description: 95th percentile of latency.
+                                  type: number
+                                latencyP99Ms:
+                                  description: 99th percentile of latency.
+                                  type: number
+                                clientTimeMs:
+                                  description: Mean time that the client spends sending and receiving.
+                                  type: number
+                                networkTimeMs:
+                                  description: Mean time on the network and in Triton's front end.
+                                  type: number
+                                responseWaitMs:
+                                  description: Mean time that the client waits for the response.
+                                  type: number
+                                queueTimeMs:
+                                  description: Mean time in Triton's queue.
+                                  type: number
+                                computeTimeMs:
+                                  description: 'Mean time in the backend: input, inference and output.'
+                                  type: number
+                                computeInputTimeMs:
+                                  description: Mean time that the backend spends on inputs.
+                                  type: number
+                                computeInferTimeMs:
+                                  description: Mean time that the backend spends on inference.
+                                  type: number
+                                computeOutputTimeMs:
+                                  description: Mean time that the backend spends on outputs.
+                                  type: number
+                                meanBatchSize:
+                                  description: Inferences in one execution of the model.
+                                  type: number
+                                gpuMemoryMiB:
+                                  description: Peak memory in use, summed over the server's GPUs.
+                                  type: number
+                                gpuFreeMemoryMiB:
+                                  description: GPU memory left free at the peak.
+                                  type: number
+                                gpuUtilizationPercent:
+                                  description: Mean utilisation of the server's GPUs.
+                                  type: number
+                                gpuPowerWatts:
+                                  description: Mean power, summed over the server's GPUs.
+                                  type: number
+                                hostMemoryMiB:
+                                  description: Peak host memory of the server alone.
+                                  type: number
                           argv:
                             description: The perf_analyzer command.
                             type: array
@@ -640,6 +783,57 @@ spec:
                       type: number
                     wallSeconds:
                       description: How long the measurement took in all, without loading and warming the config.
+                      type: number
+              checks:
+                description: The checks of the last run that made any.
+                type: array
+                items:
+                  description: A check that was made of the candidate. It holds only for its own run.
+                  type: object
+                  required:
+                  - name
+                  - result
+                  - message
+                  - run
+                  - index
+                  properties:
+                    name:
+                      description: Which check.
+                      type: string
+                      enum:
+                      - Requests
+                      - Outputs
+                      - LightLoad
+                      - Overload
+                      - Soak
+                    result:
+                      description: A published config has a Failed check only if that is a warning, as when the user's own
+                        config fails it too.
+                      type: string
+                      enum:
+                      - Passed
+                      - Failed
+                      - Skipped
+                    message:
+                      description: What was found, in figures, or why it was skipped.
+                      type: string
+                    reason:
+                      description: If it failed, one word from the table of reasons.
+                      type: string
+                    run:
+                      description: The run that made it.
+                      type: integer
+                    index:
+                      description: The index of the last measurement before it.
+                      type: integer
+                    rejects:
+                      description: Whether it rules the config out.
+                      type: boolean
+                    fromBatchSize:
+                      description: The smallest batch that showed the fault, if batching is the cause.
+                      type: integer
+                    gain:
+                      description: The gain that the config had shown.
                       type: number
               pruned:
                 description: Planned loads that were not measured.

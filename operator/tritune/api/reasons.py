@@ -12,6 +12,7 @@ class Reason(StrEnum):
     BASELINE = "Baseline"
     SEARCHING = "Searching"
     CONFIRMING = "Confirming"
+    VERIFYING = "Verifying"
     SIZING = "Sizing"
     PUBLISHED = "Published"
     SUSPENDED = "Suspended"
@@ -20,6 +21,13 @@ class Reason(StrEnum):
     KEPT_BASELINE = "KeptBaseline"
     CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
     REGRESSED = "Regressed"
+    INCONCLUSIVE = "Inconclusive"
+    # Checks
+    REFUSES_REQUESTS = "RefusesRequests"
+    OUTPUT_MISMATCH = "OutputMismatch"
+    SLOW_AT_LIGHT_LOAD = "SlowAtLightLoad"
+    DEGRADES = "Degrades"
+    REJECTED = "Rejected"
     # Waiting
     QUEUED = "Queued"
     UNSCHEDULABLE = "Unschedulable"
@@ -79,7 +87,10 @@ class Reason(StrEnum):
     SHARED_GPU = "SharedGpu"
     GPU_CHANGED = "GpuChanged"
     BASELINE_DRIFT = "BaselineDrift"
+    BUSY_NODE = "BusyNode"
+    THROTTLED = "Throttled"
     # Other warnings
+    COLD_START = "ColdStart"
     FEATURE_MISSING = "FeatureMissing"
     IGNORED = "Ignored"
     DECOUPLED = "Decoupled"

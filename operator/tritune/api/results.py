@@ -60,6 +60,15 @@ class Settings(Part):
     fields: tuple[FieldSetting, ...] = ()
     """Other fields that were set. Those not listed are as in the user's config."""
 
+    @property
+    def batch_limit(self) -> int:
+        """The largest batch that the dynamic batcher forms, or else max_batch_size.
+
+        It stops at the largest preferred size, unless a queue delay has passed.
+        """
+        holds = self.preferred_batch_sizes and not self.max_queue_delay_microseconds
+        return min(max(self.preferred_batch_sizes), self.max_batch_size) if holds else self.max_batch_size
+
 
 class Traffic(Part):
     """The load on one model."""

@@ -12,6 +12,7 @@ from tritune.api.metrics import Metric
 from tritune.api.part import ModelName, Part, require_distinct
 from tritune.api.pods import Arguments, PodFields, Server
 from tritune.api.sources import Files, Repository
+from tritune.api.verification import Verify
 
 ConfigText = Annotated[str, Field(min_length=1, max_length=100_000)]
 
@@ -22,9 +23,9 @@ class LoadSettings(Part):
     protocol: Literal["gRPC", "HTTP"] | None = None
     """Default gRPC."""
     stability_percentile: Annotated[int, Field(ge=1, le=99)] | None = None
-    """The latency percentile that stability is judged on. Default: the mean."""
+    """The latency percentile that perf_analyzer reports for each window. Default 99, or the mean under a rate."""
     stability_percent: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """How far three windows in a row may differ and count as stable. Default 25."""
+    """How far a measurement's three windows may differ before it is marked Unstable. Default 25."""
     window_milliseconds: Annotated[int, Field(ge=50, le=3_600_000)] | None = None
     """Length of one window; a measurement is three. Default: sized from the model's latency."""
     args: Arguments | None = None
@@ -129,6 +130,8 @@ class Spec(Part):
     """Bounds that the winner must keep."""
     capacity: Capacity | None = None
     """Measures the rate that one replica sustains, before and after tuning, and how many a target rate needs."""
+    verify: Verify | None = None
+    """Settings for the checks that the winner must pass. They run by default."""
     gate: Gate | None = None
     """Fails a run whose result is worse than the last good one."""
     check_only: bool = False
@@ -160,6 +163,10 @@ class Spec(Part):
             _require_all_or_none("a space.requestRate", (model.request_rate for model in self.models))
             _require_all_or_none("a capacity", map(self.capacity_of, self.models))
         return self
+
+    @property
+    def verification(self) -> Verify:
+        return self.verify or Verify()
 
     def objectives_of(self, model: Model) -> tuple[Objective, ...]:
         objectives, rate = model.objectives or self.objectives, model.request_rate

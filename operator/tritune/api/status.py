@@ -7,6 +7,7 @@ from typing import Literal
 from tritune.api.knobs import Arrivals
 from tritune.api.part import Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+from tritune.api.verification import Check, CheckName
 
 
 class Phase(StrEnum):
@@ -127,6 +128,8 @@ class ModelResult(ConfigResult):
     """How many times better than the baseline it is on the objectives. For throughput alone, the ratio."""
     intervals: Intervals | None = None
     """95 % confidence intervals."""
+    checks: tuple[Check, ...] | None = None
+    """The checks that were made of it: Requests, Outputs, LightLoad, Overload and Soak."""
     capacity: CapacityResult | None = None
     """What one replica sustains, if spec.capacity asks and some rate keeps the latency limits."""
     members: tuple[ConfigResult, ...] | None = None
@@ -164,6 +167,19 @@ class MeasuredPoint(Part):
     """Load and figures: one entry, or one for each colocated model."""
     meets_constraints: bool
     """Whether it keeps the constraints."""
+
+
+class Rejection(Note):
+    """A config that was ruled out, and why."""
+
+    trial: str
+    """The ProfileTrial with its measurements."""
+    settings: tuple[Settings, ...]
+    """Its tuned settings."""
+    check: CheckName | None = None
+    """The check that it failed. Absent if it did not load, or failed in the search."""
+    gain: float | None = None
+    """The gain that it had shown, if it was confirmed."""
 
 
 class Spent(Part):
@@ -205,6 +221,8 @@ class SearchStatus(Part):
     """Planned points that were not measured. The trials say why."""
     failed: int | None = None
     """Configs and loads that failed. The trials say why."""
+    rejected: tuple[Rejection, ...] | None = None
+    """The configs that were ruled out, ten at most, those that failed a check first."""
     top: tuple[MeasuredPoint, ...] | None = None
     """The best few configs, each at its best load, as the search read them."""
     curve: tuple[MeasuredPoint, ...] | None = None

@@ -5,8 +5,9 @@ from typing import Literal
 
 from tritune.api.part import Metadata, Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+from tritune.api.verification import Check, CheckName
 
-Stage = Literal["Search", "Confirm", "Capacity"]
+Stage = Literal["Search", "Confirm", "Verify", "Capacity"]
 
 
 class Config(Part):
@@ -40,6 +41,8 @@ class ModelMeasurement(Traffic):
     """Length of the windows that the figures rest on."""
     noise: float | None = None
     """Standard error of the throughput as a share of it, judged from the windows."""
+    windows: tuple[Figures, ...] | None = None
+    """For a soak: the throughput, p99 latency and memory of each window, which show a trend."""
     argv: tuple[str, ...] | None = None
     """The perf_analyzer command."""
 
@@ -52,7 +55,10 @@ class Measurement(Part):
     run: int
     """The run that made it."""
     stage: Stage
-    """Confirm measures the winner and the baseline again, on a fresh server. Capacity finds the rate they sustain."""
+    """Confirm measures the winner and the baseline again, on a fresh server. Verify checks them. Capacity finds the
+    rate that they sustain."""
+    check: CheckName | None = None
+    """The check that a Verify measurement was made for."""
     time: datetime
     """When it ended."""
     models: tuple[ModelMeasurement, ...]
@@ -71,6 +77,21 @@ class Measurement(Part):
     """How long perf_analyzer ran, retries included."""
     wall_seconds: float | None = None
     """How long the measurement took in all, without loading and warming the config."""
+
+
+class CheckRecord(Check):
+    """A check that was made of the candidate. It holds only for its own run."""
+
+    run: int
+    """The run that made it."""
+    index: int
+    """The index of the last measurement before it."""
+    rejects: bool = False
+    """Whether it rules the config out."""
+    from_batch_size: int | None = None
+    """The smallest batch that showed the fault, if batching is the cause."""
+    gain: float | None = None
+    """The gain that the config had shown."""
 
 
 class PrunedLoads(Note):
@@ -116,6 +137,8 @@ class TrialStatus(Part):
     """Whether that measurement keeps the constraints."""
     measurements: tuple[Measurement, ...] = ()
     """Every measurement, oldest first."""
+    checks: tuple[CheckRecord, ...] | None = None
+    """The checks of the last run that made any."""
     pruned: tuple[PrunedLoads, ...] | None = None
     """Planned loads that were not measured."""
     server: ServerFacts | None = None

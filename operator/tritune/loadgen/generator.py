@@ -12,21 +12,18 @@ INPUT_FILE = "inputs.json"
 REPORT_FILE = "report.csv"
 
 MERGED_WINDOWS = 3
-"""A report covers the last three windows."""
+"""A report covers three windows, one after another. None is left out for being slow."""
 WINDOW_STRETCH = 1.2
 """perf_analyzer lets each window run this much longer than asked."""
-ANY_SPREAD = 1_000_000
-"""A stability limit, in percent, that any three windows keep."""
 
 
 @dataclass(frozen=True)
 class Windows:
-    """How long to measure, and when to be content."""
+    """How long to measure."""
 
     milliseconds: int
-    stability_percent: int = ANY_SPREAD
     percentile: int | None = None
-    most: int = MERGED_WINDOWS
+    """The latency that is reported for each window. Default: the mean."""
 
     @property
     def seconds_each(self) -> float:
@@ -63,12 +60,11 @@ class Window:
 @dataclass(frozen=True)
 class Report:
     readings: Readings
-    """Empty if the windows were too short or differed too much."""
+    """Empty if the windows were too short."""
     requests: int | None
     served_requests: int | None
     """What the server counted in the same windows."""
     windows: tuple[Window, ...]
-    """Those that the readings merge, or all of them if there are no readings."""
 
 
 class GeneratorError(Exception):

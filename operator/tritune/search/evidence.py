@@ -7,13 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
-from tritune.api.reasons import Reason
-from tritune.api.results import Settings
 from tritune.search import space
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
-
-NOT_FOR_SIZE = (Reason.CONFIG_NOT_APPLIED, Reason.INVALID_CONFIG)
 
 
 class Evidence:
@@ -52,34 +48,6 @@ class Evidence:
         return point.candidate in self.failed_configs or any(
             _is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
-
-    def smaller_failure(self, candidate: Candidate, *, spare_listed: bool = False) -> Observation | None:
-        """A failed config that this one would fail like. With `spare_listed`, a listed value is never given up."""
-        if candidate == self.problem.baseline:
-            return None
-        for failure in self.failed_configs.values():
-            if failure.reason not in NOT_FOR_SIZE and self._follows(failure, candidate, spare_listed):
-                return failure
-        return None
-
-    def _follows(self, failure: Observation, candidate: Candidate, spare_listed: bool) -> bool:
-        any_instances = failure.reason == Reason.ENGINE_BATCH_LIMIT
-        for config, failed, settings in zip(self.problem.configs, failure.point.candidate, candidate, strict=True):
-            batch = settings.max_batch_size - failed.max_batch_size
-            instances = 0 if any_instances else settings.instance_count - failed.instance_count
-            if batch < 0 or instances < 0 or _other_knobs(settings, failed) != _other_knobs(failed, failed):
-                return False
-            if spare_listed and (
-                (batch and config.max_batch_size.listed) or (instances and config.instance_count.listed)
-            ):
-                return False
-        return True
-
-
-def _other_knobs(settings: Settings, smaller: Settings) -> tuple[object, ...]:
-    preferred = tuple(size for size in settings.preferred_batch_sizes if size <= smaller.max_batch_size)
-    batcher = settings.dynamic_batching, settings.max_queue_delay_microseconds, preferred
-    return settings.instance_kind, batcher, settings.fields
 
 
 def _is_at_least(load: Load, other: Load) -> bool:

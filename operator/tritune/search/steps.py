@@ -31,6 +31,10 @@ class Observation:
     reason: Reason | None = None
     confirming: bool = False
     """Whether it answers a Confirm of this run. Those of earlier runs count as plain measurements."""
+    soak: bool = False
+    """Whether it is the long reading of a result. It is confirming too."""
+    from_batch_size: int | None = None
+    """For a failed config: every config that forms batches this large would fail like it."""
 
 
 @dataclass(frozen=True)

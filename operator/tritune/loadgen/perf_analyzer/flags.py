@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
-from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, Windows
+from tritune.loadgen.generator import INPUT_FILE, MERGED_WINDOWS, REPORT_FILE, Windows
+
+ANY_SPREAD = 1_000_000
+"""A stability limit, in percent, that any three windows keep."""
 
 # What replaces each flag that tritune sets, or that would change the meaning of a measurement.
 _FIELDS = {
@@ -50,8 +53,9 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
         "--input-data": INPUT_FILE,
         "-f": REPORT_FILE,
         "-p": windows.milliseconds,
-        "-s": windows.stability_percent,
-        "-r": windows.most,
+        "-s": ANY_SPREAD,
+        # It draws arrivals for this many unstretched windows, and starts them again when they run out.
+        "-r": MERGED_WINDOWS + bool(traffic.arrivals),
         "--percentile": windows.percentile,
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)

@@ -17,6 +17,7 @@ from tritune.search.noise import Noise
 from tritune.search.problem import Axis, Candidate, Load, Point, Problem, Target
 from tritune.search.ranking import Rank, rank_key
 from tritune.search.steps import Pruned
+from tritune.search.strategies.feasibility import smaller_failure
 from tritune.search.strategies.sweep import Sweep, has_plateaued
 
 Item = TypeVar("Item")
@@ -115,7 +116,7 @@ class Brute:
             return Reason.ILLEGAL, SKIPS[Reason.ILLEGAL]
         if failure := self.evidence.failed_configs.get(candidate):
             return Reason.LARGER_THAN_FAILED, f"the config failed ({failure.reason or 'no reason given'})"
-        if failure := self.evidence.smaller_failure(candidate, spare_listed=True):
+        if failure := smaller_failure(self.evidence, candidate, spare_listed=True):
             return (
                 Reason.LARGER_THAN_FAILED,
                 f"a config that is no larger failed ({failure.reason or 'no reason given'})",

@@ -9,15 +9,16 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Settings
 from tritune.search import space
 from tritune.search.evidence import Evidence
-from tritune.search.problem import Candidate, ConfigAxes
+from tritune.search.problem import Candidate, ConfigAxes, Problem
 from tritune.search.steps import Observation
 
 Suspicion = tuple[int, Callable[[Settings], float]]
 """A model's index, and the chance that it fails with some settings if this trait of a failed config was the cause."""
 
+NOT_FOR_SIZE = (Reason.CONFIG_NOT_APPLIED, Reason.INVALID_CONFIG)
 RECENT_FAILURES = 12
 CERTAINTY = 0.85
-"""Blame is a guess. Only what `Evidence` rules out is never tried."""
+"""Blame is a guess. Only what `smaller_failure` rules out is never tried."""
 
 
 class Feasibility:
@@ -39,7 +40,7 @@ class Feasibility:
             return 0
         if candidate in self.working:
             return 1
-        if self.evidence.smaller_failure(candidate):
+        if smaller_failure(self.evidence, candidate):
             return 0
         risks = [fmean(risk(candidate[index]) for index, risk in suspects) for suspects in self.blame]
         return math.prod(1 - CERTAINTY * risk for risk in risks)
@@ -55,6 +56,34 @@ class Feasibility:
                 for place, value in enumerate(space.values_of(config, failed[index])[: -len(space.LADDERS)]):
                     if not any(map(has_value := partial(_has_value, config, place, value), worked)):
                         yield index, has_value
+
+
+def smaller_failure(evidence: Evidence, candidate: Candidate, *, spare_listed: bool = False) -> Observation | None:
+    """A failed config that this one would fail like. With `spare_listed`, a listed value is never given up."""
+    if candidate == evidence.problem.baseline:
+        return None
+    for failure in evidence.failed_configs.values():
+        if failure.reason not in NOT_FOR_SIZE and _follows(evidence.problem, failure, candidate, spare_listed):
+            return failure
+    return None
+
+
+def _follows(problem: Problem, failure: Observation, candidate: Candidate, spare_listed: bool) -> bool:
+    any_instances = failure.reason == Reason.ENGINE_BATCH_LIMIT
+    for config, failed, settings in zip(problem.configs, failure.point.candidate, candidate, strict=True):
+        batch = settings.max_batch_size - failed.max_batch_size
+        instances = 0 if any_instances else settings.instance_count - failed.instance_count
+        if batch < 0 or instances < 0 or _other_knobs(settings, failed) != _other_knobs(failed, failed):
+            return False
+        if spare_listed and ((batch and config.max_batch_size.listed) or (instances and config.instance_count.listed)):
+            return False
+    return True
+
+
+def _other_knobs(settings: Settings, smaller: Settings) -> tuple[object, ...]:
+    preferred = tuple(size for size in settings.preferred_batch_sizes if size <= smaller.max_batch_size)
+    batcher = settings.dynamic_batching, settings.max_queue_delay_microseconds, preferred
+    return settings.instance_kind, batcher, settings.fields
 
 
 def _has_value(config: ConfigAxes, place: int, value: object, settings: Settings) -> float:

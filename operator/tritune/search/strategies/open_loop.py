@@ -20,7 +20,7 @@ from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.auto import Auto
-from tritune.search.strategies.feasibility import Feasibility
+from tritune.search.strategies.feasibility import Feasibility, smaller_failure
 from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
 
 HEADROOM = 1.4
@@ -139,7 +139,7 @@ class OpenLoopSearch:
         # A burst of arrivals fills a batch that steady load never would, so a smaller one often has the shorter tail.
         for candidate in sorted(rivals, key=lambda rival: sum(settings.max_batch_size for settings in rival)):
             point = Point(candidate, load)
-            works = feasibility.of(candidate) and not self.evidence.smaller_failure(candidate)
+            works = feasibility.of(candidate) and not smaller_failure(self.evidence, candidate)
             if candidate not in tried and works and space.has_load(self.problem, point):
                 yield point
 

@@ -25,6 +25,7 @@ MOST_TRIES = 5
 MOST_WARMING_REQUESTS = 512
 # perf_analyzer waits for the answers in flight, so the shortest windows do.
 _WARMING = Windows(milliseconds=50)
+_MAY_LEAK: set[Metric] = {Metric.HOST_MEMORY, Metric.GPU_MEMORY}
 
 
 @dataclass(frozen=True)
@@ -64,29 +65,28 @@ class Measurer:
         outputs = await (await self._session.server()).generate(calls, deadline=deadline)
         await self._reports(load, outputs, deadline, Step.WARMING)
 
-    async def measure(self, point: Point, history: Sequence[Observation], effort: Effort) -> Measured:
+    async def prepare(self, candidate: Candidate) -> None:
+        """Has the server serve it, warm."""
+        if await self._session.serve(self._workload.texts(candidate), fresh=self._workload.needs_fresh_servers):
+            await self.warm(candidate)
+
+    async def measure(self, point: Point, history: Sequence[Observation], effort: Effort, soak: float = 0) -> Measured:
+        """A `soak` lasts at least that many seconds, and keeps the figures of each window."""
         workload = self._workload
-        if await self._session.serve(workload.texts(point.candidate), fresh=workload.needs_fresh_servers):
-            await self.warm(point.candidate)
+        await self.prepare(point.candidate)
         timings = [sizes.expected_timing(workload.problem, history, point, index) for index in range(len(point.load))]
-        began, generator_seconds = clock(), 0.0
-        # Colocated loads must end together, so none may go on until it is stable. Nor may a backlog grow for long.
-        strict, second_chance = len(point.load) == 1 and not point.load[0].request_rate, True
+        began, generator_seconds, second_chance = clock(), 0.0, True
         for _ in range(MOST_TRIES):
-            windows = sizes.plan(workload, point.load, timings, effort, strict=strict)
+            windows = sizes.plan(workload, point.load, timings, effort, soak)
             readings, observed = await self._run(point.load, windows, timings)
             generator_seconds += max(each.output.ended - each.output.started for each in readings)
             timings = [Timing.seen(each.report, each.output, each.traffic, each.windows) for each in readings]
-            if not all(each.report.readings for each in readings):
-                strict = strict and not sizes.were_long_enough(readings[0].report, windows[0], timings[0])
-                continue
-            if sizes.plan(workload, point.load, timings, effort, strict=strict)[0].milliseconds > (
-                2 * windows[0].milliseconds
-            ):
+            wanted = sizes.plan(workload, point.load, timings, effort, soak)[0].milliseconds
+            if not all(each.report.readings for each in readings) or wanted > 2 * windows[0].milliseconds:
                 continue
             for each in readings:
                 backlog.require_achieved(each.traffic, each.report, each.windows)
-            models, warnings = self._figures(readings, observed)
+            models, warnings = self._figures(readings, observed, by_window=soak > 0)
             lacking = self._lacking(models)
             if second_chance and (lacking or any(note.reason in quality_checks.PASSING for note in warnings)):
                 second_chance = False
@@ -104,7 +104,7 @@ class Measurer:
         # After the last window the requests in flight must end. Until a latency is known, that may take any time.
         latency = max(timing.latency for timing in timings)
         draining = 60 + 50 * latency if latency else self._session.timeout
-        sending = windows[0].most * windows[0].seconds_each
+        sending = MERGED_WINDOWS * windows[0].seconds_each
         deadline = sending * (backlog.MOST_OVERLOAD if load[0].request_rate else 1) + draining
         need_host_memory = Metric.HOST_MEMORY in self._workload.goal_metrics
         server = await self._session.server()
@@ -130,12 +130,13 @@ class Measurer:
             raise await self._session.timed_out(doing, deadline, step) from error
 
     def _figures(
-        self, readings: Sequence[_Reading], observed: Observed
+        self, readings: Sequence[_Reading], observed: Observed, *, by_window: bool
     ) -> tuple[tuple[ModelMeasurement, ...], tuple[Note, ...]]:
         models, warnings = [], [Note(reason=Reason.METRIC_UNAVAILABLE, message=observed.gap)] if observed.gap else []
         for each in readings:
             traffic, report, client = each.traffic, each.report, self._workload.clients[each.traffic.name]
             timing, seconds = Timing.of(report.readings, traffic), MERGED_WINDOWS * each.windows.seconds_each
+            report = sizes.without_the_start(report, each.windows, timing)
             activity = Activity(observed.samples, each.output.started, each.output.ended)
             members = [
                 MemberFigures(name=name, metrics=to_figures(figures))
@@ -150,11 +151,11 @@ class Measurer:
                     requests=report.requests,
                     seconds=round(seconds, 2),
                     noise=quality_checks.noise(report, timing, seconds),
+                    windows=_by_window(each, observed) if by_window else None,
                     argv=printable(("perf_analyzer", *each.call.args)),
                 )
             )
             limit = sizes.stability_percent(client, timing, each.windows)
-            limit = max(limit, each.windows.stability_percent) if each.windows.most > MERGED_WINDOWS else limit
             warnings += quality_checks.of_a_reading(report, traffic, activity, client.members, stability_percent=limit)
         return tuple(models), tuple(warnings)
 
@@ -165,6 +166,18 @@ class Measurer:
             for goal in target.objectives + target.constraints
             if goal.metric not in to_readings(model.metrics or {})
         }
+
+
+def _by_window(reading: _Reading, observed: Observed) -> tuple[dict[str, float], ...]:
+    """Memory is absent from a window in which it was not sampled."""
+    figures, seconds = [], (reading.output.ended - reading.output.started) / MERGED_WINDOWS
+    for place, window in enumerate(reading.report.windows):
+        start = reading.output.started + place * seconds
+        gauges = Activity(sample for sample in observed.samples if start < sample.time <= start + seconds).of_server()
+        own = {metric: value for metric, value in gauges.items() if metric in _MAY_LEAK}
+        own[Metric.LATENCY_P99 if reading.windows.percentile else Metric.LATENCY_MEAN] = window.latency_ms
+        figures.append(to_figures({Metric.THROUGHPUT: window.throughput, **own}))
+    return tuple(figures)
 
 
 def _unavailable(metric: Metric, observed: Observed) -> Failure:

@@ -26,9 +26,8 @@ BURSTS_UNDER_A_RATE = 25
 REQUESTS_UNDER_A_RATE = 300
 # perf_analyzer gives up on a window without an answer, and random arrivals leave long gaps.
 FEWEST_GAPS = 8
-# Wider than perf_analyzer's 10, which needs long windows. The noise that is left is reported and confirmed away.
 STABILITY_PERCENT = 25
-MOST_WINDOWS = 6
+START_BATCHES = 1.5
 _TAILS = {Metric.LATENCY_P90, Metric.LATENCY_P95, Metric.LATENCY_P99}
 
 
@@ -84,33 +83,33 @@ class Timing:
         return max(2 * seconds, min(for_the_tail, 2 * LONG_WINDOW))
 
 
-def plan(workload: Workload, load: Load, timings: Sequence[Timing], effort: Effort, *, strict: bool) -> list[Windows]:
-    """For each target, all of one length. If `strict`, the generator goes on until its windows agree."""
+def plan(workload: Workload, load: Load, timings: Sequence[Timing], effort: Effort, seconds: float) -> list[Windows]:
+    """For each target, all of one length, and `seconds` at least in all."""
     clients = [workload.clients[traffic.name] for traffic in load]
-    milliseconds = max(_milliseconds(*parts, effort) for parts in zip(clients, timings, load, strict=True))
-    if not strict:
-        # perf_analyzer draws a schedule for this many unstretched windows, and starts it again when it runs out.
-        most = MERGED_WINDOWS + bool(load[0].request_rate)
-        return [Windows(milliseconds, most=most, percentile=c.settings.stability_percentile) for c in clients]
-    (client,), (timing,) = clients, timings
-    windows = Windows(milliseconds, most=MOST_WINDOWS, percentile=client.settings.stability_percentile)
-    # Requests all start at once, so some of the first round wait a batch longer than any later one. While that
-    # round is over 1 % of the requests it sets the p99; judged on the p99, its window is left out.
-    rounds = MERGED_WINDOWS * windows.seconds_each / timing.latency if timing.latency else FEW_REQUESTS
-    tail_matters = effort is not Effort.SEARCH or workload.goal_metrics & _TAILS
-    if rounds < FEW_REQUESTS and tail_matters and load[0].concurrency > 1 and not client.streaming:
-        windows = replace(windows, percentile=windows.percentile or 99)
-    return [replace(windows, stability_percent=stability_percent(client, timing, windows))]
+    needed = (_milliseconds(*parts, effort) for parts in zip(clients, timings, load, strict=True))
+    milliseconds = max(*needed, math.ceil(1000 * seconds / _MEASURED))
+    # Under a rate a window's mean latency shows a backlog. Otherwise its p99 shows a stall, or the start.
+    tail = None if load[0].request_rate else 99
+    return [Windows(milliseconds, client.settings.stability_percentile or tail) for client in clients]
+
+
+def without_the_start(report: Report, windows: Windows, timing: Timing) -> Report:
+    """Requests all start at once, so some of the first round wait a batch longer than any later one.
+
+    In a short reading they would set the tail. A first window that is slower than that explains is left in.
+    """
+    if windows.percentile != 99 or len(report.windows) < MERGED_WINDOWS:
+        return report
+    first, *later = (window.latency_ms for window in report.windows)
+    if first > max(later) + 1000 * START_BATCHES * timing.burst:
+        return report
+    tails = {metric: min(value, max(later)) for metric, value in report.readings.items() if metric in _TAILS}
+    return replace(report, readings={**report.readings, **tails})
 
 
 def stability_percent(client: ModelClient, timing: Timing, windows: Windows) -> int:
     """The user's limit, or one that windows can keep which differ by a burst and a half."""
     return client.settings.stability_percent or max(STABILITY_PERCENT, round(150 * timing.burst / windows.seconds_each))
-
-
-def were_long_enough(report: Report, windows: Windows, timing: Timing) -> bool:
-    """Whether the windows differed although each was long enough, so that more of them would not help."""
-    return len(report.windows) == windows.most and timing.latency < windows.seconds_each
 
 
 def _milliseconds(client: ModelClient, timing: Timing, traffic: Traffic, effort: Effort) -> int:

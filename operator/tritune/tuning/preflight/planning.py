@@ -29,7 +29,17 @@ MAX_BRUTE_LOADS = 256
 MAX_CONFIG_BYTES = 450_000
 _LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size"}
 # The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
-_OUTSIDE_THE_BASIS = ("models", "objectives", "constraints", "capacity", "gate", "check_only", "search", "colocate")
+_OUTSIDE_THE_BASIS = (
+    "models",
+    "objectives",
+    "constraints",
+    "capacity",
+    "verify",
+    "gate",
+    "check_only",
+    "search",
+    "colocate",
+)
 
 
 def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:

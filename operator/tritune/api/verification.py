@@ -1,0 +1,39 @@
+"""The checks that a winner must pass before it is published: their settings, and their results."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tritune.api.part import Part
+
+CheckName = Literal["Requests", "Outputs", "LightLoad", "Overload", "Soak"]
+
+
+def _read_a_bare_off(value: Any) -> Any:
+    """YAML reads an unquoted Off as false."""
+    return "Off" if value is False else value
+
+
+class Verify(Part):
+    """How the winner is checked against the user's own config before it is published."""
+
+    outputs: Annotated[Literal["Enforce", "Warn", "Off"], BeforeValidator(_read_a_bare_off)] = "Enforce"
+    """Enforce (the default) rejects a config that changes the model's answers. Warn publishes it with a warning,
+    and Off compares no answers."""
+    output_tolerance_percent: Annotated[float, Field(ge=0, le=1000)] = 2
+    """How far an answer may move, as a share of the L2 norm of one request's output. Default 2."""
+    soak_seconds: Annotated[int, Field(ge=0, le=10_800)] = 20
+    """Length of the one long reading that looks for errors, stalls, slowing and leaks. Default 20; 0 skips it."""
+
+
+class Check(Part):
+    """The result of one check."""
+
+    name: CheckName
+    """Which check."""
+    result: Literal["Passed", "Failed", "Skipped"]
+    """A published config has a Failed check only if that is a warning, as when the user's own config fails it too."""
+    message: str
+    """What was found, in figures, or why it was skipped."""
+    reason: str | None = None
+    """If it failed, one word from the table of reasons."""
