@@ -1,9 +1,8 @@
 """perf_analyzer for a simulated model: it takes the real flags, and writes the real log and report."""
 
 import math
-import random
 from collections.abc import Callable, Sequence
-from itertools import accumulate, count, takewhile
+from itertools import accumulate, cycle, takewhile
 
 import numpy as np
 
@@ -22,7 +21,7 @@ def run(
     if level := flags.get("--concurrency-range"):
         sent = [start + place * SENDING for place in range(int(level.partition(":")[0]))]
     else:
-        sent = _arrivals(flags, start, end)
+        sent = _arrivals(flags, dict(call.files), start, end)
     batches = []
     for batch in model.serve(sent, size, again_until=end if level else -math.inf):
         executed(batch, size)
@@ -44,10 +43,12 @@ def run(
     return LoadOutput(0, log + summary, report, now, ended)
 
 
-def _arrivals(flags: dict[str, str], start: float, end: float) -> list[float]:
-    rate, rng = float(flags["--request-rate-range"].partition(":")[0]), random.Random(0)
-    gaps = (rng.expovariate(rate) if flags["--request-distribution"] == "poisson" else 1 / rate for _ in count())
-    return list(takewhile(lambda moment: moment < end, accumulate(gaps, initial=start)))[1:]
+def _arrivals(flags: dict[str, str], files: dict[str, str], start: float, end: float) -> list[float]:
+    if schedule := flags.get("--request-intervals"):
+        gaps = [int(line) / 1e6 for line in files[schedule].splitlines()]
+    else:
+        gaps = [1 / float(flags["--request-rate-range"].partition(":")[0])]
+    return list(takewhile(lambda moment: moment < end, accumulate(cycle(gaps), initial=start)))[1:]
 
 
 def _microseconds(batches: Sequence[Batch]) -> list[float]:

@@ -44,8 +44,8 @@ def test_every_kind_of_model_takes_a_rate(project):
     models[0] |= {"load": {"protocol": "HTTP"}, "space": space(requestRate=[100], clientBatchSize=[4])}
     ended = project.run(*models, checkOnly=True).succeeded()
     served = {model["name"]: model["metrics"]["throughput"] for model in ended.status["best"]["models"]}
-    assert served == pytest.approx(rates | {"chain": 400, "slow": served["slow"]}, rel=0.15)
-    assert 0.7 < served["slow"] < 2
+    assert served == pytest.approx(rates | {"chain": 400, "slow": served["slow"]}, rel=0.05)
+    assert served["slow"] == pytest.approx(1.5, rel=0.15), "up to four of its 45 requests are unanswered at the end"
 
 
 @pytest.mark.long

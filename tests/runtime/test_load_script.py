@@ -10,11 +10,11 @@ from tritune.loadgen.generator import LoadCall
 from tritune.runtime.kubernetes.manifests.generator_script import Transcript, load_command
 
 
-def run(folder, program, *argument_lists, deadline=600):
+def run(folder, program, *argument_lists, deadline=600, files=()):
     (folder / "perf_analyzer").write_text(f"#!/bin/sh\n{program}\n")
     (folder / "perf_analyzer").chmod(0o755)
     (folder / "data").write_text("the inputs")
-    calls = [LoadCall(tuple(args), None) for args in argument_lists]
+    calls = [LoadCall(tuple(args), None, files=files) for args in argument_lists]
     command = load_command(calls, [str(folder / "data")] * len(calls), deadline)
     environment = {"PATH": f"{folder}:{os.environ['PATH']}"}
     transcript = Transcript()
@@ -46,6 +46,11 @@ def test_calls_run_together_each_in_its_own_folder(tmp_path):
         (0, "the inputs", "a"),
         (0, "the inputs", "b"),
     ]
+
+
+def test_a_calls_files_are_in_its_folder(tmp_path):
+    outputs = run(tmp_path, 'cat "$1"', ["a b"], ["c"], files=(("a b", "1\n%s $x\n"), ("c", "2\n" * 5000)))
+    assert [output.log for output in outputs] == ["1\n%s $x\n", "2\n" * 5000]
 
 
 def test_a_call_that_outlives_the_deadline_has_its_log_and_no_exit_code(tmp_path):

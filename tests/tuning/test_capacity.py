@@ -42,7 +42,9 @@ def test_colocated_models_share_their_replicas_and_their_cost():
 @pytest.mark.parametrize(
     ("sent", "served", "latencies", "queued", "why"),
     [
-        (traffic(100), 90, (20, 35, 22), 9, None),
+        (traffic(100), 96, (20, 35, 22), 9, None),
+        (traffic(100), 90, (20, 35, 22), 9, "perf_analyzer did not send more"),
+        (traffic(100), 98, (30, 70, 135), 60, None),
         (traffic(100), 101, (15, 18, 26), 9, None),
         (traffic(100, size=8), 790, (20, 20, 20), 9, None),
         (traffic(100), 92, (120, 350, 580), 300, "latency grew from 120 to 580 ms"),

@@ -29,6 +29,10 @@ class Windows:
     def seconds_each(self) -> float:
         return self.milliseconds * WINDOW_STRETCH / 1000
 
+    @property
+    def seconds(self) -> float:
+        return MERGED_WINDOWS * self.seconds_each
+
 
 @dataclass(frozen=True)
 class LoadCall:
@@ -36,6 +40,8 @@ class LoadCall:
 
     args: tuple[str, ...]
     inputs: InputPlan
+    files: tuple[tuple[str, str], ...] = ()
+    """The name and text of further files in that folder, each well under 128 kB."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,8 @@ class Endpoints(Protocol):
 class LoadGenerator(Protocol):
     """Sends requests to one model."""
 
-    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows) -> LoadCall: ...
+    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
+        """`seed` decides the moments of random arrivals."""
 
     def read(self, output: LoadOutput) -> Report:
         """Raises GeneratorError, and Failure for a mistake in the job."""

@@ -10,6 +10,8 @@ from tritune.loadgen.generator import INPUT_FILE, MERGED_WINDOWS, REPORT_FILE, W
 
 ANY_SPREAD = 1_000_000
 """A stability limit, in percent, that any three windows keep."""
+SCHEDULE_FILE = "arrivals-{}.txt"
+"""Named for its seed, so that the recorded flags are enough to draw it again."""
 
 # What replaces each flag that tritune sets, or that would change the meaning of a measurement.
 _FIELDS = {
@@ -41,27 +43,32 @@ class Options:
     args: tuple[str, ...] = ()
 
 
-def arguments(options: Options, address: str, traffic: Traffic, windows: Windows) -> tuple[str, ...]:
+def arguments(options: Options, address: str, traffic: Traffic, windows: Windows, seed: int = 0) -> tuple[str, ...]:
     flags = {
         "-m": traffic.name,
         "-x": options.version,
         "-i": "http" if options.http else "grpc",
         "-u": address,
         "-b": traffic.client_batch_size,
-        "--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}",
-        "--request-distribution": traffic.arrivals and traffic.arrivals.lower(),
+        **_load(traffic, seed),
         "--input-data": INPUT_FILE,
         "-f": REPORT_FILE,
         "-p": windows.milliseconds,
         "-s": ANY_SPREAD,
-        # It draws arrivals for this many unstretched windows, and starts them again when they run out.
-        "-r": MERGED_WINDOWS + bool(traffic.arrivals),
+        "-r": MERGED_WINDOWS,
         "--percentile": windows.percentile,
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
     # -v prints each window, from which the noise is judged. Without --async a rate waits for its answers.
     switches = {"-v": True, "--streaming": options.streaming, "--async": traffic.arrivals}
     return (*words, *(switch for switch, is_on in switches.items() if is_on), *options.args)
+
+
+def _load(traffic: Traffic, seed: int) -> dict[str, str]:
+    if traffic.arrivals == "Poisson":
+        # Its own Poisson schedule is the same every time, and starts a fifth under the rate.
+        return {"--request-intervals": SCHEDULE_FILE.format(seed)}
+    return {"--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}"}
 
 
 def check_user_flags(args: Iterable[str], *, open_loop: bool = False) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
+from tritune.loadgen import arrivals
 from tritune.loadgen.generator import Endpoints, GeneratorError, LoadCall, LoadOutput, Report, Windows
 from tritune.loadgen.perf_analyzer import flags, report
 from tritune.triton.inputs.plan import InputPlan
@@ -14,9 +15,13 @@ from tritune.triton.server_flags import unknown_flag
 class PerfAnalyzer:
     options: flags.Options
 
-    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows) -> LoadCall:
+    def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
-        return LoadCall(flags.arguments(self.options, address, traffic, windows), inputs)
+        args = flags.arguments(self.options, address, traffic, windows, seed)
+        if traffic.arrivals != "Poisson":
+            return LoadCall(args, inputs)
+        schedule = arrivals.schedule(traffic.level, windows.seconds, seed)
+        return LoadCall(args, inputs, files=((flags.SCHEDULE_FILE.format(seed), schedule),))
 
     def read(self, output: LoadOutput) -> Report:
         if report.request_failed(output.log):

@@ -1,9 +1,11 @@
 """Shell commands that repeat a measurement without tritune's search."""
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from google.protobuf import text_format
 
@@ -11,6 +13,8 @@ from tritune.api.results import ServerFacts
 from tritune.api.sources import Files
 from tritune.api.spec import Model, Spec
 from tritune.api.trial import ModelMeasurement
+from tritune.loadgen.generator import Windows
+from tritune.loadgen.perf_analyzer.flags import SCHEDULE_FILE
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.triton import config as pbtxt
 from tritune.triton.config import ModelConfig
@@ -44,6 +48,7 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
         'cd "$(mktemp -d)" && mkdir tuned',
         *(line for name, parsed in configs.items() for line in _model(name, parsed)),
         *(_inputs(spec, *pair, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
+        *(line for model in taken[-1].models for line in _arrivals(model)),
         f"{_server(spec, server, list(configs), programs)} >triton.log 2>&1 & server=$!",
         # Its own log, and not its port, on which another Triton may answer.
         "while kill -0 $server && ! grep -qs 'Started HTTPService' triton.log; do sleep 1; done",
@@ -100,6 +105,14 @@ def _inputs(spec: Spec, model: Model, taken: ModelMeasurement, configs: Mapping[
     described = shlex.quote(json.dumps(plan.model_dump(mode="json", exclude_defaults=True), separators=(",", ":")))
     render = [sys.executable, "-m", "tritune.triton.inputs", "/dev/stdin", _file(spec, model.name, "inputs.json")]
     return f"printf %s {described} | {shlex.join(render)}" + ' "$files"' * plan.needs_files
+
+
+def _arrivals(taken: ModelMeasurement) -> Iterator[str]:
+    """The very schedule that was sent."""
+    values = dict(reversed(list(pairwise(taken.argv or ()))))
+    if named := re.fullmatch(SCHEDULE_FILE.format(r"(\d+)"), values.get("--request-intervals", "")):
+        draw = map(str, (taken.level, Windows(int(values["-p"])).seconds, named[1]))
+        yield f"{shlex.join([sys.executable, '-m', 'tritune.loadgen.arrivals', *draw])} >{shlex.quote(named[0])}"
 
 
 def _server(spec: Spec, server: ServerFacts, models: Sequence[str], programs: Programs) -> str:

@@ -118,6 +118,8 @@ class DirectServer:
         with TemporaryDirectory(dir=self.scratch) as name:
             folder = Path(name)
             (folder / INPUT_FILE).symlink_to(inputs)
+            for file, content in call.files:
+                (folder / file).write_text(content)
             log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
             async with processes.running(self.perf_analyzer, call.args, log=log, env=direct) as process:
                 with suppress(TimeoutError):

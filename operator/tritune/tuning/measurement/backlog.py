@@ -12,8 +12,8 @@ from tritune.tuning.blame import Step, StepFailure
 MOST_OVERLOAD = 2.5
 """No rate is sent that is more than this many times what the config has been seen to serve."""
 SHORTFALL = 0.03
-POISSON_ERRORS = 2.6
-"""Standard errors by which the count of random arrivals may fall short. perf_analyzer's schedule reaches 2.5."""
+POISSON_ERRORS = 3
+"""A schedule holds exactly the asked rate. Chance decides only how many requests are unanswered at its end."""
 GROWTH = 0.04
 """Latency that grows by this many seconds a second means a rate this share above what is served."""
 
@@ -31,10 +31,14 @@ def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None
     seconds = len(latencies) * windows.seconds_each
     is_steady = all(earlier < later for earlier, later in pairwise(latencies))
     growth = latencies[-1] - latencies[0]
-    if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each)):
+    is_random = traffic.arrivals == "Poisson"
+    # One window may get more than its share of random arrivals, which queue for about this long and then drain.
+    from_a_burst = math.sqrt(2 * windows.seconds_each / traffic.request_rate) if is_random else 0
+    if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each), from_a_burst):
         grew = f"latency grew from {latencies[0] * 1000:.0f} to {latencies[-1] * 1000:.0f} ms"
         raise not_achieved(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
-    by_chance = (POISSON_ERRORS if traffic.arrivals == "Poisson" else 0) / math.sqrt(traffic.request_rate * seconds)
+    unanswered = POISSON_ERRORS * math.sqrt(1 + traffic.request_rate * latencies[0]) if is_random else 0
+    by_chance = unanswered / (traffic.request_rate * seconds)
     # No answer comes for the first moments of the first window.
     if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds):
         return

@@ -1,5 +1,6 @@
 """Taking one measurement: load the config, warm it, and run the generator until the result can be kept."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -52,6 +53,11 @@ class Measurer:
 
     def __init__(self, session: ServerSession, workload: Workload) -> None:
         self._session, self._workload = session, workload
+        self._index, self._runs = 0, 0
+
+    def begin(self, index: int) -> None:
+        """What follows is the measurement of this index, whose arrivals are its own, and the same after a restart."""
+        self._index, self._runs = index, 0
 
     async def warm(self, candidate: Candidate) -> None:
         """Sends every instance its first request, which may take many seconds."""
@@ -100,6 +106,7 @@ class Measurer:
     async def _run(
         self, load: Load, windows: Sequence[Windows], timings: Sequence[Timing]
     ) -> tuple[list[_Reading], Observed]:
+        self._runs += 1
         calls = await self._calls(load, windows)
         # After the last window the requests in flight must end. Until a latency is known, that may take any time.
         latency = max(timing.latency for timing in timings)
@@ -115,9 +122,12 @@ class Measurer:
     async def _calls(self, load: Load, windows: Sequence[Windows]) -> list[LoadCall]:
         server, clients = await self._session.server(), [self._workload.clients[traffic.name] for traffic in load]
         return [
-            client.generator.call(server, client.inputs, traffic, own)
+            client.generator.call(server, client.inputs, traffic, own, self._seed(client.inputs.seed, traffic.name))
             for client, traffic, own in zip(clients, load, windows, strict=True)
         ]
+
+    def _seed(self, of_the_job: int, target: str) -> int:
+        return random.Random(f"{of_the_job} {self._index} {self._runs} {target}").getrandbits(32)
 
     async def _reports(self, load: Load, outputs: Sequence[LoadOutput], deadline: float, step: Step) -> list[Report]:
         generators = [self._workload.clients[traffic.name].generator for traffic in load]

@@ -34,6 +34,7 @@ class TrialRunner:
         trials, candidate = self._trials, point.candidate
         attempts = trials.attempts(candidate)
         entry = partial(Measurement, index=trials.next_index(), run=trials.run, stage=stage)
+        self.measurer.begin(trials.next_index())
         while True:
             try:
                 if attempts >= MAX_ATTEMPTS:

@@ -17,10 +17,13 @@ _FUNCTIONS = f"""\
 call() {{
   n=$1 inputs=$2
   shift 2
-  mkdir "call-$n" && cd "call-$n" && ln -s "$inputs" {INPUT_FILE} || exit
+  mkdir -p "call-$n" && cd "call-$n" && ln -s "$inputs" {INPUT_FILE} || exit
   echo "started $n"
   perf_analyzer "$@" >log 2>&1
   echo "ended $n $?"
+}}
+put() {{
+  mkdir -p "call-$1" && printf %s "$3" >"call-$1/$2" || exit
 }}
 show() {{
   if [ -f "call-$1/$2" ]; then {{ tail -c {MAX_LOG_BYTES} "call-$1/$2"; echo; }} | sed "s/^/$3 $1 /"; fi
@@ -47,6 +50,9 @@ def load_command(calls: Sequence[LoadCall], inputs: Sequence[str], deadline: flo
     ]
     words: list[str] = []
     for number, (call, path) in enumerate(zip(calls, inputs, strict=True)):
+        for file in call.files:
+            words += file
+            lines.append(f'put {number} "${{{len(words) - 1}}}" "${{{len(words)}}}"')
         first = len(words) + 1
         words += [path, *call.args]
         references = " ".join(f'"${{{position}}}"' for position in range(first, len(words) + 1))

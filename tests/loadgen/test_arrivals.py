@@ -1,0 +1,55 @@
+import subprocess
+import sys
+from itertools import accumulate, cycle, takewhile
+from statistics import fmean, stdev
+
+import pytest
+
+from benchmarks.simulated import perf_analyzer
+from benchmarks.simulated.jobs import config, tune
+from benchmarks.simulated.model import Model
+from benchmarks.simulated.server import SimulatedRuntime
+from tests.models import space
+from tritune.loadgen.arrivals import gaps, schedule
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(0.3, 96), (7.5, 18), (150.5, 2), (20_000, 30)])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_asked_rate_is_sent_whatever_the_draw(rate, seconds, seed):
+    sent = takewhile(lambda moment: moment <= 1e6 * seconds, accumulate(cycle(gaps(rate, seconds, seed))))
+    assert sum(1 for _ in sent) == pytest.approx(rate * seconds, abs=0.5, rel=0.001)
+
+
+def test_gaps_are_exponential():
+    drawn = gaps(100, 50, 1)
+    assert stdev(drawn) == pytest.approx(fmean(drawn), rel=0.05)
+    assert fmean(gap > 30_000 for gap in drawn) == pytest.approx(0.05, abs=0.01)
+
+
+@pytest.mark.parametrize("rate", [1, 10, 50_000])
+def test_the_schedules_of_32_models_fit_in_one_object_of_etcd(rate):
+    assert 32 * len(schedule(rate, 3600, 0)) < 1.2 * 2**20
+
+
+def test_the_command_draws_the_same_schedule():
+    command = [sys.executable, "-m", "tritune.loadgen.arrivals", "12.5", "3.6", "7"]
+    assert subprocess.check_output(command, text=True) == schedule(12.5, 3.6, 7)
+
+
+def test_every_measurement_and_model_has_its_own_schedule_which_the_seed_decides(monkeypatch):
+    sent, run = [], perf_analyzer.run
+    monkeypatch.setattr(perf_analyzer, "run", lambda call, *rest: sent.extend(call.files) or run(call, *rest))
+
+    def schedules(seed):
+        sent.clear()
+        models = [
+            {"name": name, "space": space(maxBatchSize=[1], instanceCount=[1], requestRate=[10, 20])} for name in "ab"
+        ]
+        runtime = SimulatedRuntime({name: Model(config(name)) for name in "ab"})
+        tune(runtime, models=models, colocate=True, search={"strategy": "Brute", "seed": seed})
+        return [text for _, text in sent]
+
+    first = schedules(1)
+    assert len(set(first)) == len(first) >= 4
+    assert schedules(1) == first
+    assert not set(schedules(2)) & set(first)
