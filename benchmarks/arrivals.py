@@ -33,7 +33,7 @@ def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random
         return Observation(point, failed="config", reason=reason)
     (settings,), (traffic,) = point.candidate, point.load
     model, gap = server.models[settings.name], 1000 / traffic.level
-    largest = settings.max_batch_size if settings.dynamic_batching else 1
+    largest = settings.batch_limit if settings.dynamic_batching else 1
     batches = 3 * BURSTS_UNDER_A_RATE * min(model.batch_ms(settings, largest, 1) / gap, largest)
     count = effort * max(REQUESTS_UNDER_A_RATE, round(batches))
     is_random = traffic.arrivals == "Poisson"

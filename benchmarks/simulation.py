@@ -137,8 +137,7 @@ class Server:
         }
         # Batches that are not full differ in size, which lengthens the tail.
         unfilled = max(
-            1 - batch / each.max_batch_size if batch > size else 0
-            for each, (batch, _, _) in zip(path, found, strict=True)
+            1 - batch / each.batch_limit if batch > size else 0 for each, (batch, _, _) in zip(path, found, strict=True)
         )
         whole = {
             Metric.THROUGHPUT: 1000 * low,
@@ -153,7 +152,7 @@ class Server:
     def _ladder(self, settings: Settings, traffic: Traffic, gpus: int) -> list[tuple[float, float, float, float]]:
         """Rate, batch, time and wait, for batches from one request up to the largest."""
         model, batch = self.models[settings.name], float(traffic.client_batch_size)
-        largest = settings.max_batch_size if settings.dynamic_batching else batch
+        largest = max(settings.batch_limit, batch) if settings.dynamic_batching else batch
         instances = settings.instance_count * gpus * model.lanes
         busy = max(min(instances, traffic.concurrency) / gpus / model.lanes, 1)
         delay = settings.max_queue_delay_microseconds / 1000

@@ -11,7 +11,7 @@ from tritune.search.evidence import Evidence
 from tritune.search.problem import Axis, Point, Problem
 from tritune.search.space import lowest_load
 from tritune.search.steps import Observation
-from tritune.search.strategies.feasibility import smaller_failure
+from tritune.search.strategies.failures import Failures
 
 SLEEPER = Server({"model": Model(30, 2)}, noise=0)
 SERIAL = Server({"model": Model(0, 25, cores=1)})
@@ -109,7 +109,7 @@ def test_an_engines_batch_limit_holds_at_fewer_instances_too():
 
     for reason, pruned in ((Reason.ENGINE_BATCH_LIMIT, True), (Reason.GPU_OUT_OF_MEMORY, False)):
         failure = Observation(Point(sized(16, 3), lowest_load(problem)), failed="config", reason=reason)
-        assert bool(smaller_failure(Evidence(problem, [failure]), sized(32, 1))) is pruned
+        assert bool(Failures(Evidence(problem, [failure])).ruling_out(sized(32, 1))) is pruned
 
 
 def test_illegal_points_do_not_end_a_ladder():

@@ -2,6 +2,8 @@ import pytest
 
 from tritune.api.knobs import Space
 from tritune.api.reasons import Failure
+from tritune.search.problem import Problem
+from tritune.search.space import candidate_count, candidates, inside
 from tritune.triton import config as configs
 from tritune.tuning.preflight import axes
 
@@ -21,7 +23,7 @@ def axes_of(config, space=None, least_batch=1):
         (f"max_batch_size: 1 {GPU}", {"maxBatchSize": {"min": 256}}, (256,), None, None),
         (f"max_batch_size: 1 {GPU}", {"maxBatchSize": {"values": [8, 1, 8]}}, (1, 8), None, None),
         (f"max_batch_size: 0 {GPU}", {"instanceCount": {"max": 2}}, (0,), (1, 2), (False,)),
-        (f"max_batch_size: 4 sequence_batching {{}} {GPU}", {}, (4,), (1, 2, 3, 4, 5), (False,)),
+        (f"max_batch_size: 4 sequence_batching {{}} {GPU}", {}, (4, 8, 16, 32, 64, 128), (1, 2, 3, 4, 5), (False,)),
         ("max_batch_size: 4 instance_group { kind: KIND_MODEL count: 1 }", {}, (4,), (1,), (False,)),
         (f"max_batch_size: 32 model_warmup {{ batch_size: 24 }} {GPU}", {}, (24, 32, 64, 128), None, None),
     ],
@@ -41,7 +43,13 @@ def test_the_axes_follow_the_space_and_the_kind_of_model(config, space, batches,
         ("max_batch_size: 8", {"maxBatchSize": {"values": [2, 16]}}, 8, (16,), "needs at least 8"),
         ("max_batch_size: 8", {"maxBatchSize": {"max": 4}}, 8, (8,), "needs at least 8"),
         ("max_batch_size: 2", {"maxBatchSize": {"values": [0, 4]}}, 1, (4,), "needs at least 1"),
-        ("max_batch_size: 2 sequence_batching {}", {"dynamicBatching": {"values": [True]}}, 1, (2,), "sequence"),
+        (
+            "max_batch_size: 2 sequence_batching {}",
+            {"dynamicBatching": {"values": [True]}},
+            1,
+            (2, 4, 8, 16, 32, 64, 128),
+            "sequence",
+        ),
     ],
 )
 def test_what_would_be_illegal_is_left_out_with_a_warning(config, space, least_batch, batches, said):
@@ -63,3 +71,50 @@ def test_a_wrong_field_is_refused_before_any_search():
 def test_client_batches_that_no_candidate_holds_are_refused():
     with pytest.raises(Failure, match="starts at 4, but a request can hold at most 1"):
         axes.client_batch_axis(Space.model_validate({"clientBatchSize": {"values": [4]}}), field="space", largest=1)
+
+
+def batchers(config, knobs, **options):
+    """Max batch size, preferred sizes and delay of each candidate; the size alone if it has no dynamic batcher."""
+    base, knobs = configs.parse(f'name: "m" {config} {GPU}'), {"instanceCount": {"values": [2]}, **knobs}
+    found, _ = axes.config_axes(base, Space.model_validate(knobs), field="space", least_batch=1, **options)
+    problem = Problem((found,), ())
+    _, *others = candidates(problem)
+    assert inside(problem, others) == set(others) and candidate_count(problem) == len(others)
+    return [
+        (s.max_batch_size, s.preferred_batch_sizes, s.max_queue_delay_microseconds)
+        if s.dynamic_batching
+        else s.max_batch_size
+        for (s,) in others
+    ]
+
+
+FOUR, UP_TO_8 = "max_batch_size: 4", {"maxBatchSize": {"max": 8}}
+DELAYED = f"{FOUR} dynamic_batching {{ max_queue_delay_microseconds: 5000 }}"
+
+
+@pytest.mark.parametrize(
+    ("config", "knobs", "expected"),
+    [
+        (FOUR, UP_TO_8, [4, (4, (2,), 0), (4, (), 0), (8, (), 0)]),
+        ("max_batch_size: 32", {"maxBatchSize": {"min": 4, "max": 8}}, [(8, (4,), 0), (8, (), 0)]),
+        (FOUR, {"maxBatchSize": {"values": [2, 8]}}, [(2, (), 0), (8, (), 0)]),
+        (FOUR, UP_TO_8 | {"dynamicBatching": {"values": [False]}}, [4, 8]),
+        (FOUR, UP_TO_8 | {"maxQueueDelayMicroseconds": {"values": [50]}}, [(4, (), 50), (8, (), 50)]),
+        (FOUR, UP_TO_8 | {"preferredBatchSizes": {"values": [[3]]}}, [(4, (3,), 0), (8, (3,), 0)]),
+        (
+            f"{FOUR} dynamic_batching {{ preferred_batch_size: 2 }}",
+            UP_TO_8,
+            [(4, (1,), 0), (4, (2,), 0), (4, (2, 4), 0), (8, (2, 8), 0)],
+        ),
+        (DELAYED, {"maxBatchSize": {"min": 2, "max": 4}}, [(4, (2,), 0), (4, (), 0), (4, (), 5000)]),
+        (f"{FOUR} sequence_batching {{ oldest {{ max_candidate_sequences: 12 }} }}", {}, [4, 8, 12]),
+    ],
+)
+def test_batches_are_held_down_without_refusing_a_request(config, knobs, expected):
+    assert batchers(config, knobs) == expected
+
+
+@pytest.mark.parametrize(("limit", "delays"), [(5, [0]), (6, [0, 5000])])
+def test_the_users_delay_is_left_out_if_it_alone_breaks_a_latency_limit(limit, delays):
+    found = batchers(DELAYED, {"maxBatchSize": {"min": 4, "max": 4}}, latency_limit_ms=limit)
+    assert [delay for *_, delay in found] == delays

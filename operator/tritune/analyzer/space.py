@@ -58,6 +58,8 @@ def _as_it_is(entry: Entry, base: ModelConfig | None, named: dict[str, Any], *, 
         kept["instanceCount"] = max(own.instance_count, 1)
         if own.max_batch_size:
             kept["maxBatchSize"] = own.max_batch_size
+        if own.max_queue_delay_microseconds and True in named.get("dynamicBatching", {}).get("values", [True]):
+            kept["maxQueueDelayMicroseconds"] = own.max_queue_delay_microseconds
         largest = max(named.get("maxBatchSize", {}).get("values", [own.max_batch_size]))
         unasked = completed and largest > 1 and (base.backend or base.platform).startswith(_BATCH_UNASKED)
         # Without inputs in the file, the backend works out from the model whether and how it batches.

@@ -117,7 +117,9 @@ class ConfigSpace(Part):
     """The changes to a model's config that may be tried. Whatever no knob names is kept."""
 
     max_batch_size: NumberKnob | None = None
-    """max_batch_size. A range is walked by doubling. Default 1 to 128; a model with 0 keeps it."""
+    """The largest batch. A range is walked by doubling: under the config's own max_batch_size, that is kept and a
+    preferred batch size holds batches down. Listed values are set as max_batch_size. Default 1 to 128; a model with 0
+    keeps it."""
     instance_count: NumberKnob | None = None
     """Instances, for each GPU. Default 1 to 5."""
     instance_kind: KindKnob | None = None
@@ -125,9 +127,10 @@ class ConfigSpace(Part):
     dynamic_batching: SwitchKnob | None = None
     """Dynamic batching. Default on, where the model can batch."""
     max_queue_delay_microseconds: NumberKnob | None = None
-    """How long the dynamic batcher may hold a request. Default: as in the config."""
+    """How long the dynamic batcher may hold a request. Default: 0, and the config's own unless it alone would break
+    a latency limit."""
     preferred_batch_sizes: BatchSizesKnob | None = None
-    """The dynamic batcher's preferred batch sizes. Default: those of the config that fit."""
+    """The dynamic batcher's preferred batch sizes. Default: those of the config that fit, and the largest batch."""
     fields: Annotated[tuple[FieldKnob, ...], Field(max_length=16)] | None = None
     """Any other fields of the config."""
     parameters: Annotated[tuple[ParameterKnob, ...], Field(max_length=16)] | None = None

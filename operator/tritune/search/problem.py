@@ -37,9 +37,18 @@ class ConfigAxes:
     """Unless listed, this is the user's own list, of which a candidate keeps the sizes that fit."""
     fields: Mapping[str, Axis[str]] = field(default_factory=dict)
     """Knobs of which nothing is known, by `FieldSetting.path`."""
+    batch_floor: int = 0
+    """If set, no candidate has a lower max batch size, and the values of `max_batch_size` are batch limits.
+
+    One under the floor is held by a preferred batch size, so that no request is refused for being too large.
+    """
+    spare_batch_limits: tuple[int, ...] = ()
+    """Limits under `max_batch_size`'s values. They may win, but are searched only once a config that batches fails."""
+    sequence_batching: bool = False
+    """Whether a sequence batcher forms batches, of up to the max batch size."""
 
     @classmethod
-    def pinned(cls, settings: Settings) -> "ConfigAxes":
+    def pinned(cls, settings: Settings, *, sequence_batching: bool = False) -> "ConfigAxes":
         """With no choice but the baseline."""
         return cls(
             baseline=settings,
@@ -49,6 +58,7 @@ class ConfigAxes:
             dynamic_batching=Axis((settings.dynamic_batching,)),
             max_queue_delay_microseconds=Axis((settings.max_queue_delay_microseconds,)),
             preferred_batch_sizes=Axis((settings.preferred_batch_sizes,)),
+            sequence_batching=sequence_batching,
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -30,24 +31,65 @@ def axes_of(config: ConfigAxes) -> tuple[Axis[Any], ...]:
 def values_of(config: ConfigAxes, settings: Settings) -> tuple[Any, ...]:
     """A value for each of `axes_of`; None for a field that is left as the user has it."""
     fields = {field.path: field.value for field in settings.fields}
-    return (*(fields.get(path) for path in config.fields), *(getattr(settings, knob) for knob in KNOBS))
+    by_limit = config.batch_floor and not config.preferred_batch_sizes.listed
+    batch = batch_size_of(config, settings) if by_limit else settings.max_batch_size
+    return (*(fields.get(path) for path in config.fields), *(getattr(settings, knob) for knob in KNOBS[:-1]), batch)
 
 
 def settings_from(config: ConfigAxes, values: Sequence[Any]) -> Settings:
     """The one way to write a choice from each of `axes_of`, so that equal configs are equal."""
     kind, dynamic, preferred, delay, instances, batch = values[len(config.fields) :]
-    if not config.preferred_batch_sizes.listed:
-        preferred = tuple(size for size in preferred if size <= batch)
+    dynamic, preferred, delay, batch = _batcher(config, dynamic, preferred, delay, batch)
     return Settings(
         name=config.baseline.name,
         max_batch_size=batch,
         instance_count=instances,
         instance_kind=kind,
         dynamic_batching=dynamic,
-        max_queue_delay_microseconds=delay if dynamic else 0,
-        preferred_batch_sizes=preferred if dynamic else (),
+        max_queue_delay_microseconds=delay,
+        preferred_batch_sizes=preferred,
         fields=tuple(FieldSetting(path=path, value=value) for path, value in zip(config.fields, values, strict=False)),
     )
+
+
+def _batcher(
+    config: ConfigAxes, dynamic: bool, preferred: tuple[int, ...], delay: int, batch: int
+) -> tuple[bool, tuple[int, ...], int, int]:
+    """What a choice of these four knobs comes to in a config."""
+    largest = max(batch, config.batch_floor)
+    if not dynamic or (batch == 1 < largest and _may_stay_unbatched(config)):
+        return False, (), 0, largest
+    if config.preferred_batch_sizes.listed:
+        return True, preferred, delay, largest
+    # With no delay, a batch stops at the largest preferred size. Once a delay has passed, it grows to the max.
+    if batch < largest or (config.batch_floor and preferred and not delay):
+        return True, (*(size for size in preferred if size < batch), batch), 0, largest
+    return True, tuple(size for size in preferred if size <= batch), delay, largest
+
+
+def _may_stay_unbatched(config: ConfigAxes) -> bool:
+    """Whether a batch limit of 1 is written as the user's config has it: with no batcher."""
+    return not config.baseline.dynamic_batching and config.dynamic_batching == Axis((True,))
+
+
+def batch_size_of(config: ConfigAxes, settings: Settings) -> int:
+    """Its batch limit, as a place on the ladder of batch sizes."""
+    held_to_one = settings.max_batch_size == config.batch_floor > 0 and _may_stay_unbatched(config)
+    return 1 if held_to_one and not settings.dynamic_batching else settings.batch_limit
+
+
+def has_batcher(config: ConfigAxes, settings: Settings) -> bool:
+    return settings.dynamic_batching or config.sequence_batching
+
+
+def largest_batch(config: ConfigAxes, settings: Settings) -> int:
+    """The most requests of one inference that run together."""
+    return max(settings.batch_limit, 1) if has_batcher(config, settings) else 1
+
+
+def with_spare_limits(config: ConfigAxes) -> ConfigAxes:
+    sizes = replace(config.max_batch_size, values=(*config.spare_batch_limits, *config.max_batch_size.values))
+    return replace(config, max_batch_size=sizes, spare_batch_limits=())
 
 
 def nearest_values(config: ConfigAxes, settings: Settings) -> list[Any]:
@@ -79,17 +121,14 @@ def candidate_count(problem: Problem) -> int:
 
 
 def _settings_count(config: ConfigAxes) -> int:
-    def batchers(batch: int) -> int:
-        lists = {
-            sizes if config.preferred_batch_sizes.listed else tuple(size for size in sizes if size <= batch)
-            for sizes in config.preferred_batch_sizes.values
-        }
-        delays = set(config.max_queue_delay_microseconds.values)
-        return sum(len(lists) * len(delays) if dynamic else 1 for dynamic in set(config.dynamic_batching.values))
-
+    choices = product(
+        config.dynamic_batching.values,
+        config.preferred_batch_sizes.values,
+        config.max_queue_delay_microseconds.values,
+        config.max_batch_size.values,
+    )
     others: tuple[Axis[Any], ...] = (config.instance_count, config.instance_kind, *config.fields.values())
-    counts = [len(set(axis.values)) for axis in others]
-    return sum(map(batchers, set(config.max_batch_size.values))) * math.prod(counts)
+    return len({_batcher(config, *choice) for choice in choices}) * math.prod(len(set(axis.values)) for axis in others)
 
 
 def config_fault(problem: Problem, candidate: Candidate) -> str | None:
@@ -118,8 +157,8 @@ def is_legal(problem: Problem, candidate: Candidate) -> bool:
 
 
 def inside(problem: Problem, some: Iterable[Candidate]) -> set[Candidate]:
-    """Those that are the baseline, or legal and on the axes."""
-    checks = [cache(partial(_has_settings, config)) for config in problem.configs]
+    """Those that are the baseline, or legal and on the axes or their spare batch limits."""
+    checks = [cache(partial(_has_settings, with_spare_limits(config))) for config in problem.configs]
     return {
         candidate
         for candidate in some
@@ -130,9 +169,9 @@ def inside(problem: Problem, some: Iterable[Candidate]) -> set[Candidate]:
 
 def _has_settings(config: ConfigAxes, settings: Settings) -> bool:
     # A preferred list may have been cut to fit, so each one is tried.
-    values, index = nearest_values(config, settings), len(config.fields) + KNOBS.index("preferred_batch_sizes")
+    *others, _, delay, count, batch = nearest_values(config, settings)
     return any(
-        settings_from(config, [*values[:index], sizes, *values[index + 1 :]]) == settings
+        settings_from(config, [*others, sizes, delay, count, batch]) == settings
         for sizes in config.preferred_batch_sizes.values
     )
 
@@ -188,11 +227,9 @@ def filling_concurrency(problem: Problem, target: Target, candidate: Candidate, 
     """
     return (
         sum(
-            2
-            * instances(problem, settings)
-            * max(settings.dynamic_batching * settings.max_batch_size / client_batch_size, 1)
-            for settings in on_path(target, candidate)
-            if settings.instance_kind != "MODEL"
+            2 * instances(problem, settings) * max(largest_batch(config, settings) / client_batch_size, 1)
+            for config, settings in zip(problem.configs, candidate, strict=True)
+            if settings.name in target.path and settings.instance_kind != "MODEL"
         )
         or math.inf
     )

@@ -288,8 +288,9 @@ spec:
                       type: object
                       properties:
                         maxBatchSize:
-                          description: max_batch_size. A range is walked by doubling. Default 1 to 128; a model with 0 keeps
-                            it.
+                          description: 'The largest batch. A range is walked by doubling: under the config''s own max_batch_size,
+                            that is kept and a preferred batch size holds batches down. Listed values are set as max_batch_size.
+                            Default 1 to 128; a model with 0 keeps it.'
                           type: object
                           properties:
                             min:
@@ -382,7 +383,8 @@ spec:
                               items:
                                 type: boolean
                         maxQueueDelayMicroseconds:
-                          description: 'How long the dynamic batcher may hold a request. Default: as in the config.'
+                          description: 'How long the dynamic batcher may hold a request. Default: 0, and the config''s own
+                            unless it alone would break a latency limit.'
                           type: object
                           properties:
                             min:
@@ -414,7 +416,8 @@ spec:
                               value <= 100000000))
                             message: must be from 0 to 100000000
                         preferredBatchSizes:
-                          description: 'The dynamic batcher''s preferred batch sizes. Default: those of the config that fit.'
+                          description: 'The dynamic batcher''s preferred batch sizes. Default: those of the config that fit,
+                            and the largest batch.'
                           type: object
                           required:
                           - values
@@ -607,8 +610,9 @@ spec:
                             type: object
                             properties:
                               maxBatchSize:
-                                description: max_batch_size. A range is walked by doubling. Default 1 to 128; a model with
-                                  0 keeps it.
+                                description: 'The largest batch. A range is walked by doubling: under the config''s own max_batch_size,
+                                  that is kept and a preferred batch size holds batches down. Listed values are set as max_batch_size.
+                                  Default 1 to 128; a model with 0 keeps it.'
                                 type: object
                                 properties:
                                   min:
@@ -694,7 +698,8 @@ spec:
                                     items:
                                       type: boolean
                               maxQueueDelayMicroseconds:
-                                description: 'How long the dynamic batcher may hold a request. Default: as in the config.'
+                                description: 'How long the dynamic batcher may hold a request. Default: 0, and the config''s
+                                  own unless it alone would break a latency limit.'
                                 type: object
                                 properties:
                                   min:
@@ -723,7 +728,7 @@ spec:
                                   message: min is above max
                               preferredBatchSizes:
                                 description: 'The dynamic batcher''s preferred batch sizes. Default: those of the config that
-                                  fit.'
+                                  fit, and the largest batch.'
                                 type: object
                                 required:
                                 - values

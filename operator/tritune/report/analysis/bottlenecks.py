@@ -106,7 +106,7 @@ def _edges(study: Study, lead: ConfigRecord, best: Observation) -> Iterator[tupl
         space = spaces.get(part.name) or ConfigSpace()
         numbers = ConfigSpace(max_batch_size=space.max_batch_size, instance_count=space.instance_count)
         axes, _ = config_axes(pbtxt.parse(bases[part.name]), numbers, field="", least_batch=1)
-        if part.dynamic_batching and _ends_at(axes.max_batch_size, part.max_batch_size):
+        if part.dynamic_batching and _ends_at(axes.max_batch_size, part.batch_limit):
             reached.append((part.name, f"maxBatchSize {part.max_batch_size}"))
         if _ends_at(axes.instance_count, part.instance_count):
             reached.append((part.name, f"instanceCount {part.instance_count}"))

@@ -38,10 +38,11 @@ def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
     best = max(contenders, key=lambda contender: contender.rank)
     ties = [c for c in contenders if c.rank[:3] == best.rank[:3] and c.rank.score >= best.rank.score - best.tie]
 
-    def cost(contender: Contender) -> tuple[int, int, float]:
+    def cost(contender: Contender) -> tuple[int, int, int, float]:
         candidate = contender.point.candidate
         instances = sum(space.instances(problem, settings) for settings in candidate)
-        return instances, sum(settings.max_batch_size for settings in candidate), contender.memory
+        delay = sum(settings.max_queue_delay_microseconds for settings in candidate)
+        return instances, delay, sum(map(space.batch_size_of, problem.configs, candidate)), contender.memory
 
     cheapest = min(ties, key=lambda contender: (cost(contender), -contender.rank.score)).point.candidate
     return min(

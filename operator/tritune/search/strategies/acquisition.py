@@ -39,7 +39,7 @@ LIMIT_MARGIN = 0.003
 NEARER_MISS = 0.12
 """While nothing keeps the constraints, keeping them is worth 1 and missing by a factor of e less is worth this."""
 SIZE_PENALTY = 0.015, 0.003, 0.012
-"""The score that is given up for a factor of e in instances, max batch size and load: enough to break ties."""
+"""The score that is given up for a factor of e in instances, batch limit and load: enough to break ties."""
 
 
 class Suggestion(NamedTuple):
@@ -146,5 +146,5 @@ class Acquisition:
 
 def _size_penalty(features: Features) -> Array:
     instances, batch, load = SIZE_PENALTY
-    size = (instances * np.log(features.instances) + batch * np.log(features.max_batch_size)).sum(axis=0)
+    size = (instances * np.log(features.instances) + batch * np.log(features.batch_limit)).sum(axis=0)
     return np.asarray(size + load * np.log(features.in_flight).mean(axis=0))[..., None]

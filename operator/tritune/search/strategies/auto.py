@@ -18,6 +18,7 @@ from tritune.search.ranking import bounds, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.acquisition import Acquisition, Suggestion
+from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.load_grid import queued_share
 from tritune.search.surrogate.posterior import Surrogate
@@ -51,7 +52,8 @@ class Auto:
     def __init__(self, evidence: Evidence, priors: Sequence[Observation], serving_model: ServingModelFactory) -> None:
         self.problem, self.evidence, self.priors, self.serving_model = evidence.problem, evidence, priors, serving_model
         self.seed = [abs(self.problem.seed), len(evidence.history)]
-        self.eligible = {mean.point for mean in evidence.eligible}
+        self.failures = Failures(evidence)
+        self.eligible = {m.point for m in evidence.eligible if not self.failures.ruling_out(m.point.candidate)}
         # A colocated target brings its own loads and metrics, and costs as much as three more members.
         models = len(self.problem.configs) + 3 * (len(self.problem.targets) - 1)
         self.effort = MODELS_AT_FULL_EFFORT / max(models, MODELS_AT_FULL_EFFORT)
@@ -75,7 +77,8 @@ class Auto:
         return self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
 
     def contenders(self) -> list[Contender]:
-        return [Contender.of(self.problem, each, TIE) for each in self.estimates or self.evidence.eligible]
+        means = self.estimates or [mean for mean in self.evidence.eligible if mean.point in self.eligible]
+        return [Contender.of(self.problem, each, TIE) for each in means]
 
     @cached_property
     def surrogate(self) -> Surrogate:
@@ -115,7 +118,7 @@ class Auto:
         return MIN_VALUE * min(1 + (len(self.evidence.history) / usual) ** 3, 8)
 
     def _most_promising(self, acquisition: Acquisition) -> Suggestion | None:
-        problem = proposals.without_idle_knobs(self.problem, self.estimates)
+        problem = proposals.without_idle_knobs(self.failures.widened(), self.estimates)
         if space.candidate_count(problem) <= max(self.effort * POOL, 1):
             return max(acquisition.evaluate(space.candidates(problem)), key=lambda each: each.value, default=None)
         rng, best = np.random.default_rng(self.seed), acquisition.best.point.candidate
@@ -166,8 +169,9 @@ class Auto:
 
     def _first_that_works(self) -> Point | None:
         """With no reading to learn from, try the likeliest candidates at the lowest load."""
-        pool = list(proposals.spread(self.problem))
-        pool += proposals.variations(self.problem, pool, np.random.default_rng(self.seed), ROUNDS * POOL)
+        problem = self.failures.widened()
+        pool = list(proposals.spread(problem))
+        pool += proposals.variations(problem, pool, np.random.default_rng(self.seed), ROUNDS * POOL)
         feasibility, load = Feasibility(self.evidence), space.lowest_load(self.problem)
         points = [Point(candidate, load) for candidate in pool if feasibility.of(candidate)]
         untried = [each for each in points if each not in self.evidence.repeats and not self.evidence.has_failed(each)]

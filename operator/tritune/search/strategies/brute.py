@@ -17,7 +17,7 @@ from tritune.search.noise import Noise
 from tritune.search.problem import Axis, Candidate, Load, Point, Problem, Target
 from tritune.search.ranking import Rank, rank_key
 from tritune.search.steps import Pruned
-from tritune.search.strategies.feasibility import smaller_failure
+from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.sweep import Sweep, has_plateaued
 
 Item = TypeVar("Item")
@@ -66,7 +66,8 @@ class Brute:
     ending = Note(reason=Reason.SPACE_COVERED, message="Every planned point was measured, failed or pruned.")
 
     def __init__(self, evidence: Evidence) -> None:
-        self.problem, self.evidence = evidence.problem, evidence
+        self.evidence, self.failures = evidence, Failures(evidence)
+        self.problem = self.failures.widened()
         self.lanes = lanes(self.problem)
         self.planned = tuple(load for loads in self.lanes.values() for load in loads)
         self.tried: defaultdict[Candidate, set[Load]] = defaultdict(set)
@@ -81,7 +82,10 @@ class Brute:
         """The best of many equal readings lies about two standard errors high, so that much is a tie."""
         repeats = self.evidence.repeats
         noise = Noise(self.problem, repeats.values())
-        return [Contender.of(self.problem, m, 2 * noise.of_score(repeats[m.point])) for m in self.evidence.eligible]
+        means = [
+            m for m in self.evidence.eligible if not self.failures.ruling_out(m.point.candidate, spare_listed=True)
+        ]
+        return [Contender.of(self.problem, m, 2 * noise.of_score(repeats[m.point])) for m in means]
 
     def pruned(self) -> tuple[Pruned, ...]:
         return tuple(entry for entry in self._walk() if isinstance(entry, Pruned))
@@ -116,21 +120,23 @@ class Brute:
             return Reason.ILLEGAL, SKIPS[Reason.ILLEGAL]
         if failure := self.evidence.failed_configs.get(candidate):
             return Reason.LARGER_THAN_FAILED, f"the config failed ({failure.reason or 'no reason given'})"
-        if failure := smaller_failure(self.evidence, candidate, spare_listed=True):
+        if lesson := self.failures.ruling_out(candidate, spare_listed=True):
             return (
                 Reason.LARGER_THAN_FAILED,
-                f"a config that is no larger failed ({failure.reason or 'no reason given'})",
+                f"a config that is no larger failed ({lesson.failure.reason or 'no reason given'})",
             )
         if candidate == self.problem.baseline:
             return None
         for index, (config, settings) in enumerate(zip(self.problem.configs, candidate, strict=True)):
             for position, knob in enumerate(space.KNOBS, len(config.fields)):
-                axis, value = getattr(config, knob), getattr(settings, knob)
+                axis, value = getattr(config, knob), space.values_of(config, settings)[position]
                 if knob not in space.LADDERS or axis.listed or len(lower := [v for v in axis.values if v < value]) < 3:
                     continue
                 values = space.nearest_values(config, settings)
                 rungs = (space.settings_from(config, [*values[:position], v, *values[position + 1 :]]) for v in lower)
-                ranks = (self.best.get((*candidate[:index], rung, *candidate[index + 1 :])) for rung in rungs)
+                ranks = (
+                    self.best.get((*candidate[:index], rung, *candidate[index + 1 :])) for rung in dict.fromkeys(rungs)
+                )
                 if has_plateaued(known := [rank for rank in ranks if rank]):
                     # It stands on the plateau, for the ladders of the other knobs too.
                     self.best[candidate] = max(known)

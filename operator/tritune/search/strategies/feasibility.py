@@ -9,16 +9,15 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Settings
 from tritune.search import space
 from tritune.search.evidence import Evidence
-from tritune.search.problem import Candidate, ConfigAxes, Problem
-from tritune.search.steps import Observation
+from tritune.search.problem import Candidate, ConfigAxes
+from tritune.search.strategies.failures import Cause, Failures, Lesson, batches_at
 
 Suspicion = tuple[int, Callable[[Settings], float]]
 """A model's index, and the chance that it fails with some settings if this trait of a failed config was the cause."""
 
-NOT_FOR_SIZE = (Reason.CONFIG_NOT_APPLIED, Reason.INVALID_CONFIG)
 RECENT_FAILURES = 12
 CERTAINTY = 0.85
-"""Blame is a guess. Only what `smaller_failure` rules out is never tried."""
+"""Blame is a guess. Only what `Failures` rules out is never tried."""
 
 
 class Feasibility:
@@ -30,69 +29,65 @@ class Feasibility:
 
     def __init__(self, evidence: Evidence) -> None:
         self.problem, self.evidence = evidence.problem, evidence
-        failures = list(evidence.failed_configs.values())[-RECENT_FAILURES:]
-        self.working = {point.candidate for point in evidence.repeats} - evidence.failed_configs.keys()
-        self._worked = [set(settings) for settings in zip(*self.working, strict=True)] if failures else []
-        self.blame = [suspects for failure in failures if self.working and (suspects := list(self._suspects(failure)))]
+        self.failures = Failures(evidence)
+        measured = self.failures.measured - evidence.failed_configs.keys()
+        self.working = {candidate for candidate in measured if not self.failures.ruling_out(candidate)}
+        lessons = self.failures.lessons[-RECENT_FAILURES:] if self.working else []
+        self.blame = [suspects for lesson in lessons if (suspects := list(self._suspects(lesson)))]
 
     def of(self, candidate: Candidate) -> float:
         if candidate in self.evidence.failed_configs or not space.is_legal(self.problem, candidate):
             return 0
         if candidate in self.working:
             return 1
-        if smaller_failure(self.evidence, candidate):
+        if self.failures.ruling_out(candidate):
             return 0
         risks = [fmean(risk(candidate[index]) for index, risk in suspects) for suspects in self.blame]
         return math.prod(1 - CERTAINTY * risk for risk in risks)
 
-    def _suspects(self, failure: Observation) -> Iterator[Suspicion]:
-        failed, batch_only = failure.point.candidate, failure.reason == Reason.ENGINE_BATCH_LIMIT
-        for index, (config, worked) in enumerate(zip(self.problem.configs, self._worked, strict=True)):
-            for powers in ((1, 0),) if batch_only else ((1, 0), (0, 1), (1, 1)):
-                size = partial(_log_size, *powers)
-                if size(failed[index]) > (safe := max(map(size, worked))):
-                    yield index, partial(_share_of_the_way, size, safe, size(failed[index]))
+    def _suspects(self, lesson: Lesson) -> Iterator[Suspicion]:
+        if lesson.cause is Cause.DELAY:
+            return
+        batch_only = lesson.cause is Cause.BATCHING or lesson.failure.reason == Reason.ENGINE_BATCH_LIMIT
+        powers = ((1, 0),) if batch_only else ((0, 1),) if lesson.cause is Cause.ANSWERS else ((1, 0), (0, 1), (1, 1))
+        points = [point for point in self.evidence.repeats if point.candidate in self.working]
+        for index, (config, failed) in enumerate(zip(self.problem.configs, lesson.candidate, strict=True)):
+            worked = {point.candidate[index] for point in points}
+            batch = lesson.batches[index]
+            if lesson.cause in (Cause.RUNNING, Cause.BATCHING):
+                # A batch limit has worked only as far as a load has filled it.
+                sizes = {(batches_at(self.problem, p)[index], p.candidate[index].instance_count) for p in points}
+                batch = min(batch, max(batches_at(self.problem, lesson.failure.point)[index], 2))
+            else:
+                sizes = {(lesson.batch_size(config, settings), settings.instance_count) for settings in worked}
+            for power in powers:
+                safe, unsafe = max(_log_size(power, *s) for s in sizes), _log_size(power, batch, failed.instance_count)
+                if unsafe > safe:
+                    yield index, partial(_share_of_the_way, partial(lesson.batch_size, config), power, safe, unsafe)
             if not batch_only:
-                for place, value in enumerate(space.values_of(config, failed[index])[: -len(space.LADDERS)]):
-                    if not any(map(has_value := partial(_has_value, config, place, value), worked)):
+                for place in _places_of_traits(config):
+                    has_value = partial(_has_value, config, place, space.values_of(config, failed)[place])
+                    if not any(map(has_value, worked)):
                         yield index, has_value
 
 
-def smaller_failure(evidence: Evidence, candidate: Candidate, *, spare_listed: bool = False) -> Observation | None:
-    """A failed config that this one would fail like. With `spare_listed`, a listed value is never given up."""
-    if candidate == evidence.problem.baseline:
-        return None
-    for failure in evidence.failed_configs.values():
-        if failure.reason not in NOT_FOR_SIZE and _follows(evidence.problem, failure, candidate, spare_listed):
-            return failure
-    return None
-
-
-def _follows(problem: Problem, failure: Observation, candidate: Candidate, spare_listed: bool) -> bool:
-    any_instances = failure.reason == Reason.ENGINE_BATCH_LIMIT
-    for config, failed, settings in zip(problem.configs, failure.point.candidate, candidate, strict=True):
-        batch = settings.max_batch_size - failed.max_batch_size
-        instances = 0 if any_instances else settings.instance_count - failed.instance_count
-        if batch < 0 or instances < 0 or _other_knobs(settings, failed) != _other_knobs(failed, failed):
-            return False
-        if spare_listed and ((batch and config.max_batch_size.listed) or (instances and config.instance_count.listed)):
-            return False
-    return True
-
-
-def _other_knobs(settings: Settings, smaller: Settings) -> tuple[object, ...]:
-    preferred = tuple(size for size in settings.preferred_batch_sizes if size <= smaller.max_batch_size)
-    batcher = settings.dynamic_batching, settings.max_queue_delay_microseconds, preferred
-    return settings.instance_kind, batcher, settings.fields
+def _places_of_traits(config: ConfigAxes) -> list[int]:
+    """In `space.axes_of`, of the knobs that are not sizes. A preferred list that holds batches down is a size."""
+    axes = space.axes_of(config)[: -len(space.LADDERS)]
+    holds = config.batch_floor and not config.preferred_batch_sizes.listed
+    return [place for place, axis in enumerate(axes) if not (holds and axis is config.preferred_batch_sizes)]
 
 
 def _has_value(config: ConfigAxes, place: int, value: object, settings: Settings) -> float:
     return float(space.values_of(config, settings)[place] == value)
 
 
-def _log_size(batch_power: int, instance_power: int, settings: Settings) -> float:
-    return math.log(max(settings.max_batch_size**batch_power * settings.instance_count**instance_power, 1))
+def _log_size(powers: tuple[int, int], batch: int, instances: int) -> float:
+    return math.log(max(batch ** powers[0] * instances ** powers[1], 1))
 
 
-def _share_of_the_way(size: Callable[[Settings], float], safe: float, failed: float, settings: Settings) -> float:
-    return min(max((size(settings) - safe) / (failed - safe), 0), 1)
+def _share_of_the_way(
+    batch_size: Callable[[Settings], int], powers: tuple[int, int], safe: float, unsafe: float, settings: Settings
+) -> float:
+    size = _log_size(powers, batch_size(settings), settings.instance_count)
+    return min(max((size - safe) / (unsafe - safe), 0), 1)

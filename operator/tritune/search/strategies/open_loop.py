@@ -20,7 +20,8 @@ from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.auto import Auto
-from tritune.search.strategies.feasibility import Feasibility, smaller_failure
+from tritune.search.strategies.failures import Failures
+from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
 
 HEADROOM = 1.4
@@ -40,7 +41,16 @@ class OpenLoopSearch:
         """`history` has the closed-loop measurements too."""
         self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
         closed = replace(self.problem, targets=tuple(map(_closed_loop, self.problem.targets)))
-        self.guide = auto(Evidence(closed, (seen for seen in history if not seen.confirming)))
+        self.failures = Failures(evidence)
+        # A config that failed under a rate has failed for the guide too, at a load that bounds no batch.
+        heaviest = tuple(t.traffic(t.levels.values[-1], t.client_batch_size.values[-1]) for t in closed.targets)
+        failed = {seen.point: Point(candidate, heaviest) for candidate, seen in evidence.failed_configs.items()}
+        told = (
+            replace(seen, point=failed[seen.point]) if seen.failed == "config" and seen.point in failed else seen
+            for seen in history
+            if not seen.confirming or seen.point in failed
+        )
+        self.guide = auto(Evidence(closed, told))
 
     @property
     def ending(self) -> Note:
@@ -76,9 +86,11 @@ class OpenLoopSearch:
     def _measured(self) -> list[Contender]:
         repeats = self.evidence.repeats
         noise = Noise(self.problem, repeats.values())
-        return [
-            Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in self.evidence.eligible
-        ]
+        means = [mean for mean in self.evidence.eligible if not self._is_ruled_out(mean.point.candidate)]
+        return [Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in means]
+
+    def _is_ruled_out(self, candidate: Candidate) -> bool:
+        return any(failures.ruling_out(candidate) for failures in (self.failures, self.guide.failures))
 
     @cached_property
     def _guided(self) -> dict[Candidate, Contender]:
@@ -134,12 +146,12 @@ class OpenLoopSearch:
         feasibility = Feasibility(self.guide.evidence)
         rivals = (
             *(start.candidate for start in self._shortlist),
-            *proposals.neighbours(self.problem, leader.candidate),
+            *proposals.neighbours(self.guide.failures.widened(), leader.candidate),
         )
         # A burst of arrivals fills a batch that steady load never would, so a smaller one often has the shorter tail.
-        for candidate in sorted(rivals, key=lambda rival: sum(settings.max_batch_size for settings in rival)):
+        for candidate in sorted(rivals, key=lambda rival: sum(map(space.batch_size_of, self.problem.configs, rival))):
             point = Point(candidate, load)
-            works = feasibility.of(candidate) and not smaller_failure(self.evidence, candidate)
+            works = feasibility.of(candidate) and not self._is_ruled_out(candidate)
             if candidate not in tried and works and space.has_load(self.problem, point):
                 yield point
 

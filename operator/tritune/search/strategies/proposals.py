@@ -21,7 +21,8 @@ def without_idle_knobs(problem: Problem, observations: Sequence[Observation]) ->
     for index, target in enumerate(problem.targets):
         config = configs.get(target.name)
         if config and target.path == (target.name,) and _forms_no_batches(problem, index, observations):
-            sizes = [size for size in config.max_batch_size.values if size >= target.client_batch_size.values[-1]]
+            least = max(target.client_batch_size.values[-1], config.batch_floor)
+            sizes = [size for size in config.max_batch_size.values if size >= least]
             if sizes and not config.preferred_batch_sizes.listed:
                 configs[target.name] = replace(config, max_batch_size=Axis((sizes[0],)))
     return replace(problem, configs=tuple(configs.values()))
@@ -34,7 +35,7 @@ def _forms_no_batches(problem: Problem, target: int, observations: Sequence[Obse
         (settings,) = space.on_path(problem.targets[target], each.point.candidate)
         traffic, readings = each.point.load[target], each.readings[target]
         waiting = queued_share(traffic, readings) * traffic.concurrency / space.instances(problem, settings)
-        if settings.dynamic_batching and min(settings.max_batch_size / traffic.client_batch_size, waiting) >= 2:
+        if settings.dynamic_batching and min(settings.batch_limit / traffic.client_batch_size, waiting) >= 2:
             formed.append(readings.get(Metric.MEAN_BATCH_SIZE, math.inf) / traffic.client_batch_size)
     return max(formed, default=math.inf) < 1.05
 

@@ -21,10 +21,10 @@ UNRELATED = 100.0
 class Features:
     """Candidates, each under some loads. Arrays are indexed [config or target, candidate, load]."""
 
-    max_batch_size: Array
+    batch_limit: Array
     instances: Array
     batches: Array
-    """Whether dynamic batching is on."""
+    """Whether it has a batcher, dynamic or of sequences."""
     delay_ms: Array
     concurrency: Array
     client_batch_size: Array
@@ -40,9 +40,14 @@ class Features:
         cls, problem: Problem, candidates: Sequence[Candidate], concurrency: Array, client_batch: Array
     ) -> "Features":
         rows = [
-            (s.max_batch_size, space.instances(problem, s), s.dynamic_batching, s.max_queue_delay_microseconds)
+            (
+                space.batch_size_of(c, s),
+                space.instances(problem, s),
+                space.has_batcher(c, s),
+                s.max_queue_delay_microseconds,
+            )
             for candidate in candidates
-            for s in candidate
+            for c, s in zip(problem.configs, candidate, strict=True)
         ]
         table = np.array(rows, dtype=np.float32).reshape(len(candidates), len(problem.configs), 4, 1)
         batch, instances, batches, delay = table.transpose(2, 1, 0, 3)

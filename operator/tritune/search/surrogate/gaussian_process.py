@@ -41,14 +41,15 @@ class KernelInputs(NamedTuple):
     def by_traffic(cls, problem: Problem, features: Features) -> "KernelInputs":
         """Points lie together if the server does the same work at both.
 
-        A max batch size that the load cannot fill changes nothing, and past saturation more load changes little.
+        A batch limit that the load cannot fill changes nothing, and past saturation more load changes little.
         """
         items = features.in_flight
         sizes, filled, known = [], np.ones_like(items), np.zeros(len(items), dtype=bool)
         for index, baseline in enumerate(problem.baseline):
             targets = [t for t, target in enumerate(problem.targets) if baseline.name in target.path] or [0]
             offered, smallest = items[targets].sum(axis=0), features.client_batch_size[targets].max(axis=0)
-            batch = np.where(features.batches[index], np.minimum(features.max_batch_size[index], offered), smallest)
+            limit = np.maximum(features.batch_limit[index], smallest)
+            batch = np.where(features.batches[index], np.minimum(limit, offered), smallest)
             sizes += [
                 np.log2(batch) / BATCH_DOUBLINGS,
                 np.log2(features.instances[index]) / INSTANCE_DOUBLINGS,
@@ -73,7 +74,7 @@ class KernelInputs(NamedTuple):
     def by_size(cls, problem: Problem, features: Features) -> "KernelInputs":
         """For memory, which follows the config far more than the load."""
         load = np.log2(features.in_flight) / 30
-        rows = [*(np.log2(features.max_batch_size) / 5), *(np.log2(features.instances) / 3), *load]
+        rows = [*(np.log2(features.batch_limit) / 5), *(np.log2(features.instances) / 3), *load]
         return cls(np.array(np.broadcast_arrays(*rows)), features.knobs, _effects(problem), np.ones_like(load[0]))
 
 

@@ -47,7 +47,7 @@ def _expected(metric: Metric, features: Features, prediction: Prediction, log_la
         return np.asarray(np.log(prediction.batch_size))
     if metric in (Metric.GPU_MEMORY, Metric.HOST_MEMORY) and len(features.instances):
         # Instances may share weights, and buffers for a batch are a small part of the whole.
-        size = (features.instances**0.7 * features.max_batch_size**0.05).sum(axis=0)
+        size = (features.instances**0.7 * features.batch_limit**0.05).sum(axis=0)
         return np.asarray(np.log(size)[..., None])
     return np.zeros_like(log_latency)
 

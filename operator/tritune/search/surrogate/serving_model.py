@@ -152,7 +152,7 @@ def _knobs(features: Features, index: int, client_batch_size: Array) -> tuple[Ar
     """A model's instances, largest batch and queue delay."""
     if index >= len(features.instances):
         return np.ones(1, np.float32), client_batch_size, np.zeros(1, np.float32)
-    largest = np.where(features.batches[index, ..., None], features.max_batch_size[index, ..., None], client_batch_size)
+    largest = np.where(features.batches[index, ..., None], features.batch_limit[index, ..., None], client_batch_size)
     return features.instances[index, ..., None], largest, features.delay_ms[index, ..., None]
 
 

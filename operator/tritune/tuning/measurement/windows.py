@@ -155,7 +155,7 @@ def _timing_under_a_rate(history: Sequence[Observation], point: Point, target: i
 def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:
     """Enough requests at once that every instance gets one, even if all the others take a full batch."""
     needs = [
-        max(1, settings.max_batch_size) * (_instances(problem, settings.instance_count, settings.instance_kind) - 1) + 1
+        max(1, settings.batch_limit) * (_instances(problem, settings.instance_count, settings.instance_kind) - 1) + 1
         for settings in candidate
         if settings.name in problem.targets[target].path
     ]
@@ -167,7 +167,7 @@ def _parallelism(problem: Problem, point: Point, target: int) -> tuple[float, in
     traffic = point.load[target]
     path = [settings for settings in point.candidate if settings.name in problem.targets[target].path]
     instances = max((_instances(problem, s.instance_count, s.instance_kind) for s in path), default=1)
-    largest = max((s.max_batch_size for s in path if s.dynamic_batching), default=1)
+    largest = max((s.batch_limit for s in path if s.dynamic_batching), default=1)
     return max(traffic.client_batch_size, min(largest, _items(traffic) / instances)), instances
 
 

@@ -1,6 +1,8 @@
 """From the space that the user states, and the served config, to the axes that are searched."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from tritune.api.knobs import HIGHEST_RATE, ConfigSpace, NumberKnob, Space
@@ -20,9 +22,12 @@ MAX_QUEUE_DELAY = 10_000
 
 
 def config_axes(
-    base: ModelConfig, space: ConfigSpace, *, field: str, least_batch: int
+    base: ModelConfig, space: ConfigSpace, *, field: str, least_batch: int, latency_limit_ms: float = math.inf
 ) -> tuple[ConfigAxes, list[Note]]:
-    """The axes for one config, and warnings on what was left out. `least_batch` is what its ensembles send."""
+    """The axes for one config, and warnings on what was left out.
+
+    `least_batch` is what its ensembles send, and `latency_limit_ms` the tightest limit on a request that reaches it.
+    """
     user = configs.settings_of(base)
     sequence, manages_itself = configs.is_sequence(base), user.instance_kind == "MODEL"
     can_batch_dynamically = user.max_batch_size > 0 and not sequence
@@ -35,9 +40,9 @@ def config_axes(
     if user.max_batch_size == 0:
         if space.max_batch_size and space.max_batch_size.values != (0,):
             ignore("maxBatchSize", "has max_batch_size 0, and a batch dimension cannot be added by tuning")
-    elif space.max_batch_size or not (sequence or manages_itself):
+    elif space.max_batch_size or not manages_itself:
         least = max(least_batch, configs.smallest_legal_batch(base))
-        asked = _ladder(space.max_batch_size, least, max(MAX_BATCH_SIZE, user.max_batch_size), also=user.max_batch_size)
+        asked = _ladder(space.max_batch_size, least, _highest_batch(base), also=user.max_batch_size)
         batch = Axis(tuple(value for value in asked.values if value >= least) or batch.values, asked.listed)
         if min(asked.values) < least and (asked.listed or max(asked.values) < least):
             ignore("maxBatchSize", f"needs at least {least} for its ensemble, warm-up or batcher, so less is left out")
@@ -58,11 +63,32 @@ def config_axes(
         instance_count=_instances(space.instance_count, user),
         instance_kind=_listed(space.instance_kind.values) if space.instance_kind else Axis((user.instance_kind,)),
         dynamic_batching=batching,
-        max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user),
+        max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user, latency_limit_ms),
         preferred_batch_sizes=_listed(preferred.values) if preferred else Axis((user.preferred_batch_sizes,)),
         fields=_fields(base, space, field),
+        sequence_batching=sequence and user.max_batch_size > 0,
     )
-    return axes, notes
+    return axes if batch.listed or not user.max_batch_size else _with_floor(axes), notes
+
+
+def _highest_batch(base: ModelConfig) -> int:
+    """A batch holds one request of each sequence, so the oldest strategy's candidates bound it."""
+    sequences = base.sequence_batching.oldest.max_candidate_sequences
+    return int(max(min(MAX_BATCH_SIZE, sequences or MAX_BATCH_SIZE), base.max_batch_size))
+
+
+def _with_floor(axes: ConfigAxes) -> ConfigAxes:
+    """A lower max batch size than the user's would refuse requests, so it is kept wherever the range allows."""
+    user, sizes, batching = axes.baseline, axes.max_batch_size.values, axes.dynamic_batching
+    floor = min(max(user.max_batch_size, sizes[0]), sizes[-1])
+    delays = axes.max_queue_delay_microseconds.values
+    if True not in batching.values or axes.preferred_batch_sizes.listed or 0 not in delays:
+        # Nothing is left with which to hold batches down.
+        return replace(axes, max_batch_size=Axis(tuple(size for size in sizes if size >= floor)), batch_floor=floor)
+    sizes = tuple(sorted({*sizes, min(user.batch_limit, floor) if user.preferred_batch_sizes else floor}))
+    lowest = 2 if user.dynamic_batching or batching.listed else 1
+    spare = tuple(2**power for power in range(32) if lowest <= 2**power < sizes[0])
+    return replace(axes, max_batch_size=Axis(sizes), batch_floor=floor, spare_batch_limits=spare)
 
 
 def concurrency_axis(space: Space) -> Axis[int]:
@@ -116,9 +142,11 @@ def _instances(knob: NumberKnob | None, user: Settings) -> Axis[int]:
     return Axis(tuple(range(low, high + 1)))
 
 
-def _delays(knob: NumberKnob | None, user: Settings) -> Axis[int]:
+def _delays(knob: NumberKnob | None, user: Settings, latency_limit_ms: float) -> Axis[int]:
     if knob is None:
-        return Axis((user.max_queue_delay_microseconds,))
+        # A request that comes alone waits for the whole delay.
+        own = user.max_queue_delay_microseconds
+        return Axis((0, own) if 0 < own < 1000 * latency_limit_ms else (0,))
     axis = _ladder(knob, 0, MAX_QUEUE_DELAY, step=10)
     # Under 100 microseconds, a delay is lost in the scheduler's own.
     ends = (axis.values[0], axis.values[-1])

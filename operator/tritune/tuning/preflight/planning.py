@@ -1,9 +1,11 @@
 """Preflight: from the job and the served models to a problem that can be searched."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from tritune.api.job import digest
 from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.metrics import LATENCIES, Metric
 from tritune.api.part import Part
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -105,14 +107,21 @@ def _config_axes(
                 message = f"{field}.space: {name!r} is an ensemble, which has no settings. Give its members a space."
                 notes.append(Note(reason=Reason.IGNORED, message=message))
         elif spec.check_only:
-            tuned[name] = ConfigAxes.pinned(configs.settings_of(base))
+            tuned[name] = ConfigAxes.pinned(configs.settings_of(base), sequence_batching=configs.is_sequence(base))
         elif isinstance(entry, Model) or entry.tune:
             callers = (other.max_batch_size for other in bases.values() if name in configs.steps_of(other))
+            reaching = (m for m in models.values() if name in (m.name, *discovery.members_of(m, bases)))
+            limit = min((_latency_limit(spec, model) for model in reaching), default=math.inf)
             tuned[name], left_out = axes.config_axes(
-                base, space, field=f"{field}.space", least_batch=max(callers, default=1)
+                base, space, field=f"{field}.space", least_batch=max(callers, default=1), latency_limit_ms=limit
             )
             notes += left_out
     return tuned, notes
+
+
+def _latency_limit(spec: Spec, model: Model) -> float:
+    limits = (each.highest for each in spec.constraints_of(model) if each.metric in (*LATENCIES, Metric.QUEUE_TIME))
+    return min((limit for limit in limits if limit is not None), default=math.inf)
 
 
 def _target(

@@ -1,0 +1,167 @@
+"""What a failed config says of the others: which it rules out, and which smaller ones it calls for."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from tritune.api.reasons import Reason
+from tritune.api.results import Settings
+from tritune.search import space
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Candidate, ConfigAxes, Point, Problem
+from tritune.search.steps import Observation
+
+
+class Cause(Enum):
+    REFUSED = auto()
+    """Triton would not take the config as it is written."""
+    LOADING = auto()
+    """It did not load, so its max batch size matters and its batcher does not."""
+    SIZE = auto()
+    """It never gave a reading, and may have been too large in any way."""
+    RUNNING = auto()
+    """It loaded, and failed on the batches that it formed or the instances that ran them."""
+    BATCHING = auto()
+    """Batches from some size fail, whatever the instances."""
+    ANSWERS = auto()
+    """Its instances or fields change the answers, whatever the batches."""
+    DELAY = auto()
+
+
+_CAUSES = {
+    Reason.CONFIG_NOT_APPLIED: Cause.REFUSED,
+    Reason.INVALID_CONFIG: Cause.REFUSED,
+    Reason.MODEL_LOAD_FAILED: Cause.LOADING,
+    Reason.ENGINE_BATCH_LIMIT: Cause.LOADING,
+    Reason.INFERENCE_FAILED: Cause.RUNNING,
+    Reason.OUTPUT_MISMATCH: Cause.ANSWERS,
+    Reason.SLOW_AT_LIGHT_LOAD: Cause.DELAY,
+}
+
+
+@dataclass(frozen=True)
+class Lesson:
+    failure: Observation
+    cause: Cause
+    batches: tuple[int, ...]
+    """For each model, the batch size from which a config would fail like it."""
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.failure.point.candidate
+
+    def batch_size(self, config: ConfigAxes, settings: Settings) -> int:
+        """The size to compare with `batches`."""
+        if self.cause is Cause.LOADING:
+            return settings.max_batch_size
+        return (space.batch_size_of if self.cause is Cause.SIZE else space.largest_batch)(config, settings)
+
+
+class Failures:
+    def __init__(self, evidence: Evidence) -> None:
+        self.problem, self.evidence = evidence.problem, evidence
+        self.measured = {point.candidate for point in evidence.repeats}
+        self.lessons = [self._lesson(failure) for failure in evidence.failed_configs.values()]
+
+    def ruling_out(self, candidate: Candidate, *, spare_listed: bool = False) -> Lesson | None:
+        """A failure that this config would repeat. With `spare_listed`, no listed value is given up on a guess."""
+        if candidate == self.problem.baseline:
+            return None
+        # A reading shows that a config loads. It does not show that it is safe.
+        disproved = (Cause.LOADING, Cause.SIZE) if candidate in self.measured else ()
+        lessons = (lesson for lesson in self.lessons if lesson.cause not in disproved)
+        return next((lesson for lesson in lessons if self._follows(lesson, candidate, spare_listed)), None)
+
+    def widened(self) -> Problem:
+        """The problem, with the spare batch limits of each model that was batching in a config that failed."""
+        lessons = [lesson for lesson in self.lessons if lesson.cause in (Cause.SIZE, Cause.RUNNING, Cause.BATCHING)]
+        configs = (
+            space.with_spare_limits(config)
+            if any(space.largest_batch(config, lesson.candidate[index]) > 1 for lesson in lessons)
+            else config
+            for index, config in enumerate(self.problem.configs)
+        )
+        return replace(self.problem, configs=tuple(configs))
+
+    def _lesson(self, failure: Observation) -> Lesson:
+        configs, failed = self.problem.configs, failure.point.candidate
+        cause = _CAUSES.get(failure.reason) if failure.reason else None
+        cause = cause or (Cause.RUNNING if failed in self.measured else Cause.SIZE)
+        if cause is Cause.ANSWERS and _runs_like(self.problem.baseline, failed):
+            cause = Cause.RUNNING
+        if failure.from_batch_size is not None:
+            limits = list(map(space.largest_batch, configs, failed))
+            # Of several models, those that batch no more than they did for the user are the last to be suspected.
+            grown = [
+                limit >= failure.from_batch_size and limit > space.largest_batch(config, config.baseline)
+                for config, limit in zip(configs, limits, strict=True)
+            ]
+            suspects = grown if any(grown) else [limit == max(limits) for limit in limits]
+            return Lesson(failure, Cause.BATCHING, tuple(failure.from_batch_size * each for each in suspects))
+        lesson = Lesson(failure, cause, ())
+        if cause is Cause.RUNNING and self._load_was_the_cause(failure.point):
+            return replace(lesson, batches=batches_at(self.problem, failure.point))
+        return replace(lesson, batches=tuple(map(lesson.batch_size, configs, failed)))
+
+    def _load_was_the_cause(self, point: Point) -> bool:
+        """Whether the config worked, and only with smaller batches. If not, its warm-up or time may have failed it."""
+        most = batches_at(self.problem, point)
+        own = [batches_at(self.problem, seen) for seen in self.evidence.repeats if seen.candidate == point.candidate]
+        return bool(own) and all(sum(batches) < sum(most) for batches in own)
+
+    def _follows(self, lesson: Lesson, candidate: Candidate, spare_listed: bool) -> bool:
+        rows = list(zip(self.problem.configs, lesson.candidate, lesson.batches, candidate, strict=True))
+        if lesson.cause is Cause.REFUSED:
+            return False
+        if lesson.cause is Cause.BATCHING:
+            return all(space.largest_batch(config, settings) >= batch for config, _, batch, settings in rows)
+        if lesson.cause is Cause.ANSWERS:
+            return _runs_like(candidate, lesson.candidate)
+        if lesson.cause is Cause.DELAY:
+            delays = [(old.max_queue_delay_microseconds, new.max_queue_delay_microseconds) for _, old, _, new in rows]
+            return any(old for old, _ in delays) and all(new >= old for old, new in delays)
+        any_instances = lesson.failure.reason == Reason.ENGINE_BATCH_LIMIT
+        for config, failed, batch, settings in rows:
+            size = lesson.batch_size(config, settings)
+            instances = 0 if any_instances else settings.instance_count - failed.instance_count
+            if size < batch or instances < 0 or not _is_otherwise_alike(config, settings, failed, lesson.cause):
+                return False
+            listed_size = config.max_batch_size.listed and settings.max_batch_size != failed.max_batch_size
+            if spare_listed and (listed_size or (instances and config.instance_count.listed)):
+                return False
+        return True
+
+
+def batches_at(problem: Problem, point: Point) -> tuple[int, ...]:
+    """The largest batch that each model can form under the point's load."""
+    limits = []
+    for config, settings in zip(problem.configs, point.candidate, strict=True):
+        loads = [t for target, t in zip(problem.targets, point.load, strict=True) if settings.name in target.path]
+        # A rate puts no bound on the requests that wait, and a member may be called many times for one request.
+        bounded = loads and all(traffic.concurrency and traffic.name == settings.name for traffic in loads)
+        limit = space.largest_batch(config, settings)
+        limits.append(min(limit, sum(t.concurrency * t.client_batch_size for t in loads)) if bounded else limit)
+    return tuple(limits)
+
+
+def _runs_like(candidate: Candidate, other: Candidate) -> bool:
+    """With the same fields and kind of instances, and at least as many of those."""
+    return all(
+        (ours.instance_kind, ours.fields) == (theirs.instance_kind, theirs.fields)
+        and ours.instance_count >= theirs.instance_count
+        for ours, theirs in zip(candidate, other, strict=True)
+    )
+
+
+def _is_otherwise_alike(config: ConfigAxes, settings: Settings, failed: Settings, cause: Cause) -> bool:
+    if (settings.instance_kind, settings.fields) != (failed.instance_kind, failed.fields):
+        return False
+    if cause is Cause.RUNNING:
+        return settings.max_queue_delay_microseconds >= failed.max_queue_delay_microseconds
+    if cause is Cause.LOADING and config.batch_floor:
+        return True
+
+    def batcher(of: Settings) -> tuple[object, ...]:
+        fitting = tuple(size for size in of.preferred_batch_sizes if size <= failed.max_batch_size)
+        return of.dynamic_batching, of.max_queue_delay_microseconds, config.preferred_batch_sizes.listed and fitting
+
+    return settings.max_batch_size >= failed.max_batch_size and batcher(settings) == batcher(failed)
