@@ -81,7 +81,7 @@ prometheus:
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
-    # The source of the servers' host memory. It needs a ClusterRole for nodes/metrics, also with watchNamespaces.
+    # The source of the servers' host memory and CPU throttling. It needs a ClusterRole for nodes/metrics, also with watchNamespaces.
     kubelet:
       enabled: true
       port: 10250

@@ -60,4 +60,4 @@ def test_one_that_scrapes_twice_counts_nothing_twice(namespace, scrape):
     scrape({}, {"job_name": "again"})
     status = namespace.start_sleeper().until(phase="Succeeded")
     assert status["best"]["models"][0]["metrics"]["meanBatchSize"] == 1
-    assert {note["reason"] for note in status.get("warnings", ())} <= {"FewRequests", "Unstable"}
+    assert {note["reason"] for note in status.get("warnings", ())} <= {"FewRequests", "Unstable", "BusyNode"}

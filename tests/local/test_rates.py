@@ -10,8 +10,10 @@ AS_IT_IS = space(maxBatchSize=[1], instanceCount=[1], dynamicBatching=[False])
 def test_a_rate_that_is_not_achieved_fails_its_point(project):
     project.add(sleeper("m", 10, 0))
     knobs = AS_IT_IS | {"requestRate": {"values": [70, 130, 5000], "arrivals": "Constant"}}
-    best = project.run({"name": "m", "space": knobs}, search={"strategy": "Brute"}).succeeded().best
+    ended = project.run({"name": "m", "space": knobs}, search={"strategy": "Brute"}).succeeded()
+    best = ended.best
 
+    assert "it probes what this config can serve, before 70 requests/s are sent" in ended.stderr
     assert (best["requestRate"], best["arrivals"], best.get("concurrency")) == (70, "Constant", None)
     assert best["metrics"]["throughput"] == pytest.approx(70, rel=0.03)
     failures = {entry["models"][0]["requestRate"]: entry.get("failure") for entry in project.measurements()}

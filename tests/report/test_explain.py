@@ -5,13 +5,19 @@ import subprocess
 
 import pytest
 
+from benchmarks.simulated import perf_analyzer
+from benchmarks.simulated.jobs import config, tune
+from benchmarks.simulated.model import Model
+from benchmarks.simulated.server import SimulatedRuntime
+from benchmarks.simulated.store import MemoryStore
 from tests.local.conftest import Project
 from tests.models import ensemble, sleeper, space
 from tests.report.records import dropped, measurements, sample, unstarted
+from tritune.api.job import ProfileJob
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import studies
 from tritune.report.formats.explain import explanation
-from tritune.report.record import NothingToReport
+from tritune.report.record import NothingToReport, Record
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.store import read_record
 
@@ -81,6 +87,21 @@ def test_the_script_leaves_credentials_out():
     assert "not-to-be-shown" not in text
     assert "with AWS_SECRET_ACCESS_KEY set" in text
     assert "env OMP_NUM_THREADS=2 " in text
+
+
+def test_the_script_draws_the_schedule_that_was_sent(tmp_path, monkeypatch):
+    sent, run, store = {}, perf_analyzer.run, MemoryStore()
+    monkeypatch.setattr(perf_analyzer, "run", lambda call, *rest: sent.update(call.files) or run(call, *rest))
+    spec = {"models": [{"name": "m", "space": space(requestRate=[12.5])}], "checkOnly": True}
+    status = tune(SimulatedRuntime({"m": Model(config("m"))}), store, **spec)
+    body = {"metadata": {"name": "job"}, "spec": {"repository": {"path": "models"}, **spec}, "status": status}
+    job = ProfileJob.model_validate({"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfileJob", **body})
+    text = explanation(Record(job, tuple(store.saved.values())))
+    (line,) = (line for line in text.splitlines() if "tritune.loadgen.arrivals" in line)
+    subprocess.run(["sh", "-c", line], cwd=tmp_path, check=True)
+    (drawn,) = tmp_path.iterdir()
+    assert drawn.read_text() == sent[drawn.name]
+    assert f"--request-intervals {drawn.name} " in text
 
 
 @pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Triton from PyPI")

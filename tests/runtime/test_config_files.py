@@ -22,7 +22,12 @@ def test_each_models_file_is_read_back_as_written(tmp_path):
     write(tmp_path, FILES)
     log = printed(tmp_path, *({"name": name} for name in ("no-config", *reversed(FILES))))
     assert read_printed(log) == FILES
-    assert "plain" not in read_printed(log[:-8])
+
+
+def test_a_printout_that_is_cut_anywhere_is_not_taken_as_whole(tmp_path):
+    write(tmp_path, FILES)
+    log = printed(tmp_path, *({"name": name} for name in FILES))
+    assert {read_printed(part) for cut in range(1, len(log)) for part in (log[:cut], log[cut:])} == {None}
 
 
 def test_only_the_jobs_models_and_those_that_they_call_are_read(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from tritune.api.reasons import Failure, Reason
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
-from tritune.tuning.blame import Interrupted
+from tritune.tuning.blame import Evicted, Interrupted
 from tritune.tuning.runtime import Ending
 
 
@@ -84,14 +84,41 @@ def test_a_full_quota_is_waited_for_and_an_unmet_one_is_not():
         None,
         {"metadata": {"deletionTimestamp": "now"}, "status": {}},
         pod(phase="Failed", reason="Evicted"),
+        pod(conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"}]),
         pod(phase="Failed", reason="DeadlineExceeded", containerStatuses=container({"terminated": {"exitCode": 137}})),
         pod(conditions=[{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]),
         pod(containerStatuses=container({"terminated": {"exitCode": 137, "reason": "ContainerStatusUnknown"}})),
     ],
 )
 def test_a_pod_that_was_taken_away_is_an_interruption(state):
-    with pytest.raises(Interrupted):
+    with pytest.raises(Interrupted) as raised:
         pod_state.require_present(state, SERVER_ROLE)
+    assert raised.type is Interrupted
+
+
+def disrupted(reason, message):
+    return pod(conditions=[{"type": "DisruptionTarget", "status": "True", "reason": reason, "message": message}])
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [
+        ("The node was low on resource: memory. Container triton was using 9Gi, request is 0", Evicted),
+        ("The node was low on resource: ephemeral-storage. Threshold quantity: 1Gi", Evicted),
+        ("Pod ephemeral local storage usage exceeds the total limit of containers 1Gi", Evicted),
+        ('Container triton exceeded its local ephemeral storage limit "1Gi"', Evicted),
+        ('Usage of EmptyDir volume "shm" exceeds the limit "64Mi"', Evicted),
+        ("Pod was rejected: The node had condition: [MemoryPressure]", Interrupted),
+        ("Pod was terminated in response to imminent node shutdown", Interrupted),
+    ],
+)
+def test_a_server_that_is_evicted_for_what_it_used_is_told_apart(words, kind):
+    for state in (pod(phase="Failed", reason="Evicted", message=words), disrupted("TerminationByKubelet", words)):
+        for role, expected in ((SERVER_ROLE, kind), (LOAD_ROLE, Interrupted)):
+            with pytest.raises(Interrupted) as raised:
+                pod_state.require_present(state, role)
+            assert raised.type is expected
+            assert words in raised.value.message
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from statistics import fmean
+from collections.abc import Iterable
+from functools import cached_property
 
 from tritune.api.metrics import MEBIBYTE, Metric
+from tritune.triton.gpu_figures import Span, of_gpus
 from tritune.triton.samples import HOST_MEMORY, Sample
 
 _COMPUTE = tuple(f"nv_inference_compute_{part}_duration_us" for part in ("input", "infer", "output"))
@@ -24,19 +25,17 @@ class Activity:
                 self._series[sample.name].setdefault(frozenset(sample.labels.items()), []).append(sample)
 
     def of_server(self) -> dict[Metric, float]:
-        used = self._gauges("nv_gpu_memory_used_bytes", max)
-        total = self._gauges("nv_gpu_memory_total_bytes", max)
-        utilization = self._gauges("nv_gpu_utilization", fmean)
-        power = self._gauges("nv_gpu_power_usage", fmean)
-        host = self._gauges(HOST_MEMORY, max)
-        figures = {
-            Metric.GPU_MEMORY: sum(used) / MEBIBYTE if used else None,
-            Metric.GPU_FREE_MEMORY: (sum(total) - sum(used)) / MEBIBYTE if used and total else None,
-            Metric.GPU_UTILIZATION: 100 * fmean(utilization) if utilization else None,
-            Metric.GPU_POWER: sum(power) if power else None,
-            Metric.HOST_MEMORY: max(host) / MEBIBYTE if host else None,
-        }
-        return {metric: value for metric, value in figures.items() if value is not None}
+        figures = {metric: value for metric, value in self._of_gpus.items() if not isinstance(value, str)}
+        for series in self._series[HOST_MEMORY].values():
+            # If no sample fell inside the load, the one after it is the nearest.
+            inside = [sample for sample in series if self._started < sample.time <= self._ended] or series[-1:]
+            peak = max(sample.value for sample in inside) / MEBIBYTE
+            figures[Metric.HOST_MEMORY] = max(peak, figures.get(Metric.HOST_MEMORY, 0))
+        return figures
+
+    def gaps(self) -> dict[Metric, str]:
+        """Why figures are absent whose series Triton does publish."""
+        return {metric: value for metric, value in self._of_gpus.items() if isinstance(value, str)}
 
     def of_model(self, model: str) -> dict[Metric, float]:
         inferences = self._increase(model, "nv_inference_count")
@@ -66,9 +65,19 @@ class Activity:
             if series[0].labels.get("model") == model
         )
 
-    def _gauges(self, name: str, summary: Callable[[list[float]], float]) -> list[float]:
-        """One value for each device. If no sample fell inside the load, the one after it is the nearest."""
-        return [
-            summary([s.value for s in series if self._started < s.time <= self._ended] or [series[-1].value])
-            for series in self._series[name].values()
-        ]
+    @cached_property
+    def _of_gpus(self) -> dict[Metric, float | str]:
+        samples = [sample for named in self._series.values() for series in named.values() for sample in series]
+        steady = self._steady() if math.isfinite(self._started) else None
+        return of_gpus(samples, (self._started, self._ended), steady)
+
+    def _steady(self) -> Span:
+        """The load without the generator's own start and end: from the first answers to just before the last."""
+        first, last = math.inf, -math.inf
+        for series in self._series["nv_inference_count"].values():
+            if series[-1].value > series[0].value:
+                first = min(first, next(sample.time for sample in series if sample.value > series[0].value))
+                last = max(last, *(sample.time for sample in series if sample.value < series[-1].value))
+        if math.isinf(first):
+            return self._started, self._ended
+        return max(first, self._started), min(last, self._ended)

@@ -30,6 +30,10 @@ class Interrupted(Failure):
         super().__init__(Reason.INTERRUPTED, message)
 
 
+class Evicted(Interrupted):
+    """The kubelet evicted the server's pod for what it used."""
+
+
 class Blame(Enum):
     CLUSTER = auto()
     """Wait, and start again from preflight. Nothing is recorded."""

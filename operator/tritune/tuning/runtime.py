@@ -60,6 +60,8 @@ class Observed:
     samples: Sequence[Sample] = ()
     gap: str | None = None
     """Why there are none of :8002."""
+    contention: Sequence[Note] = ()
+    """A busy node or a CPU limit that held the load back."""
 
 
 class Server(Protocol):
@@ -89,10 +91,10 @@ class Server(Protocol):
         """
 
     async def config_file(self, model: str) -> str | None:
-        """The model's config.pbtxt as the user wrote it, if it has one and it can be read."""
+        """The model's config.pbtxt as the user wrote it, or None if it has none or is out of reach. An error raises."""
 
     async def log(self) -> str:
-        """The end of the server's log, at most about 256 kB."""
+        """The end of the server's log, at most about 256 kB. Raises Failure or Interrupted if it cannot be read."""
 
     async def ending(self) -> Ending | None:
         """None while it runs. Raises Interrupted if it was taken away."""

@@ -23,22 +23,28 @@ scrape_configs:
   {{- with .Values.prometheus.bundled.kubelet }}
   {{- if .enabled }}
   # Found through the pods, so only nodes that run a server are asked, each once.
-  - job_name: kubelet
-    scrape_interval: 2s
-    scrape_timeout: 2s
+  {{- $kubelet := . }}
+  {{- $memory := dict "name" "kubelet" "path" "/metrics/resource" "every" "2s" "series" "container_memory_working_set_bytes" }}
+  {{- /* This page is far larger, so it is asked for less often. */}}
+  {{- $throttling := dict "name" "cadvisor" "path" "/metrics/cadvisor" "every" "5s" "series" "container_cpu_cfs_(throttled_)?periods_total" }}
+  {{- range list $memory $throttling }}
+  - job_name: {{ .name }}
+    scrape_interval: {{ .every }}
+    scrape_timeout: {{ .every }}
     scheme: https
-    metrics_path: /metrics/resource
+    metrics_path: {{ .path }}
     authorization: {credentials_file: /var/run/secrets/kubernetes.io/serviceaccount/token}
     tls_config:
       ca_file: /var/run/secrets/kubernetes.io/serviceaccount/ca.crt
-      insecure_skip_verify: {{ .insecureSkipVerify }}
+      insecure_skip_verify: {{ $kubelet.insecureSkipVerify }}
     kubernetes_sd_configs: {{- include "tritune.serverDiscovery" $ | nindent 6 }}
     relabel_configs:
       - {source_labels: [__meta_kubernetes_pod_host_ip], regex: .+, action: keep}
-      - {source_labels: [__meta_kubernetes_pod_host_ip], regex: "([^:]+)", replacement: "$1:{{ .port }}", target_label: __address__}
-      - {source_labels: [__meta_kubernetes_pod_host_ip], regex: "(.*:.*)", replacement: "[$1]:{{ .port }}", target_label: __address__}
+      - {source_labels: [__meta_kubernetes_pod_host_ip], regex: "([^:]+)", replacement: "$1:{{ $kubelet.port }}", target_label: __address__}
+      - {source_labels: [__meta_kubernetes_pod_host_ip], regex: "(.*:.*)", replacement: "[$1]:{{ $kubelet.port }}", target_label: __address__}
     metric_relabel_configs:
-      - {source_labels: [__name__, container], regex: container_memory_working_set_bytes;triton, action: keep}
+      - {source_labels: [__name__, container], regex: "{{ .series }};triton", action: keep}
+  {{- end }}
   {{- end }}
   {{- end }}
 {{- end }}

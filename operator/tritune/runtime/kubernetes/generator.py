@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 
 from tritune.api.job import digest
 from tritune.api.reasons import Failure, Reason
+from tritune.api.results import Note
 from tritune.loadgen.generator import INPUT_FILE, LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api import children
@@ -19,6 +20,7 @@ from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE
 from tritune.triton.inputs.plan import InputPlan
 from tritune.tuning.blame import Interrupted
+from tritune.tuning.measurement.contention import Periods, throttled
 from tritune.tuning.runtime import Ending
 
 # Past its deadline by this much, a pod that has said nothing is on a lost node.
@@ -39,6 +41,8 @@ class Loads:
         self._server, self._server_ending = server, server_ending
         self._staged: dict[str, StagedInputs] = {}
         self._admitted = False
+        self.throttling: Sequence[Note] = ()
+        """Of the last load."""
 
     async def run(self, calls: Sequence[LoadCall], deadline: float) -> list[LoadOutput]:
         owner = self._site.owner
@@ -53,10 +57,15 @@ class Loads:
         try:
             await self._launcher.create("jobs", job)
             pod = await self._launcher.started(selector, exists=False, when_slow=lambda has: self._look_into(job, has))
-            outputs = self._outputs(await self._follow(pod, deadline), len(calls))
+            transcript = await self._follow(pod, deadline)
+            outputs = self._outputs(transcript, len(calls))
         except BaseException:
             await children.remove(self._client, owner, selector)
             raise
+        fix = "Raise the CPU limit in spec.load.resources."
+        self.throttling = list(
+            throttled(f"perf_analyzer's pod {pod['metadata']['name']}", Periods.parse(transcript.cpu_stat), fix=fix)
+        )
         if any(output.exit_code is None for output in outputs):
             await children.remove(self._client, owner, selector)
         else:  # nothing of it can send any more, so the next load need not wait

@@ -14,6 +14,7 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Una
 from tritune.runtime.kubernetes.manifests import config_files
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.runtime.kubernetes.pod_state import Role
+from tritune.tuning.blame import Interrupted
 
 # A healthy pod starts sooner, and so costs no look at its events.
 SLOW_SECONDS = 4
@@ -21,6 +22,10 @@ BAD_INPUT_EXIT_CODE = 2
 
 Stuck = Callable[[Note, float], None]
 """Hears again and again what keeps a pod from starting, and for how many seconds. It may raise Interrupted."""
+
+
+class LogGone(Interrupted):
+    """The pod is gone, its container never ran, or its node no longer has the log."""
 
 
 class Launcher:
@@ -88,12 +93,29 @@ class Launcher:
             self._stuck(note, time.monotonic() - self._stuck_since)
 
     async def log(self, pod: Json, container: str, **limits: int) -> str:
-        """Empty if its node no longer has it."""
+        """Raises Failure if it cannot be read: Interrupted where that may pass."""
         path = self._owner.path("pods", pod["metadata"]["name"], "log")
         try:
             return await self._client.text(path, {"container": container, **limits})
-        except (Refused, Unavailable):
-            return ""
+        except (Refused, Unavailable) as error:
+            message = f"The log of {pod['metadata']['name']} ({container}) could not be read: {str(error).rstrip('.')}."
+            if isinstance(error, Unavailable):
+                raise Interrupted(message) from error
+            if error.status == HTTPStatus.FORBIDDEN:
+                raise Failure(Reason.INTERNAL_ERROR, f"{message} Let the operator get pods/log.") from error
+            raise LogGone(message) from error
+
+    async def config_files(self, pod: Json) -> dict[str, str]:
+        """What the pod's init container printed, whole."""
+        for pause in (0.5, 2, 0):
+            log = await self.log(pod, config_files.CONTAINER, limitBytes=config_files.MAX_LOG_BYTES)
+            if (files := config_files.read_printed(log)) is not None:
+                return files
+            if len(log.encode()) >= config_files.MAX_LOG_BYTES:
+                size = f"The models' config.pbtxt files hold over {config_files.MAX_LOG_BYTES // 2**20} MiB"
+                raise Failure(Reason.INVALID_SPEC, f"{size}. Shorten them, or tune fewer models in one job.")
+            await asyncio.sleep(pause)
+        raise Interrupted(f"The node gave only a part of the config files that {pod['metadata']['name']} printed.")
 
     async def _events(self, pod: Json) -> list[Json]:
         query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
@@ -103,13 +125,17 @@ class Launcher:
         if not (failed := pod_state.failed_init(pod)):
             return
         name, state = failed
-        words = (await self.log(pod, name, tailLines=200)).strip() or state.get("message") or state.get("reason")
+        try:
+            words = (await self.log(pod, name, tailLines=200)).strip() or state.get("message") or state.get("reason")
+        except LogGone as gone:
+            words = state.get("message") or f"{state.get('reason')}. {gone.message}"
         if name == COPY_CONTAINER:
             field = f"{self._role.files}.image"
             fix = f"Check {field}.path. The image needs `cp`, and user 1000 must be able to read the folder."
             raise Failure(Reason.STORAGE_ACCESS, f"The files of {field} could not be copied: {words}\n{fix}")
         if name == config_files.CONTAINER:
-            raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\nspec.server.image needs `sh`.")
+            fix = "spec.server.image needs `sh`, and must be able to read each config.pbtxt."
+            raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\n{fix}")
         if state["exitCode"] == BAD_INPUT_EXIT_CODE:
             raise Failure(Reason.INVALID_INPUT, str(words))
         fix = "\nRaise the memory limit in spec.load.resources." if state.get("reason") == "OOMKilled" else ""

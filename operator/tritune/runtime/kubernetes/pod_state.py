@@ -1,5 +1,6 @@
 """What a pod's state means: what it waits for, whether it was taken away, and how it ended. No I/O."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,15 @@ from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
-from tritune.tuning.blame import Interrupted
+from tritune.tuning.blame import Evicted, Interrupted
 from tritune.tuning.runtime import Ending
 
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable", "ImageInspectError")
 _VOLUME_EVENTS = ("FailedMount", "FailedAttachVolume")
+# The kubelet gives the same reasons when it turns a pod away from a node under pressure, and when the node shuts down.
+_FOR_ITS_USE = re.compile(
+    r"low on resource: \[?(memory|ephemeral-storage)|ephemeral (local )?storage|Usage of EmptyDir", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,21 @@ def failed_init(pod: Json) -> tuple[str, Json] | None:
 
 
 def require_present(pod: Json | None, role: Role) -> Json:
-    """Raise Interrupted if the pod was taken away, rather than ended by its own process."""
+    """Raise Interrupted if the pod was taken away, rather than ended by its own process.
+
+    That is Evicted if the kubelet took a server away for the memory or the disk that it used.
+    """
     if pod is None:
         raise Interrupted(f"{role.title} was deleted.")
     status = pod["status"]
-    if (disruption := _condition(pod, "DisruptionTarget")).get("status") == "True":
+    disruption = _condition(pod, "DisruptionTarget")
+    if role is SERVER_ROLE:
+        for cause in (status, disruption if disruption.get("status") == "True" else {}):
+            if cause.get("reason") in ("Evicted", "TerminationByKubelet") and _FOR_ITS_USE.search(
+                cause.get("message", "")
+            ):
+                raise Evicted(_stopped(role, cause))
+    if disruption.get("status") == "True":
         raise Interrupted(_stopped(role, disruption))
     if "deletionTimestamp" in pod["metadata"]:
         raise Interrupted(f"{role.title} was deleted.")

@@ -9,7 +9,6 @@ from tritune.prometheus.client import Prometheus
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.client import KubeClient
 from tritune.runtime.kubernetes.launcher import Launcher, Stuck
-from tritune.runtime.kubernetes.manifests import config_files
 from tritune.runtime.kubernetes.manifests.generator_job import check_load
 from tritune.runtime.kubernetes.manifests.server_pod import key_secret, server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
@@ -63,8 +62,7 @@ class KubernetesRuntime:
             await launcher.create("secrets", key_secret(owner, pod, key))
             pod = await launcher.started(selector, exists=True, when_slow=None)
             if self._config_files is None:
-                printed = await launcher.log(pod, config_files.CONTAINER, limitBytes=config_files.MAX_LOG_BYTES)
-                self._config_files = config_files.read_printed(printed)
+                self._config_files = await launcher.config_files(pod)
             scrapes = Scrapes(self._prometheus, self._patience, owner.namespace, name)
             server = PodServer(client, site, request, pod, key, scrapes, self._config_files, stuck)
             await server.wait_until_listening()

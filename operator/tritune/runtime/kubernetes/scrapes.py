@@ -4,9 +4,11 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tritune.prometheus.client import Prometheus, QueryFailed, Series, selector
+from tritune.runtime.kubernetes import cpus
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER
 from tritune.triton.samples import HOST_MEMORY, Sample
 from tritune.tuning.runtime import Observed
@@ -85,6 +87,13 @@ class Scrapes:
             if points or time.time() >= give_up:
                 return [Sample(HOST_MEMORY, {}, moment, value) for moment, value in points]
             await asyncio.sleep(0.5)
+        return []
+
+    async def cpus(self) -> list[Series]:
+        """What has landed so far. Nothing is waited for, and nothing fails for want of it."""
+        if not self._patience.lost:
+            with suppress(NoSamples):
+                return await self._series(selector(cpus.SERIES, self._pod), cpus.LOOK_BACK_SECONDS, GLANCE_SECONDS)
         return []
 
     async def _look(self, timeout: float) -> None:

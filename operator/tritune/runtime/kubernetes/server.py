@@ -10,8 +10,9 @@ from tritune.api.results import Note, ServerFacts
 from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
+from tritune.runtime.kubernetes.cpus import CpuWatch
 from tritune.runtime.kubernetes.generator import Loads
-from tritune.runtime.kubernetes.launcher import Launcher, Stuck
+from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
 from tritune.runtime.kubernetes.manifests.site import Site
@@ -42,6 +43,7 @@ class PodServer:
         self._config_files = config_files
         self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck)
         self._loads = Loads(client, site, self._launcher, pod, self.ending)
+        self._cpus = CpuWatch(pod["spec"]["nodeName"], pod["metadata"]["name"])
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
         self._address: str = pod["status"].get("podIP", "")
         self._quiet_since = time.time()
@@ -95,6 +97,7 @@ class PodServer:
         except NoSamples as gap:
             observed = Observed(gap=str(gap))
         started = ended = time.time()
+        quiet_since = self._quiet_since
         if calls:
             outputs = await self.generate(calls, deadline=deadline)
             started, ended = min(output.started for output in outputs), self._quiet_since
@@ -106,14 +109,22 @@ class PodServer:
                 observed = await self._scrapes.between(started, ended)
             except NoSamples as gap:
                 observed = Observed(gap=str(gap))
-        memory = await self._scrapes.host_memory(started, wait=need_host_memory)
-        return outputs, Observed([*observed.samples, *memory], observed.gap)
+        memory, cpus = await asyncio.gather(
+            self._scrapes.host_memory(started, wait=need_host_memory), self._scrapes.cpus()
+        )
+        contention = [*self._cpus.notes(cpus, quiet_since, started, ended), *self._loads.throttling] if calls else []
+        return outputs, Observed([*observed.samples, *memory], observed.gap, contention)
 
     async def config_file(self, model: str) -> str | None:
         return self._config_files.get(model)
 
     async def log(self) -> str:
-        text = (await self._launcher.log(self._pod, CONTAINER, tailLines=MAX_LOG_LINES))[-MAX_LOG_CHARACTERS:]
+        try:
+            text = (await self._launcher.log(self._pod, CONTAINER, tailLines=MAX_LOG_LINES))[-MAX_LOG_CHARACTERS:]
+        except LogGone as gone:
+            if not await self._ending_in_status():
+                raise
+            return str((pod_state.termination(self._pod) or {}).get("message") or gone.message)
         # A container that could not be started has no log, only the runtime's words.
         return text.replace(self._key, "<key>") or (pod_state.termination(self._pod) or {}).get("message", "")
 

@@ -1,18 +1,21 @@
 """A Triton that this machine reaches, and the perf_analyzer processes that call it."""
 
 import asyncio
+import errno
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import aiohttp
 
+from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
 from tritune.runtime.local import processes
+from tritune.runtime.local.cpus import CpuUse
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.control import Control
 from tritune.triton.inputs.plan import InputPlan
@@ -85,10 +88,16 @@ class DirectServer:
         return outputs, Observed(gap=gap) if gap else Observed([*before.samples, *during, *after.samples])
 
     async def config_file(self, model: str) -> str | None:
-        with suppress(OSError):
-            if self.repository:
-                return (self.repository / model / "config.pbtxt").read_text("utf-8", errors="replace")
-        return None
+        if self.repository is None:
+            return None
+        path = self.repository / model / "config.pbtxt"
+        try:
+            return path.read_text("utf-8", errors="replace")
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                return None
+            fix = "Make it readable, or set the model's baseConfig."
+            raise Failure(Reason.STORAGE_ACCESS, f"{path} could not be read: {error.strerror}. {fix}") from error
 
     async def log(self) -> str:
         return ""
@@ -134,6 +143,14 @@ class LocalServer(DirectServer):
 
     process: asyncio.subprocess.Process
     log_file: Path
+
+    async def observe(
+        self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
+    ) -> tuple[Sequence[LoadOutput], Observed]:
+        before = await asyncio.to_thread(CpuUse.now)
+        outputs, observed = await super().observe(calls, deadline=deadline, need_host_memory=need_host_memory)
+        after = await asyncio.to_thread(CpuUse.now)
+        return outputs, replace(observed, contention=after.notes_since(before, self.facts.node or "this machine"))
 
     async def log(self) -> str:
         return processes.tail(self.log_file)

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob
 from tritune.api.part import Part
-from tritune.api.reasons import Failure, Reason
-from tritune.api.status import Status
+from tritune.api.reasons import Failure, Reason, shorten
+from tritune.api.status import Phase, Status
 from tritune.api.trial import ProfileTrial
 from tritune.report.record import Record
 
@@ -54,6 +54,7 @@ class FileStore:
     def __init__(self, folder: Path, job: ProfileJob, listener: Listener) -> None:
         self._folder, self._job, self._listener = folder, job, listener
         self._trials = {trial.metadata.name: trial for trial in _trials(folder)}
+        self._announced: set[str] = set()
 
     def last_job(self) -> ProfileJob | None:
         path = self._folder / "job.json"
@@ -81,6 +82,9 @@ class FileStore:
         self._show()
 
     async def save_status(self, status: Status) -> None:
+        # What a slow step waits for is no event, and is only in the status.
+        if status.phase is Phase.RUNNING and status.message not in (self._job.status.message, *self._announced):
+            self._listener.say(f"{status.reason}: {status.message}")
         metadata = self._job.metadata.model_copy(update={"generation": status.observed_generation})
         self._job = self._job.model_copy(update={"metadata": metadata, "status": status})
         write_file(self._folder / "job.json", _json(self._job))
@@ -94,6 +98,7 @@ class FileStore:
             stale.unlink()
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
+        self._announced.add(shorten(message))
         self._listener.say(f"{reason}: {message}", warning)
 
     def _show(self) -> None:

@@ -1,6 +1,7 @@
 """Taking one measurement: load the config, warm it, and run the generator until the result can be kept."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ from tritune.loadgen.generator import MERGED_WINDOWS, GeneratorError, LoadCall, 
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation
 from tritune.triton.figures import Activity
+from tritune.triton.gpu_figures import TOO_FEW
 from tritune.tuning.blame import Step, StepFailure
 from tritune.tuning.budget import clock
-from tritune.tuning.measurement import backlog, quality_checks
+from tritune.tuning.measurement import backlog, quality_checks, slowness
 from tritune.tuning.measurement import windows as sizes
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.windows import Effort, Timing
@@ -23,6 +25,10 @@ from tritune.tuning.runtime import Observed
 from tritune.tuning.workload import Workload
 
 MOST_TRIES = 5
+SLOWEST_SCRAPE = 5
+"""Seconds from one scrape to the next, of the slowest Prometheus that will do."""
+LASTING = 3
+"""A busy node or a CPU limit is no passing thing once this many measurements have seen it."""
 MOST_WARMING_REQUESTS = 512
 # perf_analyzer waits for the answers in flight, so the shortest windows do.
 _WARMING = Windows(milliseconds=50)
@@ -54,6 +60,8 @@ class Measurer:
     def __init__(self, session: ServerSession, workload: Workload) -> None:
         self._session, self._workload = session, workload
         self._index, self._runs = 0, 0
+        self._gpu_seconds = sizes.seconds_for_gpu_means(workload)
+        self._contended: Counter[str] = Counter()
 
     def begin(self, index: int) -> None:
         """What follows is the measurement of this index, whose arrivals are its own, and the same after a restart."""
@@ -76,32 +84,59 @@ class Measurer:
         if await self._session.serve(self._workload.texts(candidate), fresh=self._workload.needs_fresh_servers):
             await self.warm(candidate)
 
-    async def measure(self, point: Point, history: Sequence[Observation], effort: Effort, soak: float = 0) -> Measured:
-        """A `soak` lasts at least that many seconds, and keeps the figures of each window."""
+    async def measure(
+        self, point: Point, history: Sequence[Observation], effort: Effort, soak: float = 0, *, purpose: str = ""
+    ) -> Measured:
+        """A `soak` lasts at least that many seconds, and keeps the figures of each window.
+
+        A `purpose` tells the user why a measurement is made that the search did not ask for.
+        """
         workload = self._workload
         await self.prepare(point.candidate)
         timings = [sizes.expected_timing(workload.problem, history, point, index) for index in range(len(point.load))]
         began, generator_seconds, second_chance = clock(), 0.0, True
+        what, unusual = slowness.what(point), purpose
         for _ in range(MOST_TRIES):
-            windows = sizes.plan(workload, point.load, timings, effort, soak)
-            readings, observed = await self._run(point.load, windows, timings)
+            least = max(soak, self._gpu_seconds)
+            windows = sizes.plan(workload, point.load, timings, effort, least)
+            why = unusual or slowness.why(workload, point, timings, effort, windows[0], soak)
+            seconds = windows[0].seconds + max(timing.latency for timing in timings)
+            async with self._session.progress.slow(
+                what, why, seconds=seconds, at_once=bool(unusual), late=slowness.LATE
+            ):
+                readings, observed = await self._run(point.load, windows, timings)
             generator_seconds += max(each.output.ended - each.output.started for each in readings)
             timings = [Timing.seen(each.report, each.output, each.traffic, each.windows) for each in readings]
-            wanted = sizes.plan(workload, point.load, timings, effort, soak)[0].milliseconds
-            if not all(each.report.readings for each in readings) or wanted > 2 * windows[0].milliseconds:
+            wanted = sizes.plan(workload, point.load, timings, effort, least)[0]
+            if not all(each.report.readings for each in readings) or wanted.milliseconds > 2 * windows[0].milliseconds:
+                why = slowness.why(workload, point, timings, effort, wanted, soak)
+                unusual = f"it is made again with longer windows, since {why}"
                 continue
             for each in readings:
                 backlog.require_achieved(each.traffic, each.report, each.windows)
             models, warnings = self._figures(readings, observed, by_window=soak > 0)
             lacking = self._lacking(models)
-            if second_chance and (lacking or any(note.reason in quality_checks.PASSING for note in warnings)):
+            gaps = _gaps(readings, observed)
+            doubts = [note.reason for note in warnings if note.reason in quality_checks.PASSING]
+            if second_chance and (lacking or doubts):
                 second_chance = False
+                fault = f"lacked {min(lacking)}" if lacking else f"had the warning {doubts[0]}"
+                unusual = f"it is made again, since the first reading {fault}"
+                if any(gaps.get(metric) == TOO_FEW for metric in lacking):
+                    self._gpu_seconds = SLOWEST_SCRAPE * sizes.seconds_for_gpu_means(workload)
             elif lacking:
-                raise _unavailable(min(lacking), observed)
+                raise _unavailable(min(lacking), observed.gap or gaps.get(min(lacking)))
             else:
+                warnings += (*quality_checks.of_absent_figures(gaps), *observed.contention)
+                await self._tell_of_lasting(observed.contention)
                 return Measured(models, warnings, round(generator_seconds, 2), round(clock() - began, 2))
         message = f"{MOST_TRIES} tries gave no result, the last with windows of {windows[0].seconds_each:.1f} s."
         raise StepFailure(Reason.UNSTABLE, f"{message} Set a longer load.windowMilliseconds.", Step.MEASURING)
+
+    async def _tell_of_lasting(self, contention: Sequence[Note]) -> None:
+        """It misleads the search too, and the user may still stop it, so it does not wait for the verdict."""
+        self._contended.update({note.reason for note in contention})
+        await self._session.progress.warn(note for note in contention if self._contended[note.reason] >= LASTING)
 
     async def _run(
         self, load: Load, windows: Sequence[Windows], timings: Sequence[Timing]
@@ -190,12 +225,17 @@ def _by_window(reading: _Reading, observed: Observed) -> tuple[dict[str, float],
     return tuple(figures)
 
 
-def _unavailable(metric: Metric, observed: Observed) -> Failure:
+def _gaps(readings: Sequence[_Reading], observed: Observed) -> dict[Metric, str]:
+    activities = (Activity(observed.samples, each.output.started, each.output.ended) for each in readings)
+    return {metric: why for activity in activities for metric, why in activity.gaps().items()}
+
+
+def _unavailable(metric: Metric, gap: str | None) -> Failure:
     causes = {
         "perf_analyzer": "perf_analyzer did not report it",
         "triton": "Triton did not publish it. GPU figures need a GPU, and can be missing under MIG or beside DCGM",
         "host": "Prometheus has no container_memory_working_set_bytes from the kubelet for the server's pod",
     }
-    cause = (observed.gap or causes[METRICS[metric].source]).rstrip(".")
+    cause = (gap or causes[METRICS[metric].source]).rstrip(".")
     fix = "Mend that, or take it out of the objectives and constraints."
     return Failure(Reason.METRIC_UNAVAILABLE, f"The goal needs {metric}, which could not be had: {cause}. {fix}")

@@ -46,7 +46,8 @@ async def _require_within_reach(
     while traffic.level > MOST_OVERLOAD * _most(known, point, target):
         load = (_closed(other, concurrency if other == traffic else 1) for other in point.load)
         probe = Point(point.candidate, tuple(load))
-        measured = await measurer.measure(probe, known, Effort.SEARCH)
+        purpose = f"it probes what this config can serve, before {traffic.in_words} are sent"
+        measured = await measurer.measure(probe, known, Effort.SEARCH, purpose=purpose)
         known.append(seen := Observation(probe, tuple(to_readings(model.metrics or {}) for model in measured.models)))
         served, most = seen.readings[target][Metric.THROUGHPUT], _most(known, point, target)
         if traffic.level > MOST_OVERLOAD * most and (served < PLATEAU * last or concurrency == MAX_CONCURRENCY):

@@ -1,6 +1,6 @@
 """What speaks against a measurement."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, stdev
 
 from tritune.api.metrics import Metric, Readings
@@ -54,6 +54,14 @@ def of_a_reading(
     if hits := sum(activity.cache_hits(name) for name in (traffic.name, *members)):
         cached = f"{hits} answers came from the response cache, since the inputs repeat"
         yield note(Reason.CACHE_HITS, f"{cached}. To measure the model, take the cache out of spec.server.args.")
+
+
+def of_absent_figures(gaps: Mapping[Metric, str]) -> Iterator[Note]:
+    """One note, since a job's status has one for each reason."""
+    absent = {why: ", ".join(metric for metric in gaps if gaps[metric] == why) for why in gaps.values()}
+    if absent:
+        message = " ".join(f"There is no {metrics}: {why}." for why, metrics in absent.items())
+        yield Note(reason=Reason.METRIC_UNAVAILABLE, message=message)
 
 
 def of_an_idle_server(idle: Readings) -> Iterator[Note]:

@@ -64,6 +64,10 @@ class ServerSession:
         """Whether another config has been on the present server, and may have left it worse."""
         return self._held is not None and self._held.candidates > 1
 
+    @property
+    def progress(self) -> SearchProgress:
+        return self._progress
+
     async def server(self) -> Server:
         return (await self._hold()).server
 
@@ -93,7 +97,9 @@ class ServerSession:
     async def load_model(self, name: str, config: ModelConfig | None) -> ModelConfig:
         """Loads it with this config or the repository's, and returns the config that Triton then serves."""
         server = await self.server()
-        async with self.diagnosing(Reason.MODEL_LOAD_FAILED, f"Loading {name!r}"):
+        why = f"Triton is still fetching it or starting its instances, and is given {self.timeout} s"
+        doing = f"Loading {name!r}"
+        async with self.progress.slow(doing, why), self.diagnosing(Reason.MODEL_LOAD_FAILED, doing):
             loading = asyncio.create_task(server.control.load(name, config, timeout=self.timeout))
             try:
                 while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:

@@ -10,6 +10,7 @@ from tritune.api.results import Traffic
 from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadOutput, Report, Windows
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
+from tritune.triton.gpu_figures import FEWEST_SAMPLES, MEANS
 from tritune.tuning.workload import ModelClient, Workload
 
 _MEASURED = MERGED_WINDOWS * WINDOW_STRETCH
@@ -91,6 +92,11 @@ def plan(workload: Workload, load: Load, timings: Sequence[Timing], effort: Effo
     # Under a rate a window's mean latency shows a backlog. Otherwise its p99 shows a stall, or the start.
     tail = None if load[0].request_rate else 99
     return [Windows(milliseconds, client.settings.stability_percentile or tail) for client in clients]
+
+
+def seconds_for_gpu_means(workload: Workload) -> float:
+    """A cluster scrapes once a second, and the samples at either end of a load do not count."""
+    return FEWEST_SAMPLES + 3 if workload.goal_metrics.intersection(MEANS) else 0
 
 
 def without_the_start(report: Report, windows: Windows, timing: Timing) -> Report:

@@ -1,7 +1,9 @@
 """The one writer of a running job's status."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from tritune.api.job import ProfileJob
@@ -12,6 +14,11 @@ from tritune.tuning.records.status import now, with_state
 from tritune.tuning.runtime import Place, Store
 
 MAX_WARNINGS = 20
+SLOW_SECONDS = 10
+"""Above an ordinary measurement with its pod, which thus costs no write."""
+_REMINDER_SECONDS = 30
+# Their figure differs from one measurement to the next.
+_SAID_ONCE = (Reason.BUSY_NODE, Reason.THROTTLED)
 
 
 @dataclass
@@ -22,6 +29,8 @@ class SearchProgress:
     status: SearchStatus
     stage: Note | None = None
     waiting: Note | None = None
+    delay: str | None = None
+    """What takes long just now. It stands in for the stage's message."""
     done: bool = False
     warnings: list[Note] = field(default_factory=list)
 
@@ -49,8 +58,49 @@ class SearchProgress:
             await self._job.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
         await self._job.save()
 
+    @asynccontextmanager
+    async def slow(
+        self, what: str, why: str, *, seconds: float = 0, at_once: bool = False, late: str = ""
+    ) -> AsyncIterator[None]:
+        """Says what the block does, once that is known to be slow.
+
+        `why` explains the `seconds` that it is expected to take, if any, and `late` what it waits for past them.
+        """
+        clock = asyncio.get_running_loop().time
+        began, over, outer = clock(), asyncio.get_running_loop().create_future(), self.delay
+
+        async def say(how_long: str, cause: str) -> None:
+            self.delay = shorten(f"{what}{how_long}: {cause}.")
+            await self._job.save()
+
+        async def remind() -> None:
+            pause = seconds + SLOW_SECONDS
+            while not (await asyncio.wait([over], timeout=pause))[0]:
+                taken = clock() - began
+                await say(
+                    f", for {taken:.0f} s so far" + f" where {math.ceil(seconds)} s were expected" * (seconds > 0),
+                    late or why,
+                )
+                pause = max(_REMINDER_SECONDS, taken / 2)
+
+        reminders = asyncio.create_task(remind())
+        try:
+            if at_once or seconds > SLOW_SECONDS:
+                await say(f", for about {math.ceil(seconds)} s", why)
+            yield
+            # Not cancelled, which would leave it unknown whether a write was made.
+            over.set_result(None)
+            await reminders
+        finally:
+            reminders.cancel()
+            was_said, self.delay = self.delay != outer, outer
+        if was_said and clock() - began > SLOW_SECONDS:  # else the next save will do
+            await self._job.save()
+
     async def warn(self, notes: Iterable[Note]) -> None:
         for note in notes:
+            if note.reason in _SAID_ONCE and any(said.reason == note.reason for said in self.warnings):
+                continue
             if note not in self.warnings and len(self.warnings) < MAX_WARNINGS:
                 self.warnings.append(note)
                 await self._job.announce(Reason(note.reason), note.message, warning=True)
@@ -80,7 +130,11 @@ class Progress:
 
     async def save(self) -> None:
         live = [search for search in self.searches.values() if not search.done]
-        working = [search.stage for search in live if search.stage and not search.waiting]
+        working = [
+            Note(reason=search.stage.reason, message=search.delay or search.stage.message)
+            for search in sorted(live, key=lambda search: search.delay is None)
+            if search.stage and not search.waiting
+        ]
         waiting = [search.waiting for search in live if search.waiting and not isinstance(search.waiting, Place)]
         if working:
             await self._write(Phase.RUNNING, working[0])

@@ -13,7 +13,8 @@ MAX_LOG_BYTES = 8 * 2**20
 
 _STEP = re.compile(r"""model_name *: *["']([^"'/.][^"'/]*)""")
 _SCRIPT = """\
-cd -- "$1" || exit 0
+echo //
+cd -- "$1" 2>/dev/null || { echo /; exit 0; }
 shift
 set -f
 IFS='
@@ -22,7 +23,7 @@ show() {
   case $seen in *"/$1/"*) return ;; esac
   seen=$seen$1/
   [ -r "./$1/config.pbtxt" ] || return
-  printf '%s\\n' "/$1"; sed 's/^/ /' <"./$1/config.pbtxt"; echo
+  printf '%s\\n' "/$1"; sed 's/^/ /' <"./$1/config.pbtxt" || exit; echo
   for step in $(grep -ao "model_name *: *[\\"'][^\\"'/.][^\\"'/]*" "./$1/config.pbtxt" | sed "s/^[^\\"']*.//"); do
     show "$step"
   done
@@ -39,7 +40,11 @@ def printing_command(repository: str, models: Sequence[Model]) -> list[str]:
     return ["sh", "-c", _SCRIPT, "sh", repository, *(entry.name for entry in entries), *steps]
 
 
-def read_printed(log: str) -> dict[str, str]:
-    """By model. The last section is the closing mark, or a file that was cut short."""
-    sections = [section.split("\n") for section in f"\n{log}".split("\n/")[1:-1]]
+def read_printed(log: str) -> dict[str, str] | None:
+    """By model. None unless both marks are there: a limit cuts a log's end, and rotation its beginning."""
+    _, opened, rest = f"\n{log}".partition("\n//\n")
+    body, closed, _ = f"\n{rest}".rpartition("\n/\n")
+    if not (opened and closed):
+        return None
+    sections = [section.split("\n") for section in body.split("\n/")[1:]]
     return {model: "\n".join(line[1:] for line in lines) for model, *lines in sections}

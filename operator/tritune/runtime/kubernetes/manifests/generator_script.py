@@ -31,6 +31,7 @@ show() {{
 finish() {{
   trap '' USR1
   for n in $calls; do show "$n" log log; show "$n" {REPORT_FILE} report; done
+  sed -n 's/^nr_/cpu nr_/p' /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat 2>/dev/null
   echo finished
   exit 0
 }}
@@ -67,6 +68,8 @@ class Transcript:
     finished: float | None = None
     stray: list[str] = field(default_factory=list)
     """What the shell itself said."""
+    cpu_stat: str = ""
+    """Its cgroup's counts. The pod is gone before the kubelet would have read them."""
     _times: dict[tuple[str, int], float] = field(default_factory=dict)
     _texts: dict[tuple[str, int], list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -80,6 +83,8 @@ class Transcript:
         match text.split(" ", 2):
             case ["finished"]:
                 self.finished = time
+            case ["cpu", name, count]:
+                self.cpu_stat += f"{name} {count}\n"
             case [("started" | "ended" | "log" | "report") as kind, number, *rest] if number.isdecimal():
                 self._times[kind, int(number)] = time
                 self._texts[kind, int(number)] += rest
