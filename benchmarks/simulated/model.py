@@ -33,6 +33,8 @@ class Model:
     first_time_ms: float = 0
     """What an instance pays when it first sees a batch size."""
     instance_mib: float = 100
+    answer_drift: Callable[[int], float] = lambda items: 0
+    """The share of its norm by which an answer moves in a batch of so many items."""
 
 
 @dataclass
@@ -57,6 +59,8 @@ class Loaded:
         self.model, self.settings, self._slowdown = model, settings, slowdown
         self.instances = [_Instance() for _ in range(settings.instance_count)]
         self.memory_mib, self._age = model.instance_mib * settings.instance_count, 1.0
+        self.executions: dict[int, tuple[int, float]] = {}
+        """The count and the seconds of the batches of each size."""
 
     def serve(self, sent: list[float], size: int, *, again_until: float = -math.inf) -> Iterator[Batch]:
         """`sent` is a heap of the requests' times. Until `again_until`, each answer brings a new request."""
@@ -92,5 +96,7 @@ class Loaded:
             seconds += model.first_time_ms / 1000
         self.memory_mib += model.leak_mib(items)
         self._age += model.aging(items)
+        count, total = self.executions.get(items, (0, 0))
+        self.executions[items] = count + 1, total + seconds
         instance.free_at = began + seconds
         return instance.free_at

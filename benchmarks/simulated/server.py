@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.simulated import perf_analyzer
+from benchmarks.simulated import perf_analyzer, probe
 from benchmarks.simulated.faults import Faults
 from benchmarks.simulated.model import Batch, Loaded, Model
 from tritune.api.metrics import MEBIBYTE
@@ -129,8 +129,8 @@ class SimulatedServer:
         return False
 
     def _run(self, call: LoadCall, deadline: float) -> LoadOutput:
-        name = call.inputs.model
-        return perf_analyzer.run(call, self._control.loaded[name], clock(), deadline, partial(self._count, name))
+        name, run = call.inputs.model, probe.run if call.probe else perf_analyzer.run
+        return run(call, self._control.loaded[name], clock(), deadline, partial(self._count, name))
 
     def _count(self, model: str, batch: Batch, size: int) -> None:
         if self._samples and batch.began > self._samples[-1].time + SCRAPE_SECONDS:

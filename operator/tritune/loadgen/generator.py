@@ -10,6 +10,7 @@ from tritune.triton.inputs.plan import InputPlan
 
 INPUT_FILE = "inputs.json"
 REPORT_FILE = "report.csv"
+PROBE_MODULE = "tritune.loadgen.probe"
 
 MERGED_WINDOWS = 3
 """A report covers three windows, one after another. None is left out for being slow."""
@@ -40,6 +41,8 @@ class LoadCall:
 
     args: tuple[str, ...]
     inputs: InputPlan
+    probe: bool = False
+    """Whether the program is our own probe, in place of perf_analyzer. Calls that run together agree in this."""
     files: tuple[tuple[str, str], ...] = ()
     """The name and text of further files in that folder, each well under 128 kB."""
 

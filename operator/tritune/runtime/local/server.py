@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ import aiohttp
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
-from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
 from tritune.runtime.local import processes
 from tritune.runtime.local.cpus import CpuUse
 from tritune.runtime.local.toolchain import Program
@@ -25,6 +26,8 @@ from tritune.tuning.runtime import Ending, Observed
 
 LOOPBACK = "127.0.0.1"
 _SCRAPE_SECONDS = 0.5
+# Starting a thread for each core is much of the time that NumPy takes to import.
+_PROBE = Program((sys.executable, "-m", PROBE_MODULE), {"OPENBLAS_NUM_THREADS": "1"})
 
 
 @dataclass
@@ -130,7 +133,8 @@ class DirectServer:
             for file, content in call.files:
                 (folder / file).write_text(content)
             log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
-            async with processes.running(self.perf_analyzer, call.args, log=log, env=direct) as process:
+            program = _PROBE if call.probe else self.perf_analyzer
+            async with processes.running(program, call.args, log=log, env=direct) as process:
                 with suppress(TimeoutError):
                     code = await asyncio.wait_for(process.wait(), deadline)
             text = report.read_text() if report.exists() else ""

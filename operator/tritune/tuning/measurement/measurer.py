@@ -19,6 +19,7 @@ from tritune.tuning.budget import clock
 from tritune.tuning.measurement import backlog, quality_checks, slowness
 from tritune.tuning.measurement import windows as sizes
 from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.measurement.warm_up import WarmUp
 from tritune.tuning.measurement.windows import Effort, Timing
 from tritune.tuning.records.redaction import printable
 from tritune.tuning.runtime import Observed
@@ -59,6 +60,7 @@ class Measurer:
 
     def __init__(self, session: ServerSession, workload: Workload) -> None:
         self._session, self._workload = session, workload
+        self._warm_up = WarmUp(session, workload)
         self._index, self._runs = 0, 0
         self._gpu_seconds = sizes.seconds_for_gpu_means(workload)
         self._contended: Counter[str] = Counter()
@@ -68,7 +70,7 @@ class Measurer:
         self._index, self._runs = index, 0
 
     async def warm(self, candidate: Candidate) -> None:
-        """Sends every instance its first request, which may take many seconds."""
+        """Sends every instance its first request, which may take many seconds, and then each batch size if need be."""
         problem, deadline = self._workload.problem, self._session.timeout
         needs = (sizes.warming_concurrency(problem, candidate, index) for index in range(len(problem.targets)))
         load = tuple(
@@ -78,6 +80,9 @@ class Measurer:
         calls = await self._calls(load, [_WARMING] * len(load))
         outputs = await (await self._session.server()).generate(calls, deadline=deadline)
         await self._reports(load, outputs, deadline, Step.WARMING)
+        if not await self._warm_up.batch_sizes(candidate, max(output.ended - output.started for output in outputs)):
+            self._session.retire()
+            await self.prepare(candidate)
 
     async def prepare(self, candidate: Candidate) -> None:
         """Has the server serve it, warm."""

@@ -71,6 +71,11 @@ class ServerSession:
     async def server(self) -> Server:
         return (await self._hold()).server
 
+    async def warn(self, note: Note, *, in_place_of: Note | None = None) -> None:
+        if in_place_of in self._progress.warnings:
+            self._progress.warnings.remove(in_place_of)
+        await self._progress.warn([note])
+
     def retire(self) -> None:
         """The next step gets a new server."""
         if self._held:

@@ -1,4 +1,4 @@
-"""The Job that runs perf_analyzer against one server."""
+"""The Job that runs perf_analyzer, or the probe, against one server."""
 
 import math
 from collections.abc import Sequence
@@ -69,11 +69,12 @@ def load_job(
             volumeMounts=[scratch, mount] + ([files] if files else []),
         )
         volumes.init_containers.append(render)
+    probe = any(call.probe for call in calls)
     main = pod.container(
         CONTAINER,
-        site.load_image,
+        site.operator_image if probe else site.load_image,
         resources,
-        imagePullPolicy=load.image_pull_policy,
+        imagePullPolicy=site.operator_image_pull_policy if probe else load.image_pull_policy,
         command=pod.command(load_command(calls, paths, deadline)),
         workingDir="/tmp",
         env=[pod.HOME, pod.NO_GPU],

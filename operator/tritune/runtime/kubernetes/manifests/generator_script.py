@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
 
 MAX_LOG_BYTES = 256 * 1024
 
@@ -19,7 +19,7 @@ call() {{
   shift 2
   mkdir -p "call-$n" && cd "call-$n" && ln -s "$inputs" {INPUT_FILE} || exit
   echo "started $n"
-  perf_analyzer "$@" >log 2>&1
+  $program "$@" >log 2>&1
   echo "ended $n $?"
 }}
 put() {{
@@ -45,7 +45,9 @@ def load_command(calls: Sequence[LoadCall], inputs: Sequence[str], deadline: flo
 
     At the deadline the script exits, and the end of its container kills whatever still runs.
     """
+    program = f"python -m {PROBE_MODULE}" if any(call.probe for call in calls) else "perf_analyzer"
     lines = [
+        f"program='{program}'",
         f"calls='{' '.join(map(str, range(len(calls))))}' running=",
         f"(sleep {math.ceil(deadline)}; kill -USR1 $$) >/dev/null 2>&1 &",
     ]

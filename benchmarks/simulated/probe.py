@@ -1,0 +1,57 @@
+"""The real probe, with a client that calls a simulated model."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from benchmarks.simulated.model import ROUND_TRIP, SENDING, Batch, Loaded
+from tritune.loadgen.generator import LoadCall, LoadOutput
+from tritune.loadgen.probe.client import Executions, Reply, Statistics
+from tritune.loadgen.probe.requests import Request, Value
+from tritune.loadgen.probe.sketch import Summary, summarise
+from tritune.loadgen.probe.task import Task
+from tritune.loadgen.probe.work import carry_out
+
+START_SECONDS = 0.4
+_REQUESTS: list[Request] = [
+    ((Value("x", (4,), row.tobytes()),),) for row in np.random.default_rng(0).random((32, 4), np.float32)
+]
+
+
+def run(
+    call: LoadCall, model: Loaded, now: float, deadline: float, executed: Callable[[Batch, int], None]
+) -> LoadOutput:
+    task, client = Task(**json.loads(call.args[0])), _Client(model, now + START_SECONDS, executed)
+    report = carry_out(client, task, _REQUESTS[: task.requests])
+    if client.now() > now + deadline:
+        return LoadOutput(None, "", "", now, now + deadline)
+    return LoadOutput(0, "", report, now, client.now())
+
+
+class _Client:
+    def __init__(self, model: Loaded, now: float, executed: Callable[[Batch, int], None]) -> None:
+        self._model, self._now, self._executed = model, now, executed
+
+    def now(self) -> float:
+        return self._now
+
+    def send(self, requests: Sequence[Request], *, rows: int = 1, gap: float = 0) -> list[Reply]:
+        sent, replies = [self._now + place * max(gap, SENDING) for place in range(len(requests))], list[Reply]()
+        for batch in self._model.serve(sent, rows):
+            self._executed(batch, rows)
+            self._now = max(self._now, batch.ended + ROUND_TRIP)
+            drift = self._model.model.answer_drift(len(batch.sent) * rows)
+            own = requests[len(replies) : len(replies) + len(batch.sent)]
+            replies += (Reply({"y": _answer(request[0][0].data, drift)}, batch.error) for request in own)
+        return replies
+
+    def statistics(self) -> Statistics:
+        name = self._model.settings.name
+        return {(name, size): Executions(*counted) for size, counted in self._model.executions.items()}
+
+
+@lru_cache(maxsize=4096)
+def _answer(data: bytes, drift: float) -> Summary:
+    return summarise("FP32", [(1, 4)], (np.frombuffer(data, np.float32) * np.float32(1 + drift)).tobytes(), seed=0)

@@ -1,0 +1,132 @@
+"""The Client for a real Triton. It sends the rendered bytes as they are, so every datatype is alike to it."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tritune.loadgen.probe.client import Executions, Reply, Statistics
+from tritune.loadgen.probe.requests import Request
+from tritune.loadgen.probe.sketch import Summary, summarise
+from tritune.loadgen.probe.task import Task
+
+_CHANNEL = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+]
+# A backend counts a batch just after it has answered.
+_COUNTING_SECONDS = 0.002
+_COUNTING_TRIES = 15
+
+
+class _Refused(Exception):
+    pass
+
+
+class GrpcClient:
+    def __init__(self, task: Task, runner: asyncio.Runner) -> None:
+        self._task, self._run = task, runner.run
+        self._stub = self._run(self._connect())
+        # Clear of perf_analyzer's, which start at 1, and within an INT32.
+        self._sequence_ids = count(2**30 + secrets.randbelow(2**29))
+        self._counted, self._uncounted = 0, 0
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def send(self, requests: Sequence[Request], *, rows: int = 1, gap: float = 0) -> list[Reply]:
+        # Built first, since a burst that trickles in forms no batch.
+        messages = [self._messages(request, rows) for request in requests]
+
+        async def burst() -> list[Reply]:
+            return await asyncio.gather(*(self._ask(steps, place * gap) for place, steps in enumerate(messages)))
+
+        replies = self._run(burst())
+        self._uncounted += rows * sum(len(steps) for steps, r in zip(messages, replies, strict=True) if not r.error)
+        return replies
+
+    def statistics(self) -> Statistics:
+        for _ in range(_COUNTING_TRIES):
+            found = self._run(self._statistics())
+            items = sum(size * each.batches for (_, size), each in found.items())
+            if items >= self._counted + self._uncounted * len(self._task.instances):
+                break
+            time.sleep(_COUNTING_SECONDS)
+        self._counted, self._uncounted = items, 0
+        return found
+
+    async def _connect(self) -> Any:
+        return service_pb2_grpc.GRPCInferenceServiceStub(grpc.aio.insecure_channel(self._task.address, _CHANNEL))
+
+    async def _statistics(self) -> Statistics:
+        found: Statistics = {}
+        for name in self._task.instances:
+            version = str(self._task.version) if name == self._task.model else ""
+            try:
+                answer = await self._stub.ModelStatistics(
+                    service_pb2.ModelStatisticsRequest(name=name, version=version)
+                )
+            except grpc.RpcError:
+                continue
+            for batch in (batch for model in answer.model_stats for batch in model.batch_stats):
+                seconds = (batch.compute_input.ns + batch.compute_infer.ns + batch.compute_output.ns) / 1e9
+                other = found.get((name, batch.batch_size), Executions())
+                found[name, batch.batch_size] = Executions(
+                    other.batches + batch.compute_infer.count, other.seconds + seconds
+                )
+        return found
+
+    def _messages(self, request: Request, rows: int) -> list[Any]:
+        task, messages, sequence_id = self._task, [], next(self._sequence_ids)
+        for place, step in enumerate(request):
+            message = service_pb2.ModelInferRequest(model_name=task.model, model_version=str(task.version))
+            for name, shape, data in step:
+                stacked = name in task.batched
+                message.inputs.add(name=name, datatype=task.datatypes[name], shape=(rows, *shape) if stacked else shape)
+                message.raw_input_contents.append(data * rows if stacked else data)
+            if task.sequence:
+                if task.string_ids:
+                    message.parameters["sequence_id"].string_param = str(sequence_id)
+                else:
+                    message.parameters["sequence_id"].int64_param = sequence_id
+                message.parameters["sequence_start"].bool_param = place == 0
+                message.parameters["sequence_end"].bool_param = place == len(request) - 1
+            messages.append(message)
+        return messages
+
+    async def _ask(self, steps: list[Any], wait: float) -> Reply:
+        await asyncio.sleep(wait)
+        try:
+            responses = [response for step in steps for response in await self._responses(step)]
+        except grpc.RpcError as error:
+            return Reply({}, error.details() or error.code().name)
+        except _Refused as error:
+            return Reply({}, str(error))
+        return Reply({} if self._task.purpose == "warm" else _summaries(responses, self._task.seed))
+
+    async def _responses(self, message: Any) -> list[Any]:
+        if not self._task.streaming:
+            return [await self._stub.ModelInfer(message)]
+        # With a stream to itself, the request is complete when Triton closes it.
+        parts = [part async for part in self._stub.ModelStreamInfer(iter([message]))]
+        if errors := [part.error_message for part in parts if part.error_message]:
+            raise _Refused(errors[0])
+        return [part.infer_response for part in parts]
+
+
+def _summaries(responses: list[Any], seed: int) -> dict[str, Summary]:
+    parts = defaultdict(list)
+    for response in responses:
+        for output, data in zip(response.outputs, response.raw_output_contents, strict=False):
+            parts[output.name].append((output, data))
+    return {
+        name: summarise(own[0][0].datatype, [output.shape for output, _ in own], b"".join(d for _, d in own), seed)
+        for name, own in parts.items()
+    }

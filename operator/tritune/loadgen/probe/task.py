@@ -1,0 +1,42 @@
+"""What the probe is told. It travels as one argument, in JSON."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Task:
+    purpose: Literal["reference", "answers", "warm"]
+    """A reference also answers each request a second time, to show whether the model agrees with itself."""
+    address: str
+    model: str
+    version: int
+    datatypes: dict[str, str]
+    """Of each input."""
+    batched: list[str]
+    """The inputs that have a batch dimension."""
+    instances: dict[str, int]
+    """Of the model and each member that executes requests."""
+    sizes: dict[str, list[int]]
+    """The batch sizes that each of those can meet."""
+    batch_limit: int = 1
+    """The largest batch that any of them forms of single requests."""
+    most_rows: int = 1
+    """In one request."""
+    queue_delay: float = 0
+    """In seconds."""
+    streaming: bool = False
+    sequence: bool = False
+    string_ids: bool = False
+    """Whether a sequence's id is a string."""
+    seed: int = 0
+    """Of the sketches. Only answers with the same seed can be compared."""
+    requests: int = 64
+    """The most distinct requests to use. A slow model's reference uses fewer."""
+    size_cost: float | None = None
+    """The seconds that a new batch size is known to cost. None has the probe find out."""
+    warming_seconds: float = 300
+
+    @property
+    def most_instances(self) -> int:
+        return max(self.instances.values(), default=1)

@@ -1,0 +1,97 @@
+"""Keeping out of every figure what a backend pays once for each batch size, as cuDNN and TensorRT do."""
+
+from dataclasses import dataclass, replace
+
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
+from tritune.loadgen.probe.report import Warming, decode_warming
+from tritune.loadgen.probe.task import Task
+from tritune.search.problem import Candidate
+from tritune.tuning.measurement.probing import ProbeError, ProbeTimedOut, run_probe, task_for
+from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.workload import Workload
+
+SLOW_FIRST_REQUEST = 1.0
+# A model whose batches cannot be steered or counted is not asked for ever.
+MOST_LOOKS = 3
+
+
+@dataclass
+class _Known:
+    """Of one model on one kind of device."""
+
+    size_cost: float | None = None
+    looks: int = 0
+
+
+class WarmUp:
+    """Finds out once whether a model has that cost, and only then warms every size after each load."""
+
+    def __init__(self, session: ServerSession, workload: Workload) -> None:
+        self._session, self._workload = session, workload
+        self._known: dict[tuple[str, ...], _Known] = {}
+        self._first_requests: dict[str, float] = {}
+        self._sizes: dict[str, Warming] = {}
+        self._warning: Note | None = None
+        self._harmed: set[Candidate] = set()
+
+    async def batch_sizes(self, candidate: Candidate, first_answers_seconds: float) -> bool:
+        """To be called once every instance has answered, which took that long. Returns whether the server is still fit.
+
+        If it is not, this candidate is left alone from then on, and its measurements show what is wrong with it.
+        """
+        if candidate in self._harmed:
+            return True
+        server, work = await self._session.server(), list[tuple[Task, _Known]]()
+        for target in self._workload.problem.targets:
+            kinds = (settings.instance_kind for settings in candidate if settings.name in target.path)
+            known = self._known.setdefault((target.name, *kinds), _Known())
+            task = task_for("warm", server, self._workload, candidate, target)
+            has_sizes = any(len(sizes) > 1 for sizes in task.sizes.values())
+            unknown = known.size_cost is None and known.looks < MOST_LOOKS
+            began_slowly = first_answers_seconds > SLOW_FIRST_REQUEST and target.name not in self._first_requests
+            if began_slowly or (has_sizes and (unknown or known.size_cost)):
+                known.looks += has_sizes
+                self._first_requests.setdefault(target.name, 0)
+                seconds = self._session.timeout / 2
+                work.append((replace(task, requests=1, size_cost=known.size_cost, warming_seconds=seconds), known))
+        if not work:
+            return True
+        try:
+            tasks = [task for task, _ in work]
+            reports = await run_probe(server, self._workload, tasks, decode_warming, deadline=self._session.timeout)
+        except ProbeError as error:
+            # After a timeout its requests may still be running.
+            reports = [Warming(broke=isinstance(error, ProbeTimedOut))] * len(work)
+        for (task, known), report in zip(work, reports, strict=True):
+            self._first_requests[task.model] = max(self._first_requests[task.model], report.first_request)
+            if known.size_cost is None:
+                known.size_cost = report.size_cost
+                if report.size_cost:
+                    self._sizes.setdefault(task.model, report)
+        await self._warn()
+        if any(report.broke for report in reports):
+            self._harmed.add(candidate)
+        return candidate not in self._harmed
+
+    async def _warn(self) -> None:
+        found = [
+            f"The first request to an instance of {name!r} took {seconds:.1f} s longer than later ones."
+            for name, seconds in self._first_requests.items()
+            if seconds >= SLOW_FIRST_REQUEST
+        ]
+        found += [_cost_of_sizes(name, report) for name, report in self._sizes.items()]
+        if not found:
+            return
+        what = "an entry for each batch size" if self._sizes else "an entry"
+        fix = f"A new replica pays this on live requests: add model_warmup to the config, with {what}."
+        note = Note(reason=Reason.COLD_START, message=" ".join([*found, "The figures are those once warm.", fix]))
+        if note != self._warning:
+            await self._session.warn(note, in_place_of=self._warning)
+            self._warning = note
+
+
+def _cost_of_sizes(name: str, report: Warming) -> str:
+    extra, usual = 1000 * (report.size_cost or 0), 1000 * report.usual
+    missed = f" {report.missed} of {report.warmed + report.missed} sizes could not be warmed." * bool(report.missed)
+    return f"The first batch of each size took {name!r} {extra:.0f} ms more than the usual {usual:.0f} ms.{missed}"
