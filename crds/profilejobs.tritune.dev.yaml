@@ -1240,13 +1240,12 @@ spec:
                 properties:
                   outputs:
                     description: Enforce (the default) rejects a config that changes the model's answers. Warn publishes it
-                      with a warning, and Off compares no answers.
+                      with a warning, and "Off", which kubectl needs in quotes, compares no answers.
+                    type: string
                     enum:
                     - Enforce
                     - Warn
                     - 'Off'
-                    - false
-                    x-kubernetes-preserve-unknown-fields: true
                   outputTolerancePercent:
                     description: How far an answer may move, as a share of the L2 norm of one request's output. Default 2.
                     type: number
@@ -2526,6 +2525,7 @@ spec:
                           - Improved
                           - KeptBaseline
                           - ConstraintsNotMet
+                          - Inconclusive
                           - Failed
                         reason:
                           description: One word from the table of reasons.
@@ -2854,6 +2854,7 @@ spec:
                           - Improved
                           - KeptBaseline
                           - ConstraintsNotMet
+                          - Inconclusive
                           - Failed
                         reason:
                           description: One word from the table of reasons.

@@ -35,6 +35,7 @@ class SimulatedRuntime:
     gpus: int = 0
     parallel_servers: int = 1
     reuses_servers: bool = True
+    memory_sample_seconds: float = SCRAPE_SECONDS
     running: int = 0
     started: int = 0
 

@@ -51,9 +51,9 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
 @pytest.mark.parametrize(
     ("throughput", "noise", "outcome", "confirms"),
     [
-        (102, None, Outcome.KEPT_BASELINE, [1]),
+        (102, None, Outcome.KEPT_BASELINE, [1, 2]),
         (110, None, Outcome.IMPROVED, [2, 1, 1, 2]),
-        (110, 0.1, Outcome.KEPT_BASELINE, [2, 1, 1, 2, 2, 1, 1, 2]),
+        (110, 0.1, Outcome.INCONCLUSIVE, [2, 1, 1, 2] * 6),
         (130, 0.1, Outcome.IMPROVED, [2, 1, 1, 2, 2, 1]),
     ],
 )
@@ -66,6 +66,41 @@ def test_doubt_costs_more_pairs(throughput, noise, outcome, confirms):
 def test_a_result_near_a_gates_mark_is_measured_again(mark, confirms):
     _, made = scripted(replace(problem_of(counts=(1,)), pass_mark=math.log(mark)), {1: (100, 9)})
     assert len(made) == confirms
+
+
+def in_turn(problem, searched, **confirmed):
+    """Throughputs of the baseline and its rival: one in the search, and one for each confirm, the last for ever."""
+    left = {1: list(confirmed["own"]), 2: list(confirmed["rival"])}
+
+    def measure(point, confirming):
+        count = point.candidate[0].instance_count
+        rate = (left[count].pop(0) if left[count][1:] else left[count][0]) if confirming else searched[count - 1]
+        return Observation(point, ({X: rate, P99: 9},), confirming=confirming)
+
+    return run(problem, measure)[0]
+
+
+@pytest.mark.parametrize(
+    ("searched", "own", "rival", "gain"),
+    [
+        ((100, 200), [100], [70, 200], 2),
+        ((100, 100), [35, 100], [100], 1),
+        ((100, 70), [100], [200], 2),
+        ((35, 100), [100], [100], 1),
+        ((100, 200), [100], [100], 1),
+    ],
+    ids=["a slow winner", "a slow baseline", "a gain hidden in the search", "a gain made up", "one fast reading"],
+)
+def test_one_odd_reading_does_not_decide(searched, own, rival, gain):
+    verdict = in_turn(problem_of(), searched, own=own, rival=rival)
+    assert verdict.gain == pytest.approx(gain)
+    assert [note.reason for note in verdict.warnings] == [Reason.UNSTABLE]
+
+
+def test_a_limit_that_the_readings_cannot_settle_is_not_called_kept():
+    problem = problem_of(counts=(1,), constraints=p99_limit(10))
+    verdict, confirms = scripted(problem, {1: (100, 9.9)}, noise=0.15)
+    assert (verdict.outcome, len(confirms)) == (Outcome.INCONCLUSIVE, 3)
 
 
 def test_a_lucky_reading_is_not_a_gain():
@@ -127,7 +162,7 @@ def test_a_constraint_on_a_figure_that_cannot_be_had_is_not_met():
 
 
 def test_a_baseline_that_drifts_is_reported():
-    verdict, _ = scripted(problem_of(), {1: (100, 5), 2: (300, 5)}, {1: (80, 5), 2: (240, 5)})
+    verdict, _ = scripted(problem_of(), {1: (100, 5), 2: (300, 5)}, {1: (85, 5), 2: (255, 5)})
     assert [note.reason for note in verdict.warnings] == [Reason.BASELINE_DRIFT]
     assert verdict.gain == pytest.approx(3)
 

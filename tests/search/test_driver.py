@@ -16,6 +16,7 @@ from tritune.search.driver import next_step
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Axis, Point, Problem
 from tritune.search.ranking import curve, meets_constraints, top
+from tritune.search.rounds import current_round
 from tritune.search.steps import Confirm, Measure, Observation, Verdict
 from tritune.search.strategies.brute import Brute
 
@@ -113,7 +114,7 @@ def test_any_search_is_legal_ends_and_resumes(strategy, seed):
         assert not any(e.failed == "config" and e.point.candidate == point.candidate for e in before)
         assert not any(e.failed and e.point == point for e in before)
         if isinstance(step, Measure):
-            assert not any(each.confirming for each in before)
+            assert not any(each.confirming for each in current_round(before, may_measure=True))
             assert remaining or point == Point(problem.baseline, space.lowest_load(problem))
     if steps and not earlier and space.is_legal(problem, problem.baseline):
         assert steps[0][0] == Measure(Point(problem.baseline, space.lowest_load(problem)))
@@ -123,6 +124,7 @@ def test_any_search_is_legal_ends_and_resumes(strategy, seed):
     assert (verdict.best is None) == (verdict.outcome == Outcome.FAILED)
     if verdict.best:
         assert any(each.confirming and each.point == verdict.best.point for each in history)
+    if verdict.best and verdict.outcome != Outcome.INCONCLUSIVE:
         assert meets_constraints(problem, verdict.best.readings) == (verdict.outcome != Outcome.CONSTRAINTS_NOT_MET)
     if verdict.outcome == Outcome.KEPT_BASELINE:
         assert (verdict.best.point.candidate, verdict.gain) == (problem.baseline, 1)

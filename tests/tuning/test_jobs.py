@@ -6,20 +6,12 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulated.clock import in_virtual_time
-from benchmarks.simulated.faults import Faults
 from benchmarks.simulated.jobs import config, finish, tune
 from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
 from benchmarks.simulated.store import MemoryStore
 from tests.models import one_point, space
-
-SLEEPER = Model(config("m"), call_ms=30, item_ms=1)
-BRUTE = {"strategy": "Brute"}
-TWO_CONFIGS = [{"name": "m", "space": space(maxBatchSize=[8], instanceCount=[1], concurrency=[16])}]
-
-
-def runtime(model=SLEEPER, **options):
-    return SimulatedRuntime({"m": model}, **options)
+from tests.tuning.simulated import BRUTE, SLEEPER, TWO_CONFIGS, runtime
 
 
 def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
@@ -31,8 +23,8 @@ def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
     assert (status.phase, best.outcome, best.max_batch_size) == ("Succeeded", "Improved", 8)
     assert best.gain == pytest.approx((8 / 38) / (1 / 31), rel=0.08)
     assert store.published == {"m": best.config}
-    stages = ["Preflight", "Baseline", "Searching", "Confirming", "Published", "Improved"]
-    assert [reason for reason, _ in store.events] == stages
+    stages = ["Preflight", "Baseline", "Searching", "Confirming", "Verifying", "Published", "Improved"]
+    assert list(dict.fromkeys(reason for reason, _ in store.events)) == stages
     assert status.spent.measurements == len(store.measurements())
     assert machine.running == 0
 
@@ -82,15 +74,3 @@ def test_models_that_are_tuned_apart_run_side_by_side_where_there_is_room():
         return in_virtual_time(timed())
 
     assert seconds(1) == pytest.approx(2 * seconds(2), rel=0.05)
-
-
-def test_a_fault_at_any_call_ends_the_run_and_leaves_no_server():
-    calm = runtime()
-    tune(calm, models=TWO_CONFIGS, search=BRUTE)
-    for number, name in enumerate(calm.faults.calls):
-        machine = runtime(faults=Faults(lambda at, _, number=number: at == number))
-        status = tune(machine, models=TWO_CONFIGS, search=BRUTE)
-        assert status.phase.finished, (number, name)
-        assert machine.running == 0, (number, name)
-        if name not in ("version", "models", "load", "config", "versions"):
-            assert status.reason == "Improved", (number, name)

@@ -118,12 +118,6 @@ ADDITIONS: dict[str, Schema] = {
         *map(_unit_rule, Unit),
         (_BOUNDS_IN_ORDER, _ORDER),
     ),
-    # kubectl sends an unquoted Off as false.
-    "Verify.outputs": {
-        "type": None,
-        "x-kubernetes-preserve-unknown-fields": True,
-        "enum": ["Enforce", "Warn", "Off", False],
-    },
     "Constraint.min": _BOUND,
     "Constraint.max": _BOUND,
 }

@@ -40,7 +40,7 @@ def structural(model: type[BaseModel], additions: Mapping[str, Schema]) -> Schem
         if "properties" in node:
             title = node.get("class")
             schema["properties"] = {
-                name: _merged(convert(field), additions.get(f"{title}.{name}", {}))
+                name: convert(field) | additions.get(f"{title}.{name}", {})
                 for name, field in node["properties"].items()
             }
             schema |= additions.get(str(title), {})
@@ -55,11 +55,6 @@ def structural(model: type[BaseModel], additions: Mapping[str, Schema]) -> Schem
     }
     schema["required"] = [name for name in schema["required"] if name in ("spec", "status")]
     return schema
-
-
-def _merged(schema: Schema, addition: Schema) -> Schema:
-    """None removes a key."""
-    return {key: value for key, value in (schema | addition).items() if value is not None}
 
 
 def _resolve(node: Schema, definitions: Mapping[str, Schema]) -> Schema:

@@ -27,6 +27,7 @@ class Outcome(StrEnum):
     IMPROVED = "Improved"
     KEPT_BASELINE = "KeptBaseline"
     CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
+    INCONCLUSIVE = "Inconclusive"
     FAILED = "Failed"
 
 

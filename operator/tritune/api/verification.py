@@ -19,7 +19,7 @@ class Verify(Part):
 
     outputs: Annotated[Literal["Enforce", "Warn", "Off"], BeforeValidator(_read_a_bare_off)] = "Enforce"
     """Enforce (the default) rejects a config that changes the model's answers. Warn publishes it with a warning,
-    and Off compares no answers."""
+    and "Off", which kubectl needs in quotes, compares no answers."""
     output_tolerance_percent: Annotated[float, Field(ge=0, le=1000)] = 2
     """How far an answer may move, as a share of the L2 norm of one request's output. Default 2."""
     soak_seconds: Annotated[int, Field(ge=0, le=10_800)] = 20

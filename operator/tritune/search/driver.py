@@ -3,16 +3,24 @@
 from collections.abc import Sequence
 from functools import partial
 
+from tritune.api.reasons import Reason
+from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.confirmation.sequential_test import Confirmation, Decision
 from tritune.search.confirmation.verdict import verdict
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
+from tritune.search.rounds import current_round
 from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
 from tritune.search.strategies.open_loop import OpenLoopSearch
 from tritune.search.surrogate.serving_model import BatchingModel, ServingModelFactory
+
+MOST_REJECTIONS = 6
+GIVEN_UP = Note(
+    reason=Reason.REJECTED, message=f"{MOST_REJECTIONS} winners in turn were rejected, so no more were tried."
+)
 
 
 def next_step(
@@ -27,6 +35,8 @@ def next_step(
 
     `priors` are earlier observations. They inform Auto's surrogate, and can never win or be published.
     """
+    is_given_up = sum(seen.failed == "config" and seen.confirming for seen in history) >= MOST_REJECTIONS
+    history = current_round(history, may_measure=remaining > 0)
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
@@ -40,14 +50,16 @@ def next_step(
         known = strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence
         if first := _first_point(known, remaining):
             return Measure(first)
-        if remaining > 0 and (point := strategy.next_point()):
+        if remaining > 0 and not is_given_up and (point := strategy.next_point()):
             return Measure(point)
-    confirmation = Confirmation(evidence, strategy.contenders())
+    contenders = [c for c in strategy.contenders() if not is_given_up or c.point.candidate == problem.baseline]
+    confirmation = Confirmation(evidence, contenders, remaining)
     step: Confirm | Decision = confirmation.next_step()
     if isinstance(step, Confirm):
         return step
     pruned = strategy.pruned() if isinstance(strategy, Brute) else ()
-    return verdict(confirmation, step, BUDGET_SPENT if strategy.next_point() else strategy.ending, pruned)
+    stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending
+    return verdict(confirmation.readings, step, stopped, pruned)
 
 
 def _first_point(evidence: Evidence, remaining: int) -> Point | None:

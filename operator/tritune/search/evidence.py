@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
+from tritune.search.disturbance import undisturbed
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
 
@@ -27,6 +28,15 @@ class Evidence:
                 self.failed_configs[candidate] = observation
             else:
                 self.failed_loads.setdefault(candidate, []).append(observation)
+        self.disturbed: list[Observation] = []
+        """This run's readings that are not in `repeats`."""
+        for point, repeats in self.repeats.items():
+            self.repeats[point] = kept = undisturbed(repeats, soaks=problem.soaks)
+            self.disturbed += (each for each in repeats if each not in kept and not each.inherited)
+
+    @property
+    def is_noisy(self) -> bool:
+        return bool(self.disturbed)
 
     @cached_property
     def means(self) -> dict[Point, Observation]:
@@ -46,11 +56,11 @@ class Evidence:
     def has_failed(self, point: Point) -> bool:
         """Whether its config failed, or failed under a load that is no higher."""
         return point.candidate in self.failed_configs or any(
-            _is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
+            is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
 
 
-def _is_at_least(load: Load, other: Load) -> bool:
+def is_at_least(load: Load, other: Load) -> bool:
     return all(
         ours.level >= theirs.level and ours.client_batch_size >= theirs.client_batch_size
         for ours, theirs in zip(load, other, strict=True)

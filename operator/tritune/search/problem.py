@@ -111,6 +111,8 @@ class Problem:
     """Whether the baseline is all there is, on purpose."""
     pass_mark: float | None = None
     """The score under which a gate fails the result, so that one near it is measured again."""
+    soaks: bool = False
+    """Whether the result must keep its limits over one long reading."""
 
     @property
     def is_open_loop(self) -> bool:

@@ -27,12 +27,16 @@ class Observation:
     noise: float | None = None
     """Standard error of the throughput as a share of it, as the measurement's own windows suggest."""
     failed: Literal["config", "load"] | None = None
-    """`config`: it did not load or answer at all. `load`: it failed under this load."""
+    """What the failure rules out: the config, or only this load and higher ones."""
     reason: Reason | None = None
     confirming: bool = False
     """Whether it answers a Confirm of this run. Those of earlier runs count as plain measurements."""
     soak: bool = False
     """Whether it is the long reading of a result. It is confirming too."""
+    worst_p99: tuple[float, ...] = ()
+    """For a soak: the p99 of each target's worst window."""
+    inherited: bool = False
+    """Whether an earlier run made it."""
     from_batch_size: int | None = None
     """For a failed config: every config that forms batches this large would fail like it."""
 
@@ -82,6 +86,8 @@ class Verdict:
     gain_interval: tuple[float, float] | None = None
     pruned: tuple[Pruned, ...] = ()
     warnings: tuple[Note, ...] = ()
+    needs_soak: bool = False
+    """If so it is provisional: soak `best`, and ask again."""
 
 
 Step = Measure | Confirm | Verdict

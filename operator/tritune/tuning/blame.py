@@ -6,10 +6,15 @@ from enum import Enum, auto
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 
+MOST_INTERRUPTIONS = 12
+"""In a row, with no measurement between them. The pauses add up to about half an hour."""
+MOST_FAILED_STARTS = 3
+
 
 class Step(Enum):
     """What a server was doing."""
 
+    STARTING = auto()
     LOADING = auto()
     WARMING = auto()
     MEASURING = auto()
@@ -24,25 +29,29 @@ class StepFailure(Failure):
 
 
 class Interrupted(Failure):
-    """A pod was evicted, preempted or deleted."""
+    """A pod was preempted, drained or deleted."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Reason.INTERRUPTED, message)
 
 
 class Evicted(Interrupted):
-    """The kubelet evicted the server's pod for what it used."""
+    """The kubelet took the server's pod away for the memory or storage that it used."""
+
+
+class GaveWay(Interrupted):
+    """The job went to the back of the line. That is waiting, so it may happen any number of times."""
 
 
 class Blame(Enum):
     CLUSTER = auto()
     """Wait, and start again from preflight. Nothing is recorded."""
-    SERVER = auto()
-    """An earlier config may have left it short of memory. Try again on a new one."""
+    CHANCE = auto()
+    """It may not repeat, so try again at once on a new server."""
     LOAD = auto()
     """The config is not tried under this load again, nor under a higher one."""
     CONFIG = auto()
-    """The config is not tried again, and the search avoids larger ones."""
+    """The config is never published, and the search avoids larger ones."""
     INPUTS = auto()
     """The run ends, with advice on the job's inputs."""
     JOB = auto()
@@ -51,27 +60,50 @@ class Blame(Enum):
 
 @dataclass(frozen=True)
 class Circumstances:
+    failures_before: int
+    """Of the same step, in a row."""
     in_preflight: bool = False
     is_baseline: bool = False
-    server_was_reused: bool = False
+    baseline_fails_too: bool = False
+    """Whether the user's own config has failed under load for the same reason."""
 
 
-_OUT_OF_MEMORY = (Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
+CERTAIN = frozenset(
+    {
+        Reason.BACKEND_MISSING,
+        Reason.CONFIG_NOT_APPLIED,
+        Reason.DRIVER_MISMATCH,
+        Reason.ENGINE_BATCH_LIMIT,
+        Reason.INVALID_CONFIG,
+        Reason.PYTHON_IMPORT_ERROR,
+        Reason.RATE_NOT_ACHIEVED,
+        Reason.TOO_MANY_ATTEMPTS,
+        Reason.UNSTABLE,
+    }
+)
+"""A second try would tell nothing new."""
+_OF_THE_LOAD = (Reason.RATE_NOT_ACHIEVED, Reason.UNSTABLE, Reason.LOAD_GENERATOR_FAILED)
 
 
 def blame(failure: Failure, circumstances: Circumstances) -> Blame:
+    before = circumstances.failures_before
+    if isinstance(failure, Evicted) and before and not circumstances.in_preflight:
+        return Blame.CONFIG
     if isinstance(failure, Interrupted):
-        return Blame.CLUSTER
+        return Blame.CLUSTER if isinstance(failure, GaveWay) or before < MOST_INTERRUPTIONS else Blame.JOB
     if not isinstance(failure, StepFailure):
         return Blame.JOB
+    if failure.step is Step.STARTING:  # no config was on it yet
+        return Blame.CLUSTER if before < MOST_FAILED_STARTS else Blame.JOB
+    # The wait for the user's own config has been long already.
+    is_settled = failure.reason in CERTAIN or (circumstances.in_preflight and failure.reason is Reason.TIMED_OUT)
+    if not (before or is_settled):
+        return Blame.CHANCE
     if circumstances.in_preflight:
         # The user's own config failed its first requests, so what was sent is the likely cause.
         return Blame.INPUTS if failure.reason is Reason.INFERENCE_FAILED else Blame.JOB
-    if failure.reason is Reason.RATE_NOT_ACHIEVED:
-        return Blame.LOAD
-    if circumstances.server_was_reused and failure.reason is not Reason.TOO_MANY_ATTEMPTS:
-        return Blame.SERVER
-    # A config that runs out of memory under load is not fit to publish. The baseline is still the yardstick.
-    if failure.step is not Step.MEASURING or (failure.reason in _OUT_OF_MEMORY and not circumstances.is_baseline):
+    if failure.step is not Step.MEASURING:
         return Blame.CONFIG
-    return Blame.LOAD
+    # A config.pbtxt holds no load, so it must stand any that the user's own config stands.
+    is_excused = circumstances.is_baseline or circumstances.baseline_fails_too or failure.reason in _OF_THE_LOAD
+    return Blame.LOAD if is_excused else Blame.CONFIG

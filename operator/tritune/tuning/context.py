@@ -1,25 +1,36 @@
 """What the stages of one search share."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason
 from tritune.api.spec import Model
-from tritune.search import ranking
+from tritune.api.trial import Measurement, Stage
+from tritune.api.verification import CheckName
+from tritune.search import ranking, space
 from tritune.search.driver import next_step
+from tritune.search.evidence import is_at_least
+from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation, Step, Verdict
 from tritune.tuning.budget import Meter
 from tritune.tuning.gate import Reference
+from tritune.tuning.measurement.measurer import Measurer
+from tritune.tuning.measurement.overload_guard import measure_at_a_rate
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.trial_runner import TrialRunner
+from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.records import results
+from tritune.tuning.records.observations import load_of
 from tritune.tuning.records.progress import SearchProgress
+from tritune.tuning.records.rejections import rejections
 from tritune.tuning.records.results import Findings
 from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.runtime import Store
+from tritune.tuning.verification.outputs import OutputChecker
 from tritune.tuning.workload import Workload
 
 TOP_CONFIGS = 5
@@ -52,10 +63,12 @@ class Context:
     workload: Workload = field(init=False)
     trials: TrialHistory = field(init=False)
     runner: TrialRunner = field(init=False)
+    measurer: Measurer = field(init=False)
+    outputs: OutputChecker = field(init=False)
     # Once the search has ended:
     verdict: Verdict = field(init=False)
     findings: Findings = field(init=False)
-    _decided: tuple[list[Observation], bool, Step] | None = None
+    _decided: tuple[list[Observation], int, Step] | None = None
 
     @property
     def searched(self) -> int:
@@ -73,7 +86,7 @@ class Context:
         """What the search wants now. It computes off the event loop, and once for each state of the trials."""
         await self.trials.forget_deleted()
         problem, history, remaining = self.workload.problem, self.trials.history(), self.meter.remaining(self.searched)
-        if self._decided and self._decided[:2] == (history, remaining > 0):
+        if self._decided and self._decided[:2] == (history, remaining):
             return self._decided[2]
         top, curve, step = await asyncio.to_thread(
             lambda: (
@@ -82,11 +95,67 @@ class Context:
                 next_step(problem, history, remaining=remaining),
             )
         )
-        self._decided = history, remaining > 0, step
+        self._decided = history, remaining, step
         self.record_spending()
         self.progress.record(
             top=results.points(top, self.workload, self.trials),
             curve=results.points(curve, self.workload, self.trials),
+            rejected=tuple(rejections(self.trials)) or None,
             failed=sum(seen.failed is not None for seen in history) or None,
         )
         return step
+
+    async def measure(
+        self,
+        point: Point,
+        stage: Stage,
+        effort: Effort,
+        *,
+        also_known: Sequence[Observation] = (),
+        check: CheckName | None = None,
+        soak: float = 0,
+    ) -> None:
+        """Adds a measurement, or its failure, to the candidate's trial."""
+        history = [*self.trials.history(), *also_known]
+        if point.load[0].request_rate:
+            work = partial(measure_at_a_rate, self.measurer, self.workload.problem, point, history, effort, soak)
+        else:
+            work = partial(self.measurer.measure, point, history, effort, soak)
+        self.measurer.begin(self.trials.next_index())
+        await self.runner.run(point, stage, check, work)
+        if stage != "Capacity":
+            await self._see_if_the_baseline_fails_too(point.candidate)
+
+    async def stress(self, point: Point) -> Measurement:
+        """Sends the load for a moment, once in a run, only to see whether a request fails."""
+
+        def done() -> Measurement | None:
+            entries = (entry for entry in self.trials.of(point.candidate) if entry.check == "Overload")
+            return next((entry for entry in entries if load_of(entry) == point.load), None)
+
+        while not (entry := done()):
+            await self.runner.run(point, "Verify", "Overload", partial(self.measurer.stress, point))
+            await self._see_if_the_baseline_fails_too(point.candidate)
+        return entry
+
+    def is_ruled_out(self, candidate: Candidate) -> bool:
+        return any(seen.failed == "config" and seen.point.candidate == candidate for seen in self.trials.history())
+
+    def for_the_baseline(self, load: Load) -> Load:
+        """With requests no larger than it accepts."""
+        problem = self.workload.problem
+        largest = (max(space.client_batch_sizes(target, problem.baseline), default=1) for target in problem.targets)
+        sizes = (min(traffic.client_batch_size, most) for traffic, most in zip(load, largest, strict=True))
+        return tuple(t.model_copy(update={"client_batch_size": size}) for t, size in zip(load, sizes, strict=True))
+
+    async def _see_if_the_baseline_fails_too(self, candidate: Candidate) -> None:
+        """A failure under load rules a config out, unless the user's own config fails under that load as well."""
+        own, last = self.workload.problem.baseline, self.trials.of(candidate)[-1]
+        if last.failure_scope != "Load" or not self.trials.observations().rules_out_the_config(candidate, last):
+            return
+        load = self.for_the_baseline(load_of(last))
+        withstood = (load_of(entry) for entry in self.trials.of(own) if not entry.failure)
+        if not load[0].request_rate and not any(
+            is_at_least(other, load) for other in withstood if not other[0].arrivals
+        ):
+            await self.stress(Point(own, load))

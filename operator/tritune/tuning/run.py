@@ -1,6 +1,7 @@
 """One run of a job, from top to bottom."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 
 from tritune.api.job import ProfileJob
@@ -8,7 +9,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.spec import Model
 from tritune.api.status import Run, Status
-from tritune.tuning.blame import Blame, Circumstances, blame
+from tritune.tuning.blame import Blame, Circumstances, StepFailure, blame
 from tritune.tuning.budget import Meter
 from tritune.tuning.context import Context, Next
 from tritune.tuning.gate import find_reference
@@ -20,10 +21,11 @@ from tritune.tuning.stages.baseline import baseline
 from tritune.tuning.stages.conclude import conclude
 from tritune.tuning.stages.confirm import confirm
 from tritune.tuning.stages.gate import gate
-from tritune.tuning.stages.preflight import preflight
+from tritune.tuning.stages.preflight import inputs_rejected, preflight
 from tritune.tuning.stages.publish import publish
 from tritune.tuning.stages.search import search
 from tritune.tuning.stages.size import size
+from tritune.tuning.stages.verify import verify
 from tritune.tuning.workload import groups_of, label_of
 
 STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
@@ -31,6 +33,7 @@ STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
     baseline,
     search,
     confirm,
+    verify,
     conclude,
     gate,
     size,
@@ -77,21 +80,28 @@ async def run_job(
 
 
 async def _tune(context: Context) -> Findings:
-    interruptions, measured = 0, 0
+    """Of the failures that reach it, those of a config are preflight's: the trials hold all others."""
+    failures, measured = Counter[object](), 0
     while True:
         try:
             async with context.session:
                 return await _go_through_the_stages(context)
         except Failure as failure:
-            if blame(failure, Circumstances()) is not Blame.CLUSTER:
-                return of_failure(context.models.values(), failure)
             if measured != (measured := context.progress.status.spent.measurements):
-                interruptions = 0
-            seconds, interruptions = min(2**interruptions, LONGEST_BACKOFF), interruptions + 1
-            message = f"{failure.message} Trying again in {seconds} s."
-        await context.progress.wait(Note(reason=Reason.INTERRUPTED, message=message))
-        await asyncio.sleep(seconds)
-        await context.progress.wait(None)
+                failures.clear()
+            kind = failure.step if isinstance(failure, StepFailure) else type(failure)
+            fault = blame(failure, Circumstances(failures[kind], in_preflight=True))
+            if fault not in (Blame.CLUSTER, Blame.CHANCE):
+                cause = inputs_rejected(context, failure) if fault is Blame.INPUTS else failure
+                return of_failure(context.models.values(), cause)
+            seconds, message = min(2 ** failures[kind], LONGEST_BACKOFF), failure.message
+            failures[kind] += 1
+        if fault is Blame.CLUSTER:
+            await context.progress.wait(
+                Note(reason=Reason.INTERRUPTED, message=f"{message} Trying again in {seconds} s.")
+            )
+            await asyncio.sleep(seconds)
+            await context.progress.wait(None)
 
 
 async def _go_through_the_stages(context: Context) -> Findings:

@@ -108,6 +108,8 @@ class Runtime(Protocol):
     """How many servers may run at once without disturbing each other."""
     reuses_servers: bool
     """Whether a warm server should load the next candidate, since a new one is dear."""
+    memory_sample_seconds: float
+    """The longest time between two samples of a server's host memory."""
 
     def server(self, request: ServerRequest) -> AbstractAsyncContextManager[Server]:
         """A server that listens and has no model loaded. On leaving, it and its loads are gone.

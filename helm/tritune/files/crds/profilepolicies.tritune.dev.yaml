@@ -1368,13 +1368,12 @@ spec:
                         properties:
                           outputs:
                             description: Enforce (the default) rejects a config that changes the model's answers. Warn publishes
-                              it with a warning, and Off compares no answers.
+                              it with a warning, and "Off", which kubectl needs in quotes, compares no answers.
+                            type: string
                             enum:
                             - Enforce
                             - Warn
                             - 'Off'
-                            - false
-                            x-kubernetes-preserve-unknown-fields: true
                           outputTolerancePercent:
                             description: How far an answer may move, as a share of the L2 norm of one request's output. Default
                               2.

@@ -10,7 +10,7 @@ from tritune.api.results import Note
 from tritune.controller.queue.ordering import GpuClaim
 from tritune.controller.settings import GpuCap
 from tritune.runtime.kubernetes.launcher import Stuck
-from tritune.tuning.blame import Interrupted
+from tritune.tuning.blame import GaveWay
 from tritune.tuning.runtime import Place, ServerRequest
 
 
@@ -40,7 +40,7 @@ class Ticket:
             nonlocal giving_way
             if self.capped and seconds > self._cap.patience_seconds and self._holds_up_others():
                 giving_way = True
-                raise Interrupted(f"The job goes to the back of the line, since others wait. {obstacle.message}")
+                raise GaveWay(f"The job goes to the back of the line, since others wait. {obstacle.message}")
 
         try:
             yield stuck

@@ -32,6 +32,7 @@ class Turns(Protocol):
 
 class KubernetesRuntime:
     reuses_servers = True
+    memory_sample_seconds = 20.0  # the kubelet's pace
 
     def __init__(self, client: KubeClient, site: Site, prometheus: Prometheus | None, turns: Turns | None) -> None:
         """`turns` is None for a job on the CPU."""

@@ -11,7 +11,7 @@ from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote_server import RemoteServer
-from tritune.runtime.local.server import DirectServer, RenderedInputs
+from tritune.runtime.local.server import SCRAPE_SECONDS, DirectServer, RenderedInputs
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerRequest
@@ -33,6 +33,7 @@ class RemoteRuntime:
     parallel_servers = 1
     # Each candidate asks for a server, and gets this one with the job's models unloaded.
     reuses_servers = False
+    memory_sample_seconds = SCRAPE_SECONDS
 
     def __init__(
         self, spec: Spec, folders: Folders, triton: RunningTriton, remote: RemoteServer, scratch: Path

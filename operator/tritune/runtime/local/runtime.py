@@ -14,7 +14,7 @@ from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.runtime.local import gpus, processes
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.server import LOOPBACK, LocalServer, RenderedInputs
+from tritune.runtime.local.server import LOOPBACK, SCRAPE_SECONDS, LocalServer, RenderedInputs
 from tritune.runtime.local.toolchain import Toolchain
 from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerEnded, ServerRequest
@@ -26,6 +26,7 @@ class LocalRuntime:
     parallel_servers = 1
     # A new process costs less than unloading a model, and keeps no memory of it.
     reuses_servers = False
+    memory_sample_seconds = SCRAPE_SECONDS
 
     def __init__(self, spec: Spec, folders: Folders, toolchain: Toolchain, scratch: Path) -> None:
         self._spec, self._folders, self._toolchain, self._scratch = spec, folders, toolchain, scratch

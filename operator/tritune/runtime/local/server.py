@@ -25,9 +25,10 @@ from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
 from tritune.tuning.runtime import Ending, Observed
 
 LOOPBACK = "127.0.0.1"
-_SCRAPE_SECONDS = 0.5
+SCRAPE_SECONDS = 0.5
 # Starting a thread for each core is much of the time that NumPy takes to import.
 _PROBE = Program((sys.executable, "-m", PROBE_MODULE), {"OPENBLAS_NUM_THREADS": "1"})
+
 
 
 @dataclass
@@ -78,7 +79,7 @@ class DirectServer:
 
         async def watch() -> None:
             while True:
-                await asyncio.sleep(_SCRAPE_SECONDS)
+                await asyncio.sleep(SCRAPE_SECONDS)
                 during.extend((await self.scrape()).samples)
 
         watcher = asyncio.create_task(watch())

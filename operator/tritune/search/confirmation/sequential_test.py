@@ -2,26 +2,37 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
+from tritune.search import space
+from tritune.search.confirmation import limits
 from tritune.search.confirmation.contenders import Contender, favourite, successors
-from tritune.search.evidence import Evidence, averaged
-from tritune.search.noise import Noise
+from tritune.search.confirmation.limits import Standing
+from tritune.search.confirmation.readings import ConfirmedReadings
+from tritune.search.evidence import Evidence
 from tritune.search.problem import Point
-from tritune.search.ranking import Rank, beats, bounds, rank_key
-from tritune.search.steps import Confirm, Observation
+from tritune.search.ranking import beats
+from tritune.search.steps import Confirm
 
 SMALLEST_GAIN = math.log(1.03)
 """Less is not worth a change of config, however sure it is."""
+WORTH_HAVING = math.log(1.10)
+"""The baseline is kept only if a gain of this much is ruled out."""
 MAX_PAIRS = 4
 GAIN_ERRORS = 2.3
-"""Standard errors by which the last pair must show a gain. Earlier pairs need more (O'Brien and Fleming's rule)."""
-MAX_LIMIT_READINGS = 3
-"""Confirms of one point that may be spent on whether it keeps the constraints."""
-LIMIT_TOLERANCE = 0.05
-"""A winner's confirmed figures keep every bound, and we are also sure that the truth is at most this far past one."""
+"""Standard errors by which the fourth pair must show a gain. Earlier pairs need more (O'Brien and Fleming's rule)."""
+MAX_READINGS = 12
+"""Of one point, while noise hides the answer. Those past MAX_PAIRS need room in the budget."""
 MAX_CONTENDERS = 6
 """For each of the baseline and its rival."""
+WORST_SLOWDOWN = 3.5
+"""On a noisy machine, a miss by more than this factor is still a miss."""
+
+
+class Doubt(Enum):
+    GAIN = auto()
+    LIMITS = auto()
 
 
 @dataclass(frozen=True)
@@ -30,56 +41,52 @@ class Decision:
     """The winner, the baseline, or the nearest miss."""
     baseline: Point | None
     rival: Point | None = None
-    """A config that was confirmed and was no better than the baseline."""
+    """The best config that was confirmed and was no better than the baseline."""
+    doubt: Doubt | None = None
+    """What the readings could not settle."""
+    needs_soak: bool = False
 
 
 class Confirmation:
-    def __init__(self, evidence: Evidence, contenders: Sequence[Contender]) -> None:
+    def __init__(self, evidence: Evidence, contenders: Sequence[Contender], remaining: int) -> None:
         """`contenders` must rest on the search's measurements alone, so that they hold still while confirms arrive."""
         self.problem, self.evidence, self.contenders = evidence.problem, evidence, contenders
-        self.noise = Noise(self.problem, evidence.repeats.values())
-
-    def confirms(self, point: Point) -> list[Observation]:
-        return [observation for observation in self.evidence.repeats.get(point, ()) if observation.confirming]
-
-    def rank(self, point: Point) -> Rank:
-        return rank_key(self.problem, averaged(self.confirms(point)).readings)
-
-    def gain(self, point: Point, baseline: Point) -> tuple[float, float]:
-        """The log of the confirmed gain, and its standard error."""
-        error = math.hypot(*(self.noise.of_score(self.confirms(each)) for each in (point, baseline)))
-        return self.rank(point).score - self.rank(baseline).score, error
+        self.readings = ConfirmedReadings(evidence)
+        self._has_budget = remaining > len(self.readings.in_order)
 
     def next_step(self) -> Confirm | Decision:
         step = self._choose()
-        if isinstance(step, Decision) and step.best and self._is_near_the_pass_mark(step.best):
-            return Confirm(step.best)
-        return step
+        if isinstance(step, Confirm) or step.best is None or step.doubt:
+            return step
+        if limits.standing(self.readings, step.best) is Standing.NEEDS_SOAK:
+            soaks = sum(each.soak for each in self.readings.taken(step.best))
+            return replace(step, needs_soak=True) if soaks < limits.MAX_SOAKS else replace(step, doubt=Doubt.LIMITS)
+        return Confirm(step.best) if self._is_near_the_pass_mark(step.best) else step
 
     def _is_near_the_pass_mark(self, point: Point) -> bool:
-        confirms, mark = self.confirms(point), self.problem.pass_mark
-        if mark is None or len(confirms) >= MAX_PAIRS or self.evidence.has_failed(point):
+        mark = self.problem.pass_mark
+        if mark is None or len(self.readings.taken(point)) >= MAX_PAIRS or self.evidence.has_failed(point):
             return False
-        rank = self.rank(point)
-        return rank.keeps_constraints and abs(rank.score - mark) < GAIN_ERRORS * self.noise.of_score(confirms)
+        rank = self.readings.rank(point)
+        return rank.keeps_constraints and abs(rank.score - mark) < GAIN_ERRORS * self.readings.score_error(point)
 
     def _choose(self) -> Confirm | Decision:
-        is_baseline = {c.point: c.point.candidate == self.problem.baseline for c in self.contenders}
-        own, own_misses = self._standing([c for c in self.contenders if is_baseline[c.point]])
-        rival, rival_misses = self._standing([c for c in self.contenders if not is_baseline[c.point]])
-        if own and rival and not beats(rival.rank, own.rank, SMALLEST_GAIN):
-            rival = None
-        for contender in filter(None, (rival, own)):
-            if self._keeps_constraints(contender.point) is None:
-                return Confirm(contender.point)
-        if own and rival:
-            return self._compare(rival.point, own.point)
+        others = [c for c in self.contenders if c.point.candidate != self.problem.baseline]
+        own, own_misses = self._standing([c for c in self.contenders if c.point.candidate == self.problem.baseline])
+        rival, rival_misses = self._standing(others)
+        leads = rival is not None and (own is None or beats(rival.rank, own.rank, SMALLEST_GAIN))
+        for contender in filter(None, (rival if leads else None, own)):
+            if limits.standing(self.readings, contender.point) is Standing.NEEDS_READING:
+                return self._read(contender.point) or Decision(contender.point, None, doubt=Doubt.GAIN)
         if own:
-            return Decision(own.point, own.point)
-        baseline = max(own_misses, key=self.rank, default=None)
+            return self._challenge(own.point, [*([rival.point] if rival else []), *self._second_opinions(others)])
+        baseline = max(own_misses, key=self.readings.rank, default=None)
         if rival:
-            return Decision(rival.point, baseline)
-        return Decision(max(own_misses + rival_misses, key=self.rank, default=None), baseline)
+            won = Decision(rival.point, baseline)
+            if baseline is None or not self._needs_interleaving(rival.point, baseline):
+                return won
+            return self._alternate(rival.point, baseline) or replace(won, doubt=Doubt.GAIN)
+        return self._nearest_miss(own_misses + rival_misses, baseline)
 
     def _standing(self, contenders: list[Contender]) -> tuple[Contender | None, list[Point]]:
         """The first contender that no confirm has struck out, and the points that broke a constraint before it."""
@@ -92,45 +99,90 @@ class Confirmation:
                 break
             if point in tried or self.evidence.has_failed(point):
                 contenders = [c for c in contenders if c.point != point and not self.evidence.has_failed(c.point)]
-            elif self._keeps_constraints(point) is False:
-                contenders = successors(self.problem, contenders, contender, self.confirms(point), len(misses))
+            elif limits.standing(self.readings, point) is Standing.BREAKS:
+                worst = [limits.at_worst(self.readings, point)]
+                contenders = successors(self.problem, contenders, contender, worst, len(misses))
                 misses.append(point)
             else:
                 return contender, misses
             tried.add(point)
         return None, misses
 
-    def _keeps_constraints(self, point: Point) -> bool | None:
-        """None while it is in doubt."""
-        confirms, repeats = self.confirms(point), self.evidence.repeats.get(point, [])
-        if not confirms:
-            return None
-        confirmed, overall = averaged(confirms).readings, averaged(repeats).readings
-        broken = [bound for bound in bounds(self.problem) if bound.violation(confirmed)]
-        # perf_analyzer would send the same arrivals again, so under Poisson's one long reading has to do.
-        if len(confirms) >= (1 if point.load[0].arrivals == "Poisson" else MAX_LIMIT_READINGS):
-            return not broken
-        if broken:
-            clear = any(-b.room(confirmed) > self.noise.of_mean(confirms, b.target, b.metric) for b in broken)
-            return False if clear else None
-        sure = all(
-            bound.room(overall) + LIMIT_TOLERANCE > 2 * self.noise.of_mean(repeats, bound.target, bound.metric)
-            for bound in bounds(self.problem)
-        )
-        return True if sure and len(repeats) > 1 else None
+    def _second_opinions(self, others: Sequence[Contender]) -> list[Point]:
+        """The search may have read its best hopes while the machine was busy: its first config, and its largest."""
+        best = {c.point.candidate: c.point for c in sorted(others, key=lambda c: c.rank)}
+        working = [seen.point.candidate for seen in self.evidence.history if seen.point.candidate in best]
+        working = [candidate for candidate in working if not self.evidence.has_failed(best[candidate])]
+        if not working:
+            return []
+        largest = max(working, key=lambda each: sum(s.batch_limit * space.instances(self.problem, s) for s in each))
+        return [best[working[0]], best[largest]]
 
-    def _compare(self, rival: Point, baseline: Point) -> Confirm | Decision:
-        won, kept = Decision(rival, baseline), Decision(baseline, baseline, rival)
-        if (lead := self.rank(rival).completeness - self.rank(baseline).completeness) != 0:
-            return won if lead > 0 else kept
-        counts = {point: len(self.confirms(point)) for point in (rival, baseline)}
-        pairs = min(counts.values())
-        gain, error = self.gain(rival, baseline)
+    def _challenge(self, baseline: Point, rivals: Sequence[Point]) -> Confirm | Decision:
+        """The baseline is kept only if every rival is shown to be no better."""
+        beaten = []
+        for rival in dict.fromkeys(rivals):
+            standing = limits.standing(self.readings, rival)
+            if not self.readings.taken(rival):
+                return Confirm(rival)
+            if not self.readings.of(rival) or self._needs_interleaving(rival, baseline):
+                return self._alternate(rival, baseline) or Decision(rival, baseline, doubt=Doubt.GAIN)
+            if standing is Standing.BREAKS:
+                continue
+            step = self._compare(rival, baseline)
+            if isinstance(step, Decision) and standing is Standing.NEEDS_READING:
+                return self._read(rival) or replace(step, doubt=Doubt.LIMITS)
+            if step:
+                return step
+            beaten.append(rival)
+        return Decision(baseline, baseline, max(beaten, key=self.readings.rank, default=None))
+
+    def _compare(self, rival: Point, baseline: Point) -> Confirm | Decision | None:
+        """None if the rival is no better."""
+        readings, won = self.readings, Decision(rival, baseline)
+        if (lead := readings.rank(rival).completeness - readings.rank(baseline).completeness) != 0:
+            return won if lead > 0 else None
+        pairs = min(len(readings.of(point)) for point in (rival, baseline))
+        gain, error = readings.gain(rival, baseline)
         # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
         if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + GAIN_ERRORS * math.sqrt(max(MAX_PAIRS / pairs, 1)) * error):
-            return won
-        if pairs >= MAX_PAIRS or gain + error / 2 < SMALLEST_GAIN:
-            return kept
-        # In the order A B B A, which cancels a steady drift and halves the config loads.
-        last = self.evidence.history[-1].point
-        return Confirm(min(counts, key=lambda point: (counts[point], point != last)))
+            # A point that was read only once may have been read in a bad moment.
+            return Confirm(baseline) if len(readings.taken(baseline)) == self._count(baseline) == 1 else won
+        if gain + limits.SURE_ERRORS * error < WORTH_HAVING and (
+            pairs >= MAX_PAIRS or gain + error / 2 < SMALLEST_GAIN
+        ):
+            return None
+        if self.evidence.is_noisy:
+            return self._alternate(rival, baseline) or replace(won, doubt=Doubt.GAIN)
+        # In the order A B B A, which cancels a steady drift and halves the reloads.
+        last = readings.in_order[-1].point
+        behind = min((rival, baseline), key=lambda point: (len(readings.taken(point)), point != last))
+        return self._read(behind) or replace(won, doubt=Doubt.GAIN)
+
+    def _count(self, point: Point) -> int:
+        return sum(seen.point == point for seen in self.evidence.history)
+
+    def _nearest_miss(self, misses: Sequence[Point], baseline: Point | None) -> Confirm | Decision:
+        nearest = max(misses, key=self.readings.rank, default=None)
+        if nearest is None:
+            return Decision(None, None)
+        # The lightest load has the best chance, so a slow reading of it alone must not decide.
+        lightest = min(self.contenders, key=lambda contender: sum(t.level for t in contender.point.load)).point
+        if not self.readings.taken(lightest) and not self.evidence.has_failed(lightest):
+            return Confirm(lightest)
+        rank = self.readings.rank(nearest)
+        is_unsure = rank.keeps_constraints or (self.evidence.is_noisy and 1 - rank.nearness < WORST_SLOWDOWN)
+        return Decision(nearest, baseline, doubt=Doubt.LIMITS if is_unsure else None)
+
+    def _needs_interleaving(self, rival: Point, baseline: Point) -> bool:
+        return self.evidence.is_noisy and not self.readings.were_interleaved(rival, baseline)
+
+    def _alternate(self, rival: Point, baseline: Point) -> Confirm | None:
+        if self.readings.in_order[-1].point == rival:
+            return Confirm(baseline)
+        return self._read(rival)
+
+    def _read(self, point: Point) -> Confirm | None:
+        """None if it may not be read again."""
+        count = len(self.readings.taken(point))
+        return Confirm(point) if count < MAX_PAIRS or (count < MAX_READINGS and self._has_budget) else None

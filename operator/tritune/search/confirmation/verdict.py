@@ -7,8 +7,10 @@ from tritune.api.metrics import Metric, Readings, show
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
-from tritune.search.confirmation.sequential_test import Confirmation, Decision
-from tritune.search.evidence import averaged
+from tritune.search.confirmation.readings import ConfirmedReadings
+from tritune.search.confirmation.sequential_test import WORTH_HAVING, Decision, Doubt
+from tritune.search.disturbance import speed
+from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import Noise
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log
@@ -19,60 +21,129 @@ INTERVAL_ERRORS = 2.1
 DRIFT_ERRORS = 3
 
 
-def verdict(confirmation: Confirmation, decision: Decision, stopped: Note, pruned: tuple[Pruned, ...]) -> Verdict:
-    problem = confirmation.problem
+def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, pruned: tuple[Pruned, ...]) -> Verdict:
+    problem, evidence = readings.problem, readings.evidence
     if decision.best is None:
-        return Verdict(Outcome.FAILED, _nothing_measured(confirmation), stopped, None, None, pruned=pruned)
-    best = _estimate(confirmation, decision.best)
-    baseline = _estimate(confirmation, decision.baseline) if decision.baseline else None
-    warnings = tuple(_drift(confirmation, decision.baseline)) if decision.baseline else ()
+        return Verdict(Outcome.FAILED, _nothing_measured(evidence), stopped, None, None, pruned=pruned)
+    best = _estimate(readings, decision.best)
+    baseline = _estimate(readings, decision.baseline) if decision.baseline else None
+    warnings = (*(_drift(readings, decision.baseline) if decision.baseline else ()), *_disturbances(evidence))
     gain = interval = None
-    if broken := _broken(problem, best.readings):
+    if decision.doubt:
+        outcome, message = Outcome.INCONCLUSIVE, _inconclusive(readings, decision, best)
+    elif broken := _broken(problem, best.readings):
         lead = "No config keeps the constraints. The nearest miss"
         lead = "The config breaks a constraint" if problem.check_only else lead
-        outcome, message = Outcome.CONSTRAINTS_NOT_MET, f"{lead}: {broken}."
+        outcome, message = Outcome.CONSTRAINTS_NOT_MET, f"{lead}: {broken}.{_not_covered(evidence, stopped)}"
     elif problem.check_only:
         said = "keeps the constraints" if bounds(problem) else "works, and has no constraints to keep"
         outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, f"The config {said}. No other was tried."
     elif decision.best == decision.baseline:
-        outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, "No config is better than the baseline beyond the noise."
-        if decision.rival:
-            ratio, (low, high) = _gain(confirmation, decision.rival, decision.best)
-            message += f" The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
+        outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, _kept(readings, decision, best, stopped)
+    elif baseline is None and not evidence.failed_loads.get(problem.baseline):
+        outcome = Outcome.INCONCLUSIVE
+        message = "The baseline could not be measured, so no config can be called better. Its trial says why."
     elif baseline is None:
-        outcome, message = Outcome.IMPROVED, f"The winner works, and the baseline {_why_no_baseline(confirmation)}."
-    elif confirmation.rank(best.point).completeness != confirmation.rank(baseline.point).completeness:
+        behind = any(each.reason is Reason.RATE_NOT_ACHIEVED for each in evidence.failed_loads[problem.baseline])
+        said = "does not achieve the rate" if behind else "fails under the load"
+        outcome, message = Outcome.IMPROVED, f"The winner works, and the baseline {said}."
+    elif readings.rank(best.point).completeness != readings.rank(baseline.point).completeness:
         outcome, message = Outcome.IMPROVED, "The winner has no gain to show: an objective could not be had for both."
     else:
-        gain, interval = _gain(confirmation, best.point, baseline.point)
+        gain, interval = _gain(readings, best.point, baseline.point)
         outcome = Outcome.IMPROVED
         message = f"The winner is {gain:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
         if broken := _broken(problem, baseline.readings):
             message += f" It keeps the constraints, and the baseline does not: {broken}."
-    return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings)
+    return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings, decision.needs_soak)
+
+
+def _kept(readings: ConfirmedReadings, decision: Decision, own: Estimate, stopped: Note) -> str:
+    evidence = readings.evidence
+    if stopped.reason == Reason.REJECTED:
+        return f"The baseline is kept. {stopped.message}"
+    if decision.rival is None and all(point.candidate == own.point.candidate for point in _working(evidence)):
+        return f"The baseline is kept.{_not_covered(evidence, stopped) or ' The space holds no other config.'}"
+    if gaps := _not_covered(evidence, stopped):
+        message = f"The baseline is kept.{gaps} None of the rest is better."
+    else:
+        message = "No config is better than the baseline beyond the noise."
+    if decision.rival is None:
+        return f"{message} Those that were measured again break a constraint."
+    ratio, (low, high) = _gain(readings, decision.rival, own.point)
+    return f"{message} The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
+
+
+def _working(evidence: Evidence) -> list[Point]:
+    return [mean.point for mean in evidence.eligible]
+
+
+def _not_covered(evidence: Evidence, stopped: Note) -> str:
+    """Sentences on the configs of which nothing good or bad can be said; empty if there are none."""
+    own = evidence.problem.baseline
+    failures = {seen.point.candidate: seen.reason for seen in evidence.history if seen.failed}
+    working = {point.candidate for point in _working(evidence)}
+    reasons = [reason for candidate, reason in failures.items() if candidate != own and candidate not in working]
+    said = ""
+    if reasons:
+        count = "One other config" if len(reasons) == 1 else f"{len(reasons)} other configs"
+        said += f" {count} failed ({', '.join(dict.fromkeys(filter(None, reasons))) or 'no reason given'})."
+    if stopped.reason == Reason.BUDGET_SPENT:
+        when = "the search ended" if working - {own} or reasons else "any other config was measured"
+        said += f" The budget ran out before {when}."
+    return said
+
+
+def _inconclusive(readings: ConfirmedReadings, decision: Decision, best: Estimate) -> str:
+    if decision.doubt is Doubt.LIMITS:
+        figures = (
+            f"{b.metric} {show(b.metric, best.readings[b.target].get(b.metric, 0))}" for b in bounds(readings.problem)
+        )
+        seen = f"whether the best config keeps the constraints. It read {', '.join(dict.fromkeys(figures))}"
+    elif decision.baseline is None or decision.baseline == best.point:
+        seen = "how fast the configs are"
+    else:
+        ratio, (low, high) = _gain(readings, best.point, decision.baseline)
+        seen = (
+            f"whether a config gains {math.expm1(WORTH_HAVING):.0%} or more over the baseline. "
+            f"The one in doubt measured {ratio:.2f}x ({low:.2f} to {high:.2f})"
+        )
+    cause = "".join(f" {note.message}" for note in _disturbances(readings.evidence))
+    fix = "Run it again on a quiet node, raise spec.search.budget, or set a longer load.windowMilliseconds."
+    return f"{len(readings.in_order)} confirming measurements could not tell {seen}.{cause} {fix}"
+
+
+def _disturbances(evidence: Evidence) -> Iterator[Note]:
+    if evidence.is_noisy:
+        worst = max(abs(speed(evidence.repeats[each.point][0]) - speed(each)) for each in evidence.disturbed)
+        yield Note(
+            reason=Reason.UNSTABLE,
+            message=f"{len(evidence.disturbed)} of {len(evidence.history)} measurements differed from others of the "
+            f"same config and load by up to {math.exp(worst):.1f}x, and are in no figure. Something else may use the "
+            "GPU or the node.",
+        )
 
 
 def _interval(value: float, error: float) -> tuple[float, float]:
     return value * math.exp(-INTERVAL_ERRORS * error), value * math.exp(INTERVAL_ERRORS * error)
 
 
-def _gain(confirmation: Confirmation, point: Point, baseline: Point) -> tuple[float, tuple[float, float]]:
-    gain, error = confirmation.gain(point, baseline)
+def _gain(readings: ConfirmedReadings, point: Point, baseline: Point) -> tuple[float, tuple[float, float]]:
+    gain, error = readings.gain(point, baseline)
     return math.exp(gain), _interval(math.exp(gain), error)
 
 
-def _estimate(confirmation: Confirmation, point: Point) -> Estimate:
-    confirms = confirmation.confirms(point)
-    readings = averaged(confirms).readings
+def _estimate(readings: ConfirmedReadings, point: Point) -> Estimate:
+    figures = readings.figures(point)
     intervals = tuple(
         {
-            metric: _interval(figures[metric], confirmation.noise.of_mean(confirms, target, metric))
+            metric: _interval(own[metric], readings.error(point, target, metric))
             for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99)
-            if metric in figures
+            if metric in own
         }
-        for target, figures in enumerate(readings)
+        for target, own in enumerate(figures)
     )
-    return Estimate(point, readings, intervals)
+    return Estimate(point, figures, intervals)
 
 
 def _broken(problem: Problem, readings: tuple[Readings, ...]) -> str:
@@ -88,17 +159,17 @@ def _broken(problem: Problem, readings: tuple[Readings, ...]) -> str:
     return "; ".join(clauses)
 
 
-def _drift(confirmation: Confirmation, baseline: Point) -> Iterator[Note]:
-    repeats = confirmation.evidence.repeats
-    earlier, later = [each for each in repeats[baseline] if not each.confirming], confirmation.confirms(baseline)
-    if not earlier:
+def _drift(readings: ConfirmedReadings, baseline: Point) -> Iterator[Note]:
+    repeats = readings.evidence.repeats
+    earlier, later = [each for each in repeats[baseline] if not each.confirming], readings.of(baseline)
+    if not (earlier and later):
         return
     # A drift would pass for noise if readings from before and after it counted as repeats of each other.
     stages = (
         [each for each in group if each.confirming is stage] for group in repeats.values() for stage in (False, True)
     )
-    noise = Noise(confirmation.problem, stages)
-    for index, target in enumerate(confirmation.problem.targets):
+    noise = Noise(readings.problem, stages)
+    for index, target in enumerate(readings.problem.targets):
         before, after = (averaged(group).readings[index].get(Metric.THROUGHPUT, 0) for group in (earlier, later))
         error = math.hypot(*(noise.of_mean(group, index, Metric.THROUGHPUT) for group in (earlier, later)))
         if abs(log(after) - log(before)) > DRIFT_ERRORS * error:
@@ -110,16 +181,10 @@ def _drift(confirmation: Confirmation, baseline: Point) -> Iterator[Note]:
             )
 
 
-def _why_no_baseline(confirmation: Confirmation) -> str:
-    failures = confirmation.evidence.failed_loads.get(confirmation.problem.baseline, ())
-    behind = any(failure.reason is Reason.RATE_NOT_ACHIEVED for failure in failures)
-    return "does not achieve the rate" if behind else "could not be measured"
-
-
-def _nothing_measured(confirmation: Confirmation) -> str:
-    reasons = dict.fromkeys(each.reason for each in confirmation.evidence.history if each.failed and each.reason)
+def _nothing_measured(evidence: Evidence) -> str:
+    reasons = dict.fromkeys(each.reason for each in evidence.history if each.failed and each.reason)
     if reasons:
         return f"No config could be measured: {', '.join(reasons)}. The trials hold each failure."
-    if confirmation.evidence.failed_configs or confirmation.evidence.failed_loads:
+    if evidence.failed_configs or evidence.failed_loads:
         return "No config could be measured. The trials hold each failure."
     return "No config of the space can be measured: check that clientBatchSize is not above maxBatchSize."

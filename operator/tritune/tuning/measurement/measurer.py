@@ -33,6 +33,7 @@ LASTING = 3
 MOST_WARMING_REQUESTS = 512
 # perf_analyzer waits for the answers in flight, so the shortest windows do.
 _WARMING = Windows(milliseconds=50)
+_STRESS = Windows(milliseconds=400)
 _MAY_LEAK: set[Metric] = {Metric.HOST_MEMORY, Metric.GPU_MEMORY}
 
 
@@ -142,6 +143,16 @@ class Measurer:
         """It misleads the search too, and the user may still stop it, so it does not wait for the verdict."""
         self._contended.update({note.reason for note in contention})
         await self._session.progress.warn(note for note in contention if self._contended[note.reason] >= LASTING)
+
+    async def stress(self, point: Point) -> Measured:
+        """Gives no figures. The generator waits for the answers in flight, so a long queue is served to its end."""
+        await self.prepare(point.candidate)
+        began, calls = clock(), await self._calls(point.load, [_STRESS] * len(point.load))
+        deadline = self._session.timeout
+        outputs = await (await self._session.server()).generate(calls, deadline=deadline)
+        await self._reports(point.load, outputs, deadline, Step.MEASURING)
+        models = tuple(ModelMeasurement(**traffic.model_dump()) for traffic in point.load)
+        return Measured(models, (), round(outputs[0].ended - outputs[0].started, 2), round(clock() - began, 2))
 
     async def _run(
         self, load: Load, windows: Sequence[Windows], timings: Sequence[Timing]

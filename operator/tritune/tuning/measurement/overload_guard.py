@@ -21,13 +21,13 @@ _FROM_A_BACKLOG = (Reason.HOST_OUT_OF_MEMORY, Reason.SERVER_CRASHED, Reason.INFE
 
 
 async def measure_at_a_rate(
-    measurer: Measurer, problem: Problem, point: Point, history: Sequence[Observation], effort: Effort
+    measurer: Measurer, problem: Problem, point: Point, history: Sequence[Observation], effort: Effort, soak: float
 ) -> Measured:
     known = list(history)
     for target in range(len(point.load)):
         await _require_within_reach(measurer, problem, point, target, known)
     try:
-        return await measurer.measure(point, known, effort)
+        return await measurer.measure(point, known, effort, soak)
     except StepFailure as failure:
         beyond = [traffic for target, traffic in enumerate(point.load) if traffic.level > _most(known, point, target)]
         if not (beyond and failure.step is Step.MEASURING and failure.reason in _FROM_A_BACKLOG):

@@ -13,7 +13,7 @@ from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import ControlError
 from tritune.triton.diagnosis import diagnose, is_hopeless
-from tritune.tuning.blame import Step, StepFailure
+from tritune.tuning.blame import Evicted, Interrupted, Step, StepFailure
 from tritune.tuning.budget import Meter, clock
 from tritune.tuning.records.progress import SearchProgress
 from tritune.tuning.records.redaction import Redactor, printable
@@ -46,9 +46,11 @@ class ServerSession:
     def __init__(self, runtime: Runtime, spec: Spec, meter: Meter, progress: SearchProgress) -> None:
         self.timeout = spec.server.load_timeout_seconds
         self._runtime, self._spec, self._meter, self._progress = runtime, spec.server, meter, progress
+        self.memory_sample_seconds = runtime.memory_sample_seconds
         self._redactor = Redactor(spec)
         self._lacking: set[str] = set()
         self._gpu_product: str | None = None
+        self._has_started = False
         self._search = asyncio.current_task()
         self._exit = AsyncExitStack()
         self._held: _Held | None = None
@@ -116,14 +118,14 @@ class ServerSession:
             return await server.control.served_config(name)
 
     @asynccontextmanager
-    async def diagnosing(self, fallback: Reason, doing: str) -> AsyncIterator[None]:
+    async def diagnosing(self, fallback: Reason, doing: str, step: Step = Step.LOADING) -> AsyncIterator[None]:
         """Turns a refusal or silence of the control API into a failure with its cause."""
         try:
             yield
         except ControlError as error:
-            raise await self.diagnose(str(error), fallback, Step.LOADING) from error
+            raise await self.diagnose(str(error), fallback, step) from error
         except TimeoutError as error:
-            raise await self.timed_out(doing, self.timeout, Step.LOADING) from error
+            raise await self.timed_out(doing, self.timeout, step) from error
 
     async def diagnose(self, error: str, fallback: Reason, step: Step) -> StepFailure:
         """Finding the cause may stop the server, so it is retired."""
@@ -146,8 +148,8 @@ class ServerSession:
         await self._release()
         server = await self._start()
         self._meter.start(server.facts.gpus)
-        self._held = _Held(server)
-        async with self.diagnosing(Reason.SERVER_CRASHED, "Starting Triton"):
+        self._held, self._has_started = _Held(server), True
+        async with self.diagnosing(Reason.SERVER_CRASHED, "Starting Triton", Step.STARTING):
             version = await server.control.version()
         server_flags.require_release(version, server_flags.OLDEST, "take a config through its load API")
         server.facts = server.facts.model_copy(update={"triton_version": version, "args": printable(server.facts.args)})
@@ -180,10 +182,15 @@ class ServerSession:
             request = ServerRequest(args, locks, self._gpu_product, self._waiting, self._search)
             try:
                 return await self._exit.enter_async_context(self._runtime.server(request))
+            except Evicted as evicted:  # no config is on it yet
+                raise Interrupted(evicted.message) from evicted
             except ServerEnded as ended:
                 flag = server_flags.unknown_flag(ended.log)
                 if flag is None:
-                    raise self._cause("", ended.log, Reason.SERVER_CRASHED, ended.ending) from ended
+                    cause = self._cause("", ended.log, Reason.SERVER_CRASHED, ended.ending)
+                    # What has started before may well start again.
+                    again = StepFailure(cause.reason, cause.message, Step.STARTING)
+                    raise (again if self._has_started else cause) from ended
                 if flag not in server_flags.OPTIONAL or flag in self._lacking:
                     fix = "Remove it from spec.server.args, or use a release that has it in spec.server.image."
                     raise Failure(Reason.UNSUPPORTED_VERSION, f"This Triton has no flag {flag}. {fix}") from ended

@@ -1,80 +1,103 @@
 """One step of a search, with its record in the trial whatever becomes of it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any, TypeVar
 
 from tritune.api.reasons import Failure, Reason
-from tritune.api.results import Note
+from tritune.api.results import Note, ServerFacts
 from tritune.api.trial import Measurement, ModelMeasurement, Stage
+from tritune.api.verification import CheckName
 from tritune.search.problem import Point
-from tritune.search.steps import Observation
-from tritune.tuning.blame import Blame, Circumstances, Step, StepFailure, blame
-from tritune.tuning.measurement.measurer import Measured, Measurer
-from tritune.tuning.measurement.overload_guard import measure_at_a_rate
+from tritune.tuning.blame import Blame, Circumstances, Evicted, Step, StepFailure, blame
+from tritune.tuning.measurement.measurer import Measured
 from tritune.tuning.measurement.server_session import ServerSession
-from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.records.status import now
 from tritune.tuning.records.trial_history import TrialHistory
-from tritune.tuning.workload import Workload
 
 # A crash of the operator counts as an attempt too, so this leaves room for a few.
 MAX_ATTEMPTS = 5
 UNDO_SECONDS = 2
 
+Result = TypeVar("Result")
+
 
 class TrialRunner:
-    def __init__(self, session: ServerSession, workload: Workload, trials: TrialHistory) -> None:
-        self._session, self._workload, self._trials = session, workload, trials
-        self.measurer = Measurer(session, workload)
+    """Its methods raise the failures that are not the candidate's."""
 
-    async def run(self, point: Point, stage: Stage, effort: Effort, history: Sequence[Observation]) -> None:
-        """Raises the failures that are not the candidate's."""
-        trials, candidate = self._trials, point.candidate
-        attempts = trials.attempts(candidate)
-        entry = partial(Measurement, index=trials.next_index(), run=trials.run, stage=stage)
-        self.measurer.begin(trials.next_index())
+    def __init__(self, session: ServerSession, trials: TrialHistory) -> None:
+        self._session, self._trials = session, trials
+
+    async def run(
+        self, point: Point, stage: Stage, check: CheckName | None, measure: Callable[[], Awaitable[Measured]]
+    ) -> None:
+        passing: list[Note] = []
+        if measured := await self.attempt(point, stage, check, measure, passing.append):
+            facts = (await self._session.server()).facts
+            details = vars(measured) | {"warnings": (*measured.warnings, *passing) or None, "node": facts.node}
+            # A server whose flags are unknown was running before the job.
+            fresh = bool(facts.args) and not self._session.reused
+            await self._record(point, stage, check, facts, fresh_server=fresh, **details)
+
+    async def attempt(
+        self,
+        point: Point,
+        stage: Stage,
+        check: CheckName | None,
+        work: Callable[[], Awaitable[Result]],
+        on_chance: Callable[[Note], None] = lambda note: None,
+    ) -> Result | None:
+        """None if it failed through the candidate or its load, which is then recorded."""
+        candidate, failures = point.candidate, 0
+        attempts = self._trials.attempts(candidate)
+        set_attempts = partial(self._trials.set_attempts, candidate)
         while True:
             try:
                 if attempts >= MAX_ATTEMPTS:
-                    message = f"The run was cut off {attempts} times while it tried this config, which may be the cause"
-                    raise StepFailure(Reason.TOO_MANY_ATTEMPTS, f"{message}.", Step.LOADING)
-                await trials.set_attempts(candidate, attempts + 1)
-                measured = await self._measure(point, effort, history)
+                    cause = f"The run was cut off {attempts} times while it tried this config, which may be the cause."
+                    raise StepFailure(Reason.TOO_MANY_ATTEMPTS, cause, Step.LOADING)
+                await set_attempts(attempts + 1)
+                return await work()
             except Failure as failure:
-                is_baseline = candidate == self._workload.problem.baseline
-                match blame(failure, Circumstances(is_baseline=is_baseline, server_was_reused=self._session.reused)):
-                    case Blame.SERVER:
+                # An eviction ends the pass through the stages, so only the trial can count them.
+                match blame(failure, Circumstances(attempts if isinstance(failure, Evicted) else failures)):
+                    case Blame.CHANCE:
+                        said = f"It failed once, and not when it was tried again. {failure.message}"
+                        on_chance(Note(reason=failure.reason, message=said))
                         self._session.retire()
+                        failures += 1
                         continue
-                    case Blame.CONFIG | Blame.LOAD as fault:
-                        failed = entry(
-                            time=now(),
-                            models=tuple(ModelMeasurement(**traffic.model_dump()) for traffic in point.load),
-                            failure=Note(reason=failure.reason, message=failure.message),
-                            failure_scope="Config" if fault is Blame.CONFIG else "Load",
-                            warnings=(isinstance(failure, StepFailure) and failure.warnings) or None,
-                        )
-                        return await trials.record(candidate, failed, None)
+                    case Blame.CONFIG | Blame.LOAD:
+                        await self._record_failure(point, stage, check, failure)
+                        return None
                     case Blame.CLUSTER:
-                        await trials.set_attempts(candidate, attempts)
+                        await set_attempts(attempts + isinstance(failure, Evicted))
                     case _:
-                        await trials.abandon(candidate, failure)
+                        await self._trials.abandon(candidate, failure)
                 raise
             except asyncio.CancelledError:
                 # A suspend, an edit or an orderly stop. If this cannot be written in time, the attempt counts.
                 with suppress(Exception):
-                    await asyncio.wait_for(trials.set_attempts(candidate, attempts), UNDO_SECONDS)
+                    await asyncio.wait_for(set_attempts(attempts), UNDO_SECONDS)
                 raise
-            facts = (await self._session.server()).facts
-            details = vars(measured) | {"warnings": measured.warnings or None}
-            # A server whose flags are unknown was running before the job.
-            fresh = bool(facts.args) and not self._session.reused
-            done = entry(time=now(), fresh_server=fresh, node=facts.node, **details)
-            return await trials.record(candidate, done, facts)
 
-    async def _measure(self, point: Point, effort: Effort, history: Sequence[Observation]) -> Measured:
-        if point.load[0].request_rate:
-            return await measure_at_a_rate(self.measurer, self._workload.problem, point, history, effort)
-        return await self.measurer.measure(point, history, effort)
+    async def _record_failure(self, point: Point, stage: Stage, check: CheckName | None, failure: Failure) -> None:
+        reason, scope, warnings = Reason.HOST_OUT_OF_MEMORY, "Config", list[Note]()
+        if isinstance(failure, StepFailure):
+            reason, warnings = failure.reason, list(failure.warnings)
+            scope = "Load" if failure.step is Step.MEASURING else "Config"
+        else:
+            self._session.retire()
+        models: Sequence[ModelMeasurement] = [ModelMeasurement(**traffic.model_dump()) for traffic in point.load]
+        note = Note(reason=reason, message=failure.message)
+        details = {"models": models, "failure": note, "failure_scope": scope, "warnings": warnings or None}
+        await self._record(point, stage, check, None, **details)
+
+    async def _record(
+        self, point: Point, stage: Stage, check: CheckName | None, server: ServerFacts | None, **details: Any
+    ) -> None:
+        trials = self._trials
+        entry = Measurement(index=trials.next_index(), run=trials.run, stage=stage, check=check, time=now(), **details)
+        await trials.record(point.candidate, entry, server)

@@ -8,6 +8,7 @@ from tritune.api.metrics import Metric, rounded, to_figures
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model
 from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
+from tritune.api.verification import Check
 from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints
 from tritune.search.steps import Estimate, Observation, Verdict
@@ -32,11 +33,18 @@ def of_failure(models: Iterable[Model], failure: Failure) -> Findings:
 
 
 def of_verdict(verdict: Verdict, best: Estimate, workload: Workload, trials: TrialHistory) -> Findings:
-    published = verdict.outcome is not Outcome.CONSTRAINTS_NOT_MET
+    published = verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE)
+    records = trials.checks(best.point.candidate).values() if published else ()
+    checks = tuple(Check.model_validate(record.model_dump(include=set(Check.model_fields))) for record in records)
     winners = []
     for result in _results(best, workload, trials, with_configs=published):
         intervals = (result.intervals or Intervals()).model_copy(update={"gain": _interval(verdict.gain_interval)})
-        said = {"outcome": verdict.outcome, "reason": verdict.outcome.value, "message": verdict.message}
+        said = {
+            "outcome": verdict.outcome,
+            "reason": verdict.outcome.value,
+            "message": verdict.message,
+            "checks": checks or None,
+        }
         gain = None if verdict.gain is None else rounded(verdict.gain)
         winners.append(result.model_copy(update={**said, "gain": gain, "intervals": intervals}))
     baseline = _results(verdict.baseline, workload, trials, with_configs=True) if verdict.baseline else ()

@@ -1,19 +1,18 @@
-"""A search's trials: its checkpoint, and the history that it is a function of."""
+"""A search's trials, which are its checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
 
 from tritune.api.job import child_name, digest
-from tritune.api.metrics import Metric, to_readings
 from tritune.api.part import Metadata
 from tritune.api.reasons import Failure, Reason
-from tritune.api.results import Note, ServerFacts, Traffic
-from tritune.api.trial import Config, Measurement, ProfileTrial, PrunedLoads, TrialSpec, TrialStatus
-from tritune.search.problem import Candidate, Point
+from tritune.api.results import Note, ServerFacts
+from tritune.api.trial import CheckRecord, Config, Measurement, ProfileTrial, PrunedLoads, TrialSpec, TrialStatus
+from tritune.api.verification import CheckName
+from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation, Pruned
-from tritune.tuning.blame import Blame, Circumstances, Step, StepFailure, blame
+from tritune.tuning.records.observations import Observations, readings_of
 from tritune.tuning.runtime import Store
 from tritune.tuning.workload import Workload
 
@@ -34,22 +33,32 @@ class TrialHistory:
         names = await self._store.trial_names()
         self._trials = {key: trial for key, trial in self._trials.items() if trial.metadata.name in names}
 
+    def observations(self) -> Observations:
+        statuses = {candidate: trial.status for candidate, trial in self._trials.items()}
+        return Observations(statuses, self._workload.problem.baseline, self.run)
+
     def history(self) -> list[Observation]:
-        return self._observations(lambda entry: entry.stage != "Capacity" and self._serves_the_goal(entry))
+        return self.observations().history(self._serves_the_goal)
 
     def capacity_history(self, candidate: Candidate) -> list[Observation]:
-        sizings = self._observations(lambda entry: entry.stage == "Capacity" and entry.run == self.run)
-        return [seen for seen in sizings if seen.point.candidate == candidate]
+        return [self.observations().of(candidate, entry) for entry in self.of(candidate) if entry.stage == "Capacity"]
+
+    def of(self, candidate: Candidate) -> list[Measurement]:
+        """Those of this run, oldest first."""
+        return [entry for entry in self._status(candidate).measurements if entry.run == self.run]
 
     def of_this_run(self) -> list[tuple[Candidate, Measurement]]:
-        return [(candidate, entry) for candidate, entry in self._entries() if entry.run == self.run]
+        return [(candidate, entry) for candidate in self._trials for entry in self.of(candidate)]
+
+    def checks(self, candidate: Candidate) -> dict[CheckName, CheckRecord]:
+        return {check.name: check for check in self._status(candidate).checks or () if check.run == self.run}
 
     def last_failure(self) -> Note | None:
-        failed = (entry for _, entry in self._entries() if entry.failure)
+        failed = (entry for entry in self._entries() if entry.failure)
         return last.failure if (last := max(failed, key=lambda entry: entry.index, default=None)) else None
 
     def next_index(self) -> int:
-        return max((entry.index for _, entry in self._entries()), default=0) + 1
+        return max((entry.index for entry in self._entries()), default=0) + 1
 
     def attempts(self, candidate: Candidate) -> int:
         return self._status(candidate).attempts
@@ -63,6 +72,10 @@ class TrialHistory:
         await self._save(
             candidate, measurements=measurements, server=server or status.server, **self._summary(measurements)
         )
+
+    async def record_check(self, candidate: Candidate, check: CheckRecord) -> None:
+        checks = tuple((self.checks(candidate) | {check.name: check}).values())
+        await self._save(candidate, checks=checks, **self._summary(self._status(candidate).measurements))
 
     async def abandon(self, candidate: Candidate, failure: Failure) -> None:
         """The run failed during this candidate's step, which says nothing of the candidate."""
@@ -86,59 +99,31 @@ class TrialHistory:
                 why = (notes[0].reason, notes[0].message) if notes else (Reason.IGNORED, "This run did not need it.")
                 await self._save(candidate, pruned=notes or None, phase="Pruned", reason=why[0], message=why[1])
 
-    def _entries(self) -> list[tuple[Candidate, Measurement]]:
-        return [(candidate, entry) for candidate, trial in self._trials.items() for entry in trial.status.measurements]
-
-    def _observations(self, is_wanted: Callable[[Measurement], bool]) -> list[Observation]:
-        wanted = [(candidate, entry) for candidate, entry in self._entries() if is_wanted(entry)]
-        return [self._observation(*pair) for pair in sorted(wanted, key=lambda pair: pair[1].index)]
+    def _entries(self) -> list[Measurement]:
+        return [entry for trial in self._trials.values() for entry in trial.status.measurements]
 
     def _serves_the_goal(self, entry: Measurement) -> bool:
         """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
-        if entry.failure and entry.failure.reason not in set(Reason):  # from a later release
-            return False
-        if entry.run == self.run:
-            return True
-        if entry.failure:
-            return entry.failure.reason != Reason.TOO_MANY_ATTEMPTS
-        complete = all(self._workload.goal_metrics <= set(to_readings(model.metrics or {})) for model in entry.models)
-        return complete and bool(entry.fresh_server or not self._workload.needs_fresh_servers)
-
-    def _observation(self, candidate: Candidate, entry: Measurement) -> Observation:
-        load = (Traffic.model_validate(model.model_dump(include=set(Traffic.model_fields))) for model in entry.models)
-        point = Point(candidate, tuple(load))
-        confirming = entry.stage == "Confirm" and entry.run == self.run
-        if entry.failure:
-            step = Step.LOADING if entry.failure_scope == "Config" else Step.MEASURING
-            failure = StepFailure(Reason(entry.failure.reason), entry.failure.message, step)
-            # Asked again, since an earlier release may have stored a narrower scope.
-            fault = blame(failure, Circumstances(is_baseline=candidate == self._workload.problem.baseline))
-            failed: Literal["config", "load"] = "config" if fault is Blame.CONFIG else "load"
-            return Observation(point, failed=failed, reason=failure.reason, confirming=confirming)
-        return Observation(
-            point,
-            readings=_readings(entry),
-            members={part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()},
-            noise=max(model.noise or 0 for model in entry.models),
-            confirming=confirming,
-        )
+        complete = all(self._workload.goal_metrics <= set(readings) for readings in readings_of(entry))
+        return bool(entry.failure or (complete and (entry.fresh_server or not self._workload.needs_fresh_servers)))
 
     def _summary(self, measurements: Sequence[Measurement]) -> dict[str, object]:
         problem = self._workload.problem
-        measured = [entry for entry in measurements if not entry.failure]
+        measured = [entry for entry in measurements if entry.models[0].metrics]
         if not measured:
-            failure = next(entry.failure for entry in reversed(measurements) if entry.failure)
-            return {"phase": "Failed", "attempts": 0, "reason": failure.reason, "message": failure.message}
+            failure = next((entry.failure for entry in reversed(measurements) if entry.failure), None)
+            why = {"reason": failure.reason, "message": failure.message} if failure else {}
+            return {"phase": "Failed" if failure else "Measured", "attempts": 0, **why}
 
         def is_comparable(entry: Measurement) -> bool:
-            return entry.stage != "Capacity" and entry.models[0].arrivals == problem.targets[0].arrivals
+            return entry.stage in ("Search", "Confirm") and entry.models[0].arrivals == problem.targets[0].arrivals
 
-        best = max(measured, key=lambda entry: (is_comparable(entry), rank_key(problem, _readings(entry))))
+        best = max(measured, key=lambda entry: (is_comparable(entry), rank_key(problem, readings_of(entry))))
         return {
             "phase": "Measured",
             "attempts": 0,
             "best": best.models[0].model_copy(update={"argv": None, "members": None}),
-            "meets_constraints": meets_constraints(problem, _readings(best)),
+            "meets_constraints": meets_constraints(problem, readings_of(best)),
         }
 
     def _status(self, candidate: Candidate) -> TrialStatus:
@@ -160,7 +145,3 @@ class TrialHistory:
             trial = ProfileTrial(metadata=Metadata(name=self.name(candidate)), spec=spec, status=status)
             await self._store.save_trial(trial)
             self._trials[candidate] = trial
-
-
-def _readings(entry: Measurement) -> tuple[dict[Metric, float], ...]:
-    return tuple(to_readings(model.metrics or {}) for model in entry.models)

@@ -12,5 +12,5 @@ async def baseline(context: Context) -> Next:
         if {step.point.candidate, *(seen.point.candidate for seen in history)} != {context.workload.problem.baseline}:
             break
         await context.announce(Reason.BASELINE, f"Measuring {context.progress.label} with its own config.")
-        await context.runner.run(step.point, "Search", Effort.SEARCH, history)
+        await context.measure(step.point, "Search", Effort.SEARCH)
     return Next.STAGE

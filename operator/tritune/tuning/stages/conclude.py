@@ -1,10 +1,14 @@
 """Turn the verdict into the result that the status shows, with its warnings."""
 
+from collections.abc import Iterable
+
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
+from tritune.search.problem import Candidate
 from tritune.tuning.context import Context, Next
-from tritune.tuning.records import results
+from tritune.tuning.records import rejections, results
+from tritune.tuning.records.trial_history import TrialHistory
 
 
 async def conclude(context: Context) -> Next:
@@ -16,13 +20,29 @@ async def conclude(context: Context) -> Next:
     if verdict.best is None:
         failure = trials.last_failure() or Note(reason=Reason.INTERNAL_ERROR, message=verdict.message)
         raise Failure(Reason(failure.reason), f"Nothing could be measured. {failure.message}")
-    published = [estimate.point.candidate for estimate in (verdict.best, verdict.baseline) if estimate]
-    doubts = {
-        note.reason: note
-        for candidate, entry in trials.of_this_run()
-        if entry.stage == "Confirm" and candidate in published
-        for note in entry.warnings or ()
-    }
-    await context.progress.warn([*([cap] if cap else []), *verdict.warnings, *doubts.values()])
+    checks = trials.checks(verdict.best.point.candidate).values()
+    await context.progress.warn(
+        [
+            *(Note(reason=check.reason, message=check.message) for check in checks if check.reason),
+            *rejections.warnings(rejections.rejections(trials)),
+            *([cap] if cap else []),
+            *verdict.warnings,
+            *_doubts(trials, (each.point.candidate for each in (verdict.best, verdict.baseline) if each)),
+        ]
+    )
     context.findings = results.of_verdict(verdict, verdict.best, context.workload, trials)
-    return Next.END if verdict.outcome is Outcome.CONSTRAINTS_NOT_MET else Next.STAGE
+    return Next.STAGE if verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE) else Next.END
+
+
+def _doubts(trials: TrialHistory, published: Iterable[Candidate]) -> Iterable[Note]:
+    """One for each reason: on the readings behind the figures, and on any failure that did not repeat."""
+    return {
+        note.reason: note
+        for candidate in published
+        for entry in trials.of(candidate)
+        for note in entry.warnings or ()
+        if entry.stage == "Confirm" or entry.check == "Soak" or note.reason in _FAILURES
+    }.values()
+
+
+_FAILURES = (Reason.INFERENCE_FAILED, Reason.SERVER_CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)

@@ -10,7 +10,7 @@ async def confirm(context: Context) -> Next:
     message = f"Measuring the winner and the baseline of {context.progress.label} again."
     while isinstance(step := await context.next_step(), Confirm):
         await context.announce(Reason.CONFIRMING, message)
-        await context.runner.run(step.point, "Confirm", Effort.to_confirm(step.point), context.trials.history())
+        await context.measure(step.point, "Confirm", Effort.to_confirm(step.point))
     if not isinstance(step, Verdict):
         return Next.SEARCH
     context.verdict = step

@@ -5,12 +5,13 @@ from dataclasses import replace
 from tritune.api.metrics import to_figures
 from tritune.api.reasons import Failure, Reason
 from tritune.triton.figures import Activity
-from tritune.tuning.blame import Blame, Circumstances, blame
 from tritune.tuning.context import Context, Next
+from tritune.tuning.measurement.measurer import Measurer
 from tritune.tuning.measurement.quality_checks import of_an_idle_server
 from tritune.tuning.measurement.trial_runner import TrialRunner
 from tritune.tuning.preflight import planning
 from tritune.tuning.records.trial_history import TrialHistory
+from tritune.tuning.verification.outputs import OutputChecker
 
 
 async def preflight(context: Context) -> Next:
@@ -26,18 +27,20 @@ async def preflight(context: Context) -> Next:
         await progress.warn(of_an_idle_server(idle))
     workload, notes = await planning.discover(session, job.spec, context.models)
     await progress.warn(notes)
-    if context.reference:
-        problem = replace(workload.problem, pass_mark=context.reference.pass_mark(workload.problem))
-        workload = replace(workload, problem=problem)
+    mark = context.reference.pass_mark(workload.problem) if context.reference else None
+    problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
+    workload = replace(workload, problem=problem)
     trials = TrialHistory(context.store, await context.store.trials(), workload, job=job.metadata.name, run=context.run)
-    context.workload, context.trials, context.runner = workload, trials, TrialRunner(session, workload, trials)
-    try:
-        await context.runner.measurer.warm(workload.problem.baseline)
-    except Failure as failure:
-        if blame(failure, Circumstances(in_preflight=True)) is not Blame.INPUTS:
-            raise
-        fields = " or ".join(f"{field}.inputs" for field in context.models)
-        fix = f"Give values that it accepts in {fields}: a shape, and one of constant, range, text or file."
-        message = f"{progress.label} refused its first requests. {failure.message}\n{fix}"
-        raise Failure(Reason.INPUT_REJECTED, message) from failure
+    context.workload, context.trials = workload, trials
+    context.runner, context.measurer = TrialRunner(session, trials), Measurer(session, workload)
+    tolerance = job.spec.verification.output_tolerance_percent
+    context.outputs = OutputChecker(session, workload, context.measurer, tolerance)
+    await context.measurer.warm(problem.baseline)
     return Next.STAGE
+
+
+def inputs_rejected(context: Context, failure: Failure) -> Failure:
+    fields = " or ".join(f"{field}.inputs" for field in context.models)
+    fix = f"Give values that it accepts in {fields}: a shape, and one of constant, range, text or file."
+    said = f"{context.progress.label} refused its first requests. {failure.message}\n{fix}"
+    return Failure(Reason.INPUT_REJECTED, said)

@@ -14,6 +14,7 @@ from tritune.tuning.runtime import Store
 # From the worst.
 _PHASES = {
     Outcome.FAILED: Phase.FAILED,
+    Outcome.INCONCLUSIVE: Phase.FAILED,
     Outcome.CONSTRAINTS_NOT_MET: Phase.CONSTRAINTS_NOT_MET,
     Outcome.IMPROVED: Phase.SUCCEEDED,
     Outcome.KEPT_BASELINE: Phase.SUCCEEDED,

@@ -7,9 +7,11 @@ from tritune.tuning.measurement.windows import Effort
 
 
 async def search(context: Context) -> Next:
+    has_used_the_server = not any(seen.confirming for seen in context.trials.history())
     while isinstance(step := await context.next_step(), Measure):
         await context.announce(Reason.SEARCHING, f"Trying other configs for {context.progress.label}.")
-        await context.runner.run(step.point, "Search", Effort.SEARCH, context.trials.history())
-    # Confirming needs a server that the search has not used.
-    context.session.retire()
+        await context.measure(step.point, "Search", Effort.SEARCH)
+        has_used_the_server = True
+    if has_used_the_server:  # confirming needs a new one
+        context.session.retire()
     return Next.STAGE

@@ -43,7 +43,7 @@ async def _plans(context: Context, candidate: Candidate, asked: Sequence[Capacit
     while isinstance(step := sizing.next_step(sizings := context.trials.capacity_history(candidate)), Size):
         await context.announce(Reason.SIZING, f"Measuring the rate that {context.progress.label} sustains.")
         effort = Effort.SETTLE if step.long else Effort.SEARCH
-        await context.runner.run(step.point, "Capacity", effort, [*history, *sizings])
+        await context.measure(step.point, "Capacity", effort, also_known=sizings)
     # The server may sustain more than perf_analyzer could send.
     if step.above and step.above.failed:
         await _pass_on_doubts(context, step.above.point)

@@ -1,0 +1,112 @@
+"""What the confirming readings say of a point, and whether two points were read under the same conditions."""
+
+import math
+from collections.abc import Sequence
+
+from tritune.api.metrics import METRICS, Metric, Readings, Unit
+from tritune.search.evidence import Evidence, averaged
+from tritune.search.noise import TAILS, Noise, floor
+from tritune.search.problem import Point
+from tritune.search.ranking import Rank, bounds, objective_shares, rank_key
+from tritune.search.steps import Observation
+
+SOAK_READINGS = 4
+"""A soak's tail is as sure as the mean of this many short readings under a concurrency."""
+WINDOW_STALL = 2
+POISSON_TAIL_NOISE = 0.11
+"""Of one long reading. Which bursts a schedule happens to hold matters more than the machine."""
+
+
+def is_set_by_rare_events(metric: Metric) -> bool:
+    """A short reading may miss the stall that sets a tail, or the peak of the memory."""
+    return metric in TAILS or METRICS[metric].unit is Unit.MEMORY
+
+
+def with_stalls(soak: Observation) -> tuple[Readings, ...]:
+    """Its figures, with the p99 of its worst window if that stalled.
+
+    A stall that hits 1 % of a window's requests may hit 1 % of all: a soak holds too few stalls to tell.
+    """
+    worst = soak.worst_p99 or (0,) * len(soak.readings)
+    return tuple(
+        {**own, Metric.LATENCY_P99: p99} if p99 > WINDOW_STALL * own.get(Metric.LATENCY_P99, math.inf) else own
+        for own, p99 in zip(soak.readings, worst, strict=True)
+    )
+
+
+class ConfirmedReadings:
+    def __init__(self, evidence: Evidence) -> None:
+        self.problem, self.evidence = evidence.problem, evidence
+        self.noise = Noise(self.problem, evidence.repeats.values())
+        self.in_order = [each for each in evidence.history if each.confirming and not each.failed]
+
+    def taken(self, point: Point) -> list[Observation]:
+        """Disturbed ones too."""
+        return [each for each in self.in_order if each.point == point]
+
+    def of(self, point: Point) -> list[Observation]:
+        return [each for each in self.evidence.repeats.get(point, ()) if each.confirming]
+
+    def soaks(self, point: Point) -> list[Observation]:
+        """Those that its tail is published from. Of soaks that disagree on a limit, the others met an odd moment."""
+        soaks = [each for each in self.of(point) if each.soak]
+        within = [each for each in soaks if self.is_within_bounds(with_stalls(each))]
+        if point.load[0].arrivals == "Poisson" and not self.evidence.is_noisy:
+            return soaks
+        return within if within and (self.evidence.is_noisy or 2 * len(within) > len(soaks)) else soaks
+
+    def is_within_bounds(self, readings: Sequence[Readings]) -> bool:
+        return not any(bound.violation(readings) for bound in bounds(self.problem))
+
+    def figures(self, point: Point) -> tuple[Readings, ...]:
+        """The mean of its readings. Tails and memory come from a soak, if there is one."""
+        everything = averaged(self.of(point) or self.taken(point)).readings
+        if not (soaks := self._tail_readings(point)):
+            return everything
+        return tuple(
+            {**own, **{metric: value for metric, value in long.items() if is_set_by_rare_events(metric)}}
+            for own, long in zip(everything, averaged(soaks).readings, strict=True)
+        )
+
+    def error(self, point: Point, target: int, metric: Metric) -> float:
+        """The standard error of the log of one of its figures."""
+        readings, soaks = self.of(point) or self.taken(point), self._tail_readings(point)
+        if metric not in TAILS:
+            return self.noise.of_mean(readings, target, metric)
+        if point.load[0].arrivals == "Poisson":
+            readings = soaks or readings
+            scatter = Noise(self.problem, [readings]).scatter(target, metric)
+            return max(scatter, POISSON_TAIL_NOISE) / math.sqrt(len(readings))
+        if soaks:
+            steadiness = max(floor(metric) / math.sqrt(SOAK_READINGS), *(each.noise or 0 for each in soaks))
+            return steadiness / math.sqrt(len(soaks))
+        return self.noise.of_mean(readings, target, metric)
+
+    def rank(self, point: Point) -> Rank:
+        return rank_key(self.problem, self.figures(point))
+
+    def score_error(self, point: Point) -> float:
+        """The errors of several objectives are added in full, since one slow moment moves them all."""
+        shares = objective_shares(self.problem)
+        return sum(abs(share) * self.error(point, target, metric) for target, metric, share in shares)
+
+    def gain(self, point: Point, baseline: Point) -> tuple[float, float]:
+        """The log of the confirmed gain, and its standard error."""
+        error = math.hypot(self.score_error(point), self.score_error(baseline))
+        return self.rank(point).score - self.rank(baseline).score, error
+
+    def were_interleaved(self, one: Point, other: Point) -> bool:
+        """Whether one was read between two readings of the other, all three undisturbed.
+
+        A disturbance outlasts a reading, so it cannot have slowed the middle one alone.
+        """
+        calm = [each.point if each in self.of(each.point) else None for each in self.in_order]
+        triples = zip(calm, calm[1:], calm[2:], strict=False)
+        return any(triple in ((one, other, one), (other, one, other)) for triple in triples)
+
+    def _tail_readings(self, point: Point) -> list[Observation]:
+        """Under Poisson arrivals every confirming reading is long."""
+        soaks = self.soaks(point)
+        if soaks and point.load[0].arrivals == "Poisson":
+            return [each for each in self.of(point) if not each.soak or each in soaks]
+        return soaks

@@ -1,0 +1,101 @@
+"""From stored trials to the history that the search is a function of."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tritune.api.metrics import Metric, Readings, to_readings
+from tritune.api.reasons import Reason
+from tritune.api.results import Traffic
+from tritune.api.trial import CheckRecord, Measurement, TrialStatus
+from tritune.search.problem import Candidate, Load, Point
+from tritune.search.steps import Observation
+from tritune.tuning.blame import CERTAIN, Blame, Circumstances, Step, StepFailure, blame
+
+
+def load_of(entry: Measurement) -> Load:
+    return tuple(Traffic.model_validate(model.model_dump(include=set(Traffic.model_fields))) for model in entry.models)
+
+
+def readings_of(entry: Measurement) -> tuple[Readings, ...]:
+    return tuple(to_readings(model.metrics or {}) for model in entry.models)
+
+
+def _worst_p99(windows: Sequence[Mapping[str, float]]) -> float:
+    return max(to_readings(window).get(Metric.LATENCY_P99, 0) for window in windows)
+
+
+@dataclass(frozen=True)
+class Observations:
+    trials: Mapping[Candidate, TrialStatus]
+    baseline: Candidate
+    run: int
+
+    def history(self, is_reusable: Callable[[Measurement], bool]) -> list[Observation]:
+        """`is_reusable` is asked of the readings of earlier runs. A rejection follows the reading before it."""
+        found: list[tuple[float, Observation]] = []
+        for candidate, status in self.trials.items():
+            for entry in status.measurements:
+                if self._informs_the_search(candidate, entry) and (entry.run == self.run or is_reusable(entry)):
+                    found.append((entry.index, self.of(candidate, entry)))
+            for check in self.rejecting_checks(candidate):
+                point = Point(candidate, load_of([e for e in status.measurements if e.stage != "Verify"][-1]))
+                rejection = Observation(point, failed="config", reason=Reason(str(check.reason)), confirming=True)
+                found.append((check.index + 0.5, replace(rejection, from_batch_size=check.from_batch_size)))
+        return [seen for _, seen in sorted(found, key=lambda pair: pair[0])]
+
+    def of(self, candidate: Candidate, entry: Measurement) -> Observation:
+        inherited = entry.run != self.run
+        seen = Observation(
+            Point(candidate, load_of(entry)),
+            confirming=entry.stage in ("Confirm", "Verify") and not inherited,
+            soak=entry.check == "Soak" and not inherited,
+            inherited=inherited,
+        )
+        if entry.failure:
+            is_config = self.rules_out_the_config(candidate, entry)
+            return replace(seen, failed="config" if is_config else "load", reason=Reason(entry.failure.reason))
+        return replace(
+            seen,
+            readings=readings_of(entry),
+            members={part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()},
+            worst_p99=tuple(_worst_p99(model.windows) for model in entry.models if model.windows),
+            noise=max(model.noise or 0 for model in entry.models),
+        )
+
+    def rules_out_the_config(self, candidate: Candidate, entry: Measurement) -> bool:
+        """Judged each time, since the baseline may since have failed in the same way."""
+        if entry.failure is None or not self._still_counts(entry):
+            return False
+        step = Step.LOADING if entry.failure_scope == "Config" else Step.MEASURING
+        failure = StepFailure(Reason(entry.failure.reason), entry.failure.message, step)
+        circumstances = Circumstances(
+            failures_before=1,
+            is_baseline=candidate == self.baseline,
+            baseline_fails_too=failure.reason in self.baselines_failures,
+        )
+        return blame(failure, circumstances) is Blame.CONFIG
+
+    def rejecting_checks(self, candidate: Candidate) -> Iterator[CheckRecord]:
+        return (check for check in self.trials[candidate].checks or () if check.rejects and check.run == self.run)
+
+    @cached_property
+    def baselines_failures(self) -> set[str]:
+        """The reasons for which it has failed under load, even once."""
+        entries = self.trials[self.baseline].measurements if self.baseline in self.trials else ()
+        failed = [entry.failure for entry in entries if entry.failure_scope == "Load"]
+        return {note.reason for note in (*failed, *(note for e in entries for note in e.warnings or ())) if note}
+
+    def _informs_the_search(self, candidate: Candidate, entry: Measurement) -> bool:
+        if entry.stage == "Capacity" or not self._still_counts(entry):
+            return False
+        is_of_the_load = entry.failure is None or entry.failure.reason == Reason.RATE_NOT_ACHIEVED
+        if entry.check == "Soak" and is_of_the_load:
+            return True
+        return entry.stage != "Verify" or self.rules_out_the_config(candidate, entry)
+
+    def _still_counts(self, entry: Measurement) -> bool:
+        """The failure of an earlier run may have been its day's, or have a reason from a later release."""
+        if entry.failure is None or entry.run == self.run:
+            return entry.failure is None or entry.failure.reason in set(Reason)
+        return entry.failure.reason in CERTAIN - {Reason.TOO_MANY_ATTEMPTS}

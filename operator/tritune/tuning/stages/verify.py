@@ -1,0 +1,65 @@
+"""Check that the winner is safe to deploy. One that is not is ruled out, and the search goes on without it."""
+
+from collections.abc import Awaitable, Callable
+
+from tritune.api.metrics import rounded
+from tritune.api.reasons import Reason
+from tritune.api.status import Outcome
+from tritune.api.trial import CheckRecord
+from tritune.api.verification import CheckName
+from tritune.search.problem import Point
+from tritune.tuning.context import Context, Next
+from tritune.tuning.verification.answers import check_outputs
+from tritune.tuning.verification.finding import Finding, RuledOut, skipped
+from tritune.tuning.verification.light_load import check_light_load
+from tritune.tuning.verification.overload import check_overload
+from tritune.tuning.verification.requests import check_requests
+from tritune.tuning.verification.soak import check_soak, excused_failure, soak
+
+CHECKS: dict[CheckName, Callable[[Context, Point], Awaitable[Finding]]] = {
+    "Requests": check_requests,
+    "Outputs": check_outputs,
+    "LightLoad": check_light_load,
+    "Overload": check_overload,
+    "Soak": check_soak,
+}
+"""The cheapest first."""
+_ONLY_OF_A_CHANGE = ("Requests", "Outputs", "Overload")
+
+
+async def verify(context: Context) -> Next:
+    verdict = context.verdict
+    passes = verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE)
+    if verdict.best is None or not (passes or verdict.needs_soak):
+        return Next.STAGE
+    winner = verdict.best.point
+    await context.announce(
+        Reason.VERIFYING, f"Checking that the result for {context.progress.label} is safe to deploy."
+    )
+    for name, check in CHECKS.items():
+        if name == "Soak" and verdict.needs_soak and not excused_failure(context, winner):
+            await soak(context, winner)
+            return Next.SEARCH
+        # A later soak may be at another load, and a config's other checks hold at any.
+        if name != "Soak" and name in context.trials.checks(winner.candidate):
+            continue
+        try:
+            is_pointless = name in _ONLY_OF_A_CHANGE and winner.candidate == context.workload.problem.baseline
+            finding = skipped("It is your own config.") if is_pointless else await check(context, winner)
+        except RuledOut:
+            return Next.SEARCH
+        await _record(context, winner, name, finding)
+        if finding.rejects:
+            return Next.SEARCH
+    return Next.STAGE if await context.next_step() == verdict else Next.SEARCH
+
+
+async def _record(context: Context, winner: Point, name: CheckName, finding: Finding) -> None:
+    gain = context.verdict.gain if finding.rejects else None
+    cost = f" It had gained {gain:.2f}x." if gain else ""
+    record = CheckRecord.model_validate(
+        vars(finding)
+        | {"name": name, "message": finding.message + cost, "gain": gain and rounded(gain)}
+        | {"run": context.run, "index": context.trials.next_index() - 1}
+    )
+    await context.trials.record_check(winner.candidate, record)

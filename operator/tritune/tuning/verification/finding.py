@@ -1,0 +1,35 @@
+"""What a check finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tritune.api.reasons import Reason
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Literal["Passed", "Failed", "Skipped"]
+    message: str
+    reason: Reason | None = None
+    rejects: bool = False
+    """A Failed check that does not reject is a warning."""
+    from_batch_size: int | None = None
+
+
+class RuledOut(Exception):
+    """The config failed while it was checked. Its trial has the failure."""
+
+
+def passed(message: str) -> Finding:
+    return Finding("Passed", message)
+
+
+def skipped(message: str) -> Finding:
+    return Finding("Skipped", message)
+
+
+def failed(reason: Reason, message: str, *, baseline_too: bool) -> Finding:
+    """What the user's own config also fails is no reason to keep it."""
+    if baseline_too:
+        return Finding("Failed", f"{message} Your own config does so too.", reason)
+    return Finding("Failed", message, reason, rejects=True)

@@ -1,0 +1,47 @@
+"""The Requests check: the winner accepts every request that the user's own config accepts."""
+
+from collections.abc import Iterator
+
+from tritune.api.reasons import Reason
+from tritune.search.problem import Point
+from tritune.triton import config as configs
+from tritune.triton.config import ModelConfig
+from tritune.tuning.context import Context
+from tritune.tuning.verification.finding import Finding, passed
+
+
+async def check_requests(context: Context, winner: Point) -> Finding:
+    """The default space holds no config that fails this, so one that does was asked for, and gets a warning."""
+    bases = context.workload.bases
+    tuned = {name: configs.parse(text) for name, text in context.workload.texts(winner.candidate).items()}
+    if refusals := [words for name, base in bases.items() for words in _refusals(base, tuned[name])]:
+        fix = "The job's space asks for that. Deploy it only if no client sends such requests."
+        return Finding("Failed", f"{' '.join(refusals)} {fix}", Reason.REFUSES_REQUESTS)
+    sizes = ", ".join(
+        f"{tuned[name].max_batch_size} for {name} (yours is {bases[name].max_batch_size})" for name in bases
+    )
+    return passed(f"It has the same inputs and outputs, and a max_batch_size of {sizes}.")
+
+
+def _refusals(base: ModelConfig, tuned: ModelConfig) -> Iterator[str]:
+    if tuned.max_batch_size < base.max_batch_size:
+        yield (
+            f"{base.name!r} refuses requests of {tuned.max_batch_size + 1} to {base.max_batch_size} rows, "
+            "which your own config accepts."
+        )
+    if (list(tuned.input), list(tuned.output)) != (list(base.input), list(base.output)):
+        yield f"{base.name!r} declares other inputs or outputs than your own config."
+    own, new = (config.dynamic_batching.default_queue_policy for config in (base, tuned))
+    for limit in ("max_queue_size", "default_timeout_microseconds"):
+        if 0 < getattr(new, limit) < (getattr(own, limit) or float("inf")):
+            yield f"{base.name!r} has a {limit} of {getattr(new, limit)}, and may refuse what your own config queues."
+    if _sequences(tuned) < _sequences(base):
+        yield f"{base.name!r} holds {_sequences(tuned)} sequences at once and your own config {_sequences(base)}."
+
+
+def _sequences(config: ModelConfig) -> int:
+    """Further ones wait until a sequence ends."""
+    if not configs.is_sequence(config):
+        return 0
+    each = config.sequence_batching.oldest.max_candidate_sequences or max(config.max_batch_size, 1)
+    return int(each * configs.settings_of(config).instance_count)
