@@ -67,7 +67,7 @@ class Scenario:
         return tune(runtime, store, models=[{"name": "m", "space": space}], constraints=limits, search=search)
 
     def _machine(self) -> Callable[[float], float]:
-        """Every batch is off by 3 %, and every two seconds by 2 %. A neighbour comes for 10 to 40 s, every minute or so."""
+        """Every batch is off by 3 %, and every two seconds by 2 %. A neighbour comes for 10 to 40 s a minute."""
         rng = random.Random(-self.seed)
         spans = (rng.uniform(*span) for _ in range(400) for span in ((20, 80), (10, 40)))
         edges, factors = list(accumulate(spans, initial=-rng.uniform(0, 200))), [rng.uniform(2, 3) for _ in range(900)]

@@ -17,10 +17,10 @@ from tritune.tuning.blame import Step, StepFailure
 from tritune.tuning.budget import Meter
 from tritune.tuning.measurement.measurer import Measurer
 from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.preflight import planning
 from tritune.tuning.records.progress import Progress
 from tritune.tuning.records.status import run_for
-from tritune.tuning.verification.outputs import OutputChecker
 from tritune.tuning.workload import Workload, groups_of
 
 _MODEL = """\

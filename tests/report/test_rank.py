@@ -3,11 +3,12 @@ import pytest
 from tests.report.records import measurements, sample
 from tritune.api.goals import Constraint, Objective
 from tritune.report.analysis import rank
+from tritune.report.formats import ranking
 from tritune.report.record import NothingToReport
 
 
 def top(record=None, **goal):
-    (search,) = rank.document(rank.rank(record or sample("single"), **goal))["searches"]
+    (search,) = ranking.document(rank.rank(record or sample("single"), **goal))["searches"]
     return search["top"], " ".join(search["notes"])
 
 
@@ -62,7 +63,7 @@ def test_memory_from_a_reused_server_is_doubted():
 
 
 def test_models_tuned_apart_are_ranked_apart():
-    text = rank.text(rank.rank(sample("several")))
+    text = ranking.text(rank.rank(sample("several")))
     assert [line for line in text.splitlines() if "maximise" in line] == [
         "fast: maximise throughput",
         "slow: maximise throughput, with latencyP50 at most 10ms",

@@ -30,6 +30,10 @@ class Outcome(StrEnum):
     INCONCLUSIVE = "Inconclusive"
     FAILED = "Failed"
 
+    @property
+    def fails_the_job(self) -> bool:
+        return self in (Outcome.INCONCLUSIVE, Outcome.FAILED)
+
 
 class Condition(Part):
     """One aspect of the job's state."""

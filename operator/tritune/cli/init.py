@@ -13,6 +13,7 @@ from tritune.cli import output
 from tritune.cli.exits import Stop
 from tritune.cli.job_file import BLANK
 from tritune.cli.repository import is_model, model_names, written_config
+from tritune.search.problem import MAX_CONCURRENCY
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import Tensor
@@ -113,7 +114,7 @@ def _space(config: ModelConfig | None) -> Iterator[str]:
     if config is None or (config.max_batch_size > 0 and not configs.is_sequence(config)):
         yield f"#   maxBatchSize: {{min: 1, max: {max(axes.MAX_BATCH_SIZE, config.max_batch_size if config else 0)}}}"
     yield f"#   instanceCount: {{min: 1, max: {axes.MAX_INSTANCES}}}"
-    yield f"#   concurrency: {{min: 1, max: {axes.MAX_CONCURRENCY}}}"
+    yield f"#   concurrency: {{min: 1, max: {MAX_CONCURRENCY}}}"
 
 
 def _scalar(text: str) -> str:

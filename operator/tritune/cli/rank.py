@@ -12,7 +12,8 @@ from tritune.api.metrics import Metric
 from tritune.cli import output, records
 from tritune.cli.address import Address
 from tritune.cli.exits import Stop
-from tritune.report.analysis import rank as ranking
+from tritune.report.analysis.rank import rank as rank_again
+from tritune.report.formats import ranking
 
 _DIRECTIONS = {"": None, "max": "Maximize", "min": "Minimize"}
 
@@ -30,7 +31,7 @@ def rank(
         raise Stop("--max and --min already replace the job's constraints. Leave out --unconstrained.")
     aims = [objective_of(text) for text in objectives]
     bounds = [*(constraint_of("max", text) for text in most), *(constraint_of("min", text) for text in least)]
-    found = ranking.rank(records.read(address), aims or None, bounds if bounds or unconstrained else None)
+    found = rank_again(records.read(address), aims or None, bounds if bounds or unconstrained else None)
     output.emit(ranking.text(found) if form == "text" else output.serialised(ranking.document(found), form))
 
 

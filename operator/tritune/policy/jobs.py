@@ -9,7 +9,7 @@ from tritune.api import API_VERSION, GROUP
 from tritune.api.job import ProfileJob, child_name
 from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_status import ModelState
-from tritune.api.status import Outcome, Phase, Status
+from tritune.api.status import Phase, Status
 from tritune.report.analysis.study import has_own_result
 from tritune.runtime.kubernetes.api.children import MANAGED_BY, MAX_LABEL_LENGTH
 from tritune.runtime.kubernetes.api.client import Json
@@ -84,7 +84,7 @@ def _model_state(name: str, status: Status, phase: Phase, is_fresh: bool) -> Mod
     if (
         phase is Phase.FAILED
         and status.best
-        and all(model.outcome is not Outcome.FAILED for model in status.best.models)
+        and not any(model.outcome and model.outcome.fails_the_job for model in status.best.models)
     ):
         state = phase
     if result is None or (result.gain is None and not result.config):

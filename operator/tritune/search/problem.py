@@ -6,7 +6,10 @@ from typing import Generic, Literal, TypeVar
 
 from tritune.api.goals import Constraint, Objective
 from tritune.api.knobs import Arrivals, InstanceKind
+from tritune.api.metrics import Metric
 from tritune.api.results import Settings, Traffic
+
+MAX_CONCURRENCY = 1024
 
 Value = TypeVar("Value", covariant=True)
 Candidate = tuple[Settings, ...]
@@ -117,6 +120,11 @@ class Problem:
     @property
     def is_open_loop(self) -> bool:
         return any(target.rates for target in self.targets)
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """Those of its objectives and constraints."""
+        return [part.metric for target in self.targets for part in target.objectives + target.constraints]
 
     @property
     def baseline(self) -> Candidate:

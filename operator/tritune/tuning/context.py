@@ -23,6 +23,7 @@ from tritune.tuning.measurement.overload_guard import measure_at_a_rate
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.trial_runner import TrialRunner
 from tritune.tuning.measurement.windows import Effort
+from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.records import results
 from tritune.tuning.records.observations import load_of
 from tritune.tuning.records.progress import SearchProgress
@@ -30,7 +31,6 @@ from tritune.tuning.records.rejections import rejections
 from tritune.tuning.records.results import Findings
 from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.runtime import Store
-from tritune.tuning.verification.outputs import OutputChecker
 from tritune.tuning.workload import Workload
 
 TOP_CONFIGS = 5

@@ -38,7 +38,7 @@ class Workload:
 
     @property
     def goal_metrics(self) -> set[Metric]:
-        return {goal.metric for target in self.problem.targets for goal in target.objectives + target.constraints}
+        return set(self.problem.metrics)
 
     @property
     def needs_fresh_servers(self) -> bool:

@@ -81,7 +81,7 @@ def _numbers(datatype: str, data: bytes) -> NDArray[np.float64]:
     if datatype == "BYTES":
         return np.array([zlib.crc32(string) for string in _strings(data)], np.float64)
     if datatype == "BF16":
-        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4").astype(np.float64)
+        return np.asarray((np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4"), np.float64)
     return np.asarray(np.frombuffer(data, np.dtype(datatype.lower().replace("fp", "float"))), np.float64)
 
 

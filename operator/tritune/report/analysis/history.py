@@ -1,10 +1,10 @@
 """From the stored resources back to the search's own terms, so that reports rank as the search does."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from tritune.api.knobs import Space
 from tritune.api.metrics import Metric, Readings, to_readings
-from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.api.spec import Model, Spec
 from tritune.api.status import LoadFigures, ModelResult, SearchStatus
@@ -13,8 +13,7 @@ from tritune.report.record import Record
 from tritune.search.problem import Axis, Candidate, ConfigAxes, Point, Problem, Target
 from tritune.search.steps import Observation
 from tritune.tuning.preflight.axes import concurrency_axis, rates
-
-_REASONS: Mapping[str, Reason] = {reason.value: reason for reason in Reason}
+from tritune.tuning.records.observations import Observations
 
 
 def current_trials(record: Record, search: SearchStatus) -> list[ProfileTrial]:
@@ -69,14 +68,6 @@ def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult 
     return Observation(Point(candidate, load), tuple(to_readings(model.metrics or {}) for model in models))
 
 
-def observation(candidate: Candidate, entry: Measurement) -> Observation:
-    seen = summarised(candidate, entry.models)
-    if entry.failure:
-        reason = _REASONS.get(entry.failure.reason)
-        return Observation(seen.point, failed="config" if entry.failure_scope == "Config" else "load", reason=reason)
-    return Observation(seen.point, seen.readings, members_of(entry.models))
-
-
 def members_of(models: Iterable[ModelMeasurement]) -> dict[str, Readings]:
     """A model lists itself among its members, and is left out."""
     return {
@@ -98,13 +89,24 @@ def with_members_queue(seen: Observation, target: int, members: Iterable[Reading
     return {**figures, Metric.NETWORK_TIME: network - moved, Metric.QUEUE_TIME: queue + moved}
 
 
-def observations(trials: Iterable[ProfileTrial]) -> list[Observation]:
-    return [observation(trial.spec.settings, entry) for trial in trials for entry in of_the_search(trial)]
+def observations(trials: Collection[ProfileTrial], run: int) -> list[Observation]:
+    """As the search sees them, so that a config which it ruled out ranks nowhere."""
+    baseline = next((trial.spec.settings for trial in trials if trial.spec.baseline), ())
+    statuses = {trial.spec.settings: trial.status for trial in trials}
+    return [
+        replace(seen, members={name: own for name, own in seen.members.items() if name not in _called(seen)})
+        for seen in Observations(statuses, baseline, run).history(lambda _: True)
+    ]
+
+
+def _called(seen: Observation) -> set[str]:
+    return {traffic.name for traffic in seen.point.load}
 
 
 def of_the_search(trial: ProfileTrial) -> list[Measurement]:
-    """Those for a capacity go past the limits on purpose, and rank nothing."""
-    return [entry for entry in trial.status.measurements if entry.stage != "Capacity"]
+    """Those for a capacity go past the limits on purpose, and an overload that passed has no figures."""
+    entries = (entry for entry in trial.status.measurements if entry.stage != "Capacity")
+    return [entry for entry in entries if entry.failure or entry.check != "Overload"]
 
 
 def texts_of(results: Iterable[ModelResult]) -> dict[str, str]:

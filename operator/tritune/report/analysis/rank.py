@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tritune.api.goals import Constraint, Objective
-from tritune.api.metrics import METRICS, Unit, to_figures
-from tritune.api.status import LoadFigures, MeasuredPoint
-from tritune.report import formatting
+from tritune.api.metrics import METRICS, Unit
 from tritune.report.analysis.study import ConfigRecord, Study, with_measurements
 from tritune.report.record import NothingToReport, Record
-from tritune.report.sections import tables
 from tritune.search.problem import Problem
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
@@ -37,33 +33,6 @@ def rank(
     return rankings
 
 
-def text(rankings: Sequence[Ranking]) -> str:
-    blocks = []
-    for ranking in rankings:
-        goals = [f"{target.name}: {formatting.goal(target)}" for target in ranking.goal.targets]
-        entries = [
-            (" ".join((f"{place}.", config.name, *(f"({role})" for role in config.roles))), seen)
-            for place, (config, seen) in enumerate(ranking.entries, 1)
-        ]
-        table = tables.plain(tables.ranked(ranking.goal, entries)) if entries else ""
-        blocks += ["\n".join(goals), table, "\n".join(ranking.notes)]
-    return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
-
-
-def document(rankings: Sequence[Ranking]) -> dict[str, Any]:
-    """Each of `top` has the form that it has in a job's status."""
-    return {
-        "searches": [
-            {
-                "model": ranking.model,
-                "top": [_point(ranking.goal, *entry).to_json() for entry in ranking.entries],
-                "notes": list(ranking.notes),
-            }
-            for ranking in rankings
-        ]
-    }
-
-
 def _ranking(study: Study, objectives: Sequence[Objective] | None, constraints: Sequence[Constraint] | None) -> Ranking:
     targets = (
         replace(
@@ -83,7 +52,7 @@ def _ranking(study: Study, objectives: Sequence[Objective] | None, constraints: 
 
 
 def _notes(study: Study, goal: Problem, points: Sequence[Observation]) -> list[str]:
-    notes, needed = [], dict.fromkeys(tables.goal_metrics(goal))
+    notes, needed = [], dict.fromkeys(goal.metrics)
     for metric in needed:
         lacking = sum(any(metric not in figures for figures in seen.readings) for seen in points)
         if lacking == len(points):
@@ -98,12 +67,3 @@ def _notes(study: Study, goal: Problem, points: Sequence[Observation]) -> list[s
         notes.append("No config keeps the constraints: the nearest miss is first.")
     notes.append("Nothing was measured or confirmed for this ranking. To do that, put the goal in the job and run it.")
     return notes
-
-
-def _point(goal: Problem, config: ConfigRecord, seen: Observation) -> MeasuredPoint:
-    models = (
-        LoadFigures(**traffic.model_dump(), metrics=to_figures(readings))
-        for traffic, readings in zip(seen.point.load, seen.readings, strict=True)
-    )
-    keeps = meets_constraints(goal, seen.readings)
-    return MeasuredPoint(trial=config.name, settings=config.settings, models=tuple(models), meets_constraints=keeps)

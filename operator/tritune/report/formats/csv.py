@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tritune.api.metrics import Metric, status_key
 from tritune.api.results import Settings
 from tritune.api.trial import Measurement
-from tritune.report.analysis import history
 from tritune.report.analysis.study import BASELINE, ConfigRecord, Study, with_measurements
 from tritune.report.formatting import printable
 from tritune.report.record import Record
 from tritune.search.ranking import meets_constraints
+from tritune.tuning.records.observations import readings_of
 
 Row = Mapping[str, object]
 
@@ -21,7 +21,7 @@ _COLUMNS = (
     *("maxBatchSize", "instanceCount", "instanceKind", "dynamicBatching", "maxQueueDelayMicroseconds"),
     *("preferredBatchSizes", "fields", "concurrency", "clientBatchSize", "meetsConstraints"),
     *map(status_key, Metric),
-    *("requests", "warnings", "failure", "message", "requestRate", "arrivals"),
+    *("requests", "warnings", "failure", "message", "requestRate", "arrivals", "check"),
 )
 # Also after a semicolon or a line break, where a spreadsheet that splits at semicolons starts a cell.
 _FORMULA = re.compile(r'(^|[;\n])(?=[\s"]*[-+=@\uff0d\uff0b\uff1d\uff20])')
@@ -52,11 +52,11 @@ def _cell(value: object) -> object:
 
 def _rows(study: Study, config: ConfigRecord, entry: Measurement) -> Iterator[Row]:
     settings = {part.name: _settings(part) for part in config.settings}
-    readings = history.observation(config.settings, entry).readings
-    shared = entry.model_dump(mode="json", include={"index", "run", "stage", "time"}) | {
+    readings = readings_of(entry)
+    shared = entry.model_dump(mode="json", include={"index", "run", "stage", "check", "time"}) | {
         "trial": config.name,
         "baseline": BASELINE in config.roles,
-        "meetsConstraints": meets_constraints(study.goal, readings) if readings else None,
+        "meetsConstraints": meets_constraints(study.goal, readings) if any(readings) else None,
         "warnings": " ".join(dict.fromkeys(note.reason for note in entry.warnings or ())),
         "failure": entry.failure and entry.failure.reason,
         "message": entry.failure and entry.failure.message,

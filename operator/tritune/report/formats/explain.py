@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from tritune.api.job import ProfileJob
 from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
+from tritune.report.analysis.rivals import why_it_lost
 from tritune.report.analysis.study import BASELINE, WINNER, ConfigRecord, Study, state, studies
 from tritune.report.record import NothingToReport, Record
-from tritune.report.sections import capacity, repeat, summary, tables
+from tritune.report.sections import capacity, checks, repeat, summary, tables
 from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
 from tritune.search.ranking import rank_key
 
@@ -38,6 +39,9 @@ def _blocks(job: ProfileJob, study: Study, lead: ConfigRecord, programs: repeat.
         tables.plain(tables.top(study)),
         *(["", tables.plain(members)] if (members := tables.members_at_best(lead)) else []),
     )
+    for title, entries in (("Checks", checks.made(study)), ("Rejected configs", checks.rejected(study))):
+        if entries:
+            yield _section(title, *(f"{name}: {text}" for name, text in entries))
     if plans := capacity.table(study):
         yield _section("Capacity", capacity.caption(job.spec, study), "", tables.plain(plans))
     said = [f"{note.reason}: {note.message}" for note in bottlenecks(study)]
@@ -66,7 +70,9 @@ def _comparisons(study: Study, lead: ConfigRecord) -> Iterator[str]:
     if not (rival and rival.best and lead.best):
         return
     own, other = (rank_key(study.goal, seen.readings) for seen in (lead.best, rival.best))
-    if not other.keeps_constraints:
+    if why := why_it_lost(study, rival):
+        yield f"Config {rival.number} did not win ({why})."
+    elif not other.keeps_constraints:
         yield f"Config {rival.number} breaks a constraint: {formatting.broken(study.goal, rival.best.readings)}."
     elif other.completeness == own.completeness:
         said = f"Config {rival.number}, the next best, is {formatting.ratio(other, own)} as good on the objectives."

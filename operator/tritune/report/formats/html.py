@@ -11,7 +11,7 @@ from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import BASELINE, NEAREST_MISS, Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, chart, detail, diff, summary, tables
+from tritune.report.sections import capacity, chart, checks, detail, diff, summary, tables
 
 MOST_CARDS = 4
 FULL_LOGS = 20
@@ -54,7 +54,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    modules = (capacity, chart, detail, diff, summary, tables, formatting)
+    modules = (capacity, chart, checks, detail, diff, summary, tables, formatting)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals |= {"bottlenecks": bottlenecks, "cards": _cards, "Metric": Metric}
     environment.globals |= {"BASELINE": BASELINE, "NEAREST_MISS": NEAREST_MISS, "FULL_LOGS": FULL_LOGS}

@@ -8,7 +8,7 @@ from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, diff, summary, tables
+from tritune.report.sections import capacity, checks, diff, summary, tables
 from tritune.report.sections.tables import Table
 
 
@@ -38,6 +38,9 @@ def _blocks(job: ProfileJob, study: Study) -> Iterator[str]:
             yield from (_escaped(capacity.caption(job.spec, study)), _table(plans))
         changes = diff.of_study(study)
         yield _fenced(changes, "diff") if changes else ""
+    for title, entries in (("Checks:", checks.made(study)), ("Rejected configs:", checks.rejected(study))):
+        if entries:
+            yield from (title, "\n".join(_item(*entry) for entry in entries))
     if found := bottlenecks(study):
         yield "What limits it:"
         yield "\n".join(_item(note.reason, note.message) for note in found)

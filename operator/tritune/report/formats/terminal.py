@@ -8,7 +8,7 @@ from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
 from tritune.report import formatting
 from tritune.report.analysis.study import has_own_result, state, studies
 from tritune.report.record import NothingToReport, Record
-from tritune.report.sections import capacity, diff, summary, tables
+from tritune.report.sections import capacity, checks, diff, summary, tables
 
 
 def measurement_line(trial: ProfileTrial, entry: Measurement) -> str:
@@ -16,7 +16,8 @@ def measurement_line(trial: ProfileTrial, entry: Measurement) -> str:
     config = "; ".join(f"{part.name}: " * (len(settings) > 1) + formatting.settings(part) for part in settings)
     result = "; ".join(map(_result, entry.models))
     failure = f": {entry.failure.reason}: {entry.failure.message}".partition("\n")[0] if entry.failure else ""
-    return f"{entry.index:4}  {'baseline' if trial.spec.baseline else config} | {result}{failure}"
+    check = f" | {entry.check} check" if entry.check else ""
+    return f"{entry.index:4}  {'baseline' if trial.spec.baseline else config} | {result}{check}{failure}"
 
 
 def ending(record: Record) -> str:
@@ -27,6 +28,7 @@ def ending(record: Record) -> str:
     lines = [state(job), *(f"{study.search.model}: {summary.verdict(job, study)}" for study in improved)]
     for study in found:
         lines += [f"{study.search.model}: {said}"] if (said := summary.passed_gate(study)) else []
+        lines += [f"{study.search.model}: Checks: {made}."] if (made := checks.in_a_line(study)) else []
         lines += ["", tables.plain(table)] if (table := capacity.table(study)) else []
     with suppress(NothingToReport):
         if has_own_result(job) and (changes := diff.config_diff(record)):

@@ -82,11 +82,11 @@ def measurements(study: Study, config: ConfigRecord) -> Table:
     """With a line for each colocated model and each member."""
     lines = [_lines(entry) for entry in config.measurements]
     readings = [figures for entry in lines for _, _, figures in entry]
-    metrics = tables.present((*_MEASURED, *tables.goal_metrics(study.goal)), readings)
+    metrics = tables.present((*_MEASURED, *study.goal.metrics), readings)
     named = any(len(entry) > 1 for entry in lines)
     rows = [
         [
-            f"{entry.index} {entry.stage.lower()}",
+            f"{entry.index} {entry.check or entry.stage.lower()}",
             *["\n".join(name for name, _, _ in own)] * named,
             "\n".join(load for _, load, _ in own),
             *("\n".join(formatting.number(figures.get(metric)) for _, _, figures in own) for metric in metrics),

@@ -16,7 +16,7 @@ def verdict(job: ProfileJob, study: Study) -> str:
     if not study.results:
         return state(job)
     result = study.results[0]
-    if result.outcome is Outcome.FAILED:
+    if result.outcome and result.outcome.fails_the_job:
         return f"Failed: {result.reason}\n{result.message}"
     ends = result.intervals and result.intervals.gain
     aims = [aim for target in study.goal.targets for aim in target.objectives]
@@ -54,7 +54,8 @@ def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
             "run succeeds. This report is of the current run."
         )
     # The searches may all have ended well, and publishing failed.
-    if status.phase is Phase.FAILED and all(s.results and s.results[0].outcome is not Outcome.FAILED for s in studies):
+    outcomes = [study.results[0].outcome if study.results else None for study in studies]
+    if status.phase is Phase.FAILED and all(outcome and not outcome.fails_the_job for outcome in outcomes):
         yield state(job)
     if status.run and status.run.trials_dropped:
         yield "The trials were deleted, as trialTtlSecondsAfterFinished asks. This shows what the status keeps."

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 from rich.table import Column
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from tritune.api.metrics import Metric, Readings
 from tritune.report import formatting
+from tritune.report.analysis.rivals import why_it_lost
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.search.problem import Problem
 from tritune.search.ranking import meets_constraints, memory_of
@@ -33,12 +34,8 @@ def present(metrics: Iterable[Metric], readings: Sequence[Readings]) -> list[Met
     return [metric for metric in dict.fromkeys(metrics) if any(metric in figures for figures in readings)]
 
 
-def goal_metrics(goal: Problem) -> list[Metric]:
-    return [part.metric for target in goal.targets for part in target.objectives + target.constraints]
-
-
 def key_metrics(goal: Problem, readings: Sequence[Readings]) -> list[Metric]:
-    return present((Metric.THROUGHPUT, Metric.LATENCY_P99, *goal_metrics(goal), memory_of(readings)), readings)
+    return present((Metric.THROUGHPUT, Metric.LATENCY_P99, *goal.metrics, memory_of(readings)), readings)
 
 
 def top_configs(study: Study) -> list[ConfigRecord]:
@@ -51,7 +48,14 @@ def label(config: ConfigRecord) -> str:
 
 
 def top(study: Study) -> Table:
-    return ranked(study.goal, [(label(config), config.best) for config in top_configs(study) if config.best])
+    configs = top_configs(study)
+    table = ranked(study.goal, [(label(config), config.best) for config in configs if config.best])
+    remarks = (why_it_lost(study, config) for config in configs)
+    rows = [
+        [name, f"{settings}\n({remark})" if remark else settings, *rest]
+        for (name, settings, *rest), remark in zip(table.rows, remarks, strict=True)
+    ]
+    return replace(table, rows=rows)
 
 
 def ranked(goal: Problem, entries: Sequence[tuple[str, Observation]]) -> Table:

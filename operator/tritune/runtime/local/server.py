@@ -30,7 +30,6 @@ SCRAPE_SECONDS = 0.5
 _PROBE = Program((sys.executable, "-m", PROBE_MODULE), {"OPENBLAS_NUM_THREADS": "1"})
 
 
-
 @dataclass
 class RenderedInputs:
     """Renders each plan once."""

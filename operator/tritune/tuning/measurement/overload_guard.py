@@ -6,13 +6,12 @@ from tritune.api.metrics import Metric, to_readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.search import space
-from tritune.search.problem import Point, Problem
+from tritune.search.problem import MAX_CONCURRENCY, Point, Problem
 from tritune.search.steps import Observation
 from tritune.tuning.blame import Step, StepFailure
 from tritune.tuning.measurement.backlog import MOST_OVERLOAD, not_achieved
 from tritune.tuning.measurement.measurer import Measured, Measurer
 from tritune.tuning.measurement.windows import Effort
-from tritune.tuning.preflight.axes import MAX_CONCURRENCY
 
 PROBE_STEP = 4
 PLATEAU = 1.15

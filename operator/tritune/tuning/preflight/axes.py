@@ -8,7 +8,7 @@ from typing import TypeVar
 from tritune.api.knobs import HIGHEST_RATE, ConfigSpace, NumberKnob, Space
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, Settings
-from tritune.search.problem import Axis, ConfigAxes, Rates
+from tritune.search.problem import MAX_CONCURRENCY, Axis, ConfigAxes, Rates
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.fields import PARAMETER_PREFIX, set_field
@@ -17,7 +17,6 @@ Value = TypeVar("Value")
 
 MAX_BATCH_SIZE = 128
 MAX_INSTANCES = 5
-MAX_CONCURRENCY = 1024
 MAX_QUEUE_DELAY = 10_000
 
 

@@ -9,9 +9,9 @@ from tritune.tuning.context import Context, Next
 from tritune.tuning.measurement.measurer import Measurer
 from tritune.tuning.measurement.quality_checks import of_an_idle_server
 from tritune.tuning.measurement.trial_runner import TrialRunner
+from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.preflight import planning
 from tritune.tuning.records.trial_history import TrialHistory
-from tritune.tuning.verification.outputs import OutputChecker
 
 
 async def preflight(context: Context) -> Next:

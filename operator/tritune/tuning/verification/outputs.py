@@ -1,113 +1,23 @@
-"""The Outputs check: a candidate gives the answers of the user's own config, also when requests share a batch."""
-
-import secrets
-from dataclasses import dataclass, replace
+"""The Outputs check: what follows from comparing the winner's answers with those of the user's own config."""
 
 from tritune.api.reasons import Reason
-from tritune.api.verification import Check
-from tritune.loadgen.probe.report import Answers, decode_answers
-from tritune.loadgen.probe.task import Task
-from tritune.search.problem import Candidate
-from tritune.tuning.blame import Step, StepFailure
-from tritune.tuning.measurement.measurer import Measurer
-from tritune.tuning.measurement.probing import ProbeError, ProbeTimedOut, run_probe, task_for
-from tritune.tuning.measurement.server_session import ServerSession
-from tritune.tuning.verification import comparison
-from tritune.tuning.verification.comparison import Outcome
-from tritune.tuning.workload import Workload
-
-RARE_FAILURES = 0.1
-"""If the baseline fails no larger a share of its requests, the rest are still compared."""
+from tritune.search.problem import Point
+from tritune.tuning.context import Context
+from tritune.tuning.verification.finding import Finding, RuledOut, skipped
 
 
-@dataclass(frozen=True)
-class OutputComparison:
-    check: Check
-    from_batch_size: int | None
-    """If it failed and batching is the cause, the smallest batch size that showed it."""
-
-
-class _Skipped(Exception):
-    pass
-
-
-class OutputChecker:
-    """Keeps the baseline's answers, so there is one for each pass through preflight."""
-
-    def __init__(
-        self, session: ServerSession, workload: Workload, measurer: Measurer, tolerance_percent: float
-    ) -> None:
-        self._session, self._workload, self._measurer = session, workload, measurer
-        self._tolerance_percent = tolerance_percent
-        # Not the job's seed: without this one, a sketch in a log cannot be turned back.
-        self._seed = secrets.randbits(63)
-        self._baseline: list[Answers] = []
-
-    async def compare(self, candidate: Candidate) -> OutputComparison:
-        """Leaves the candidate loaded. Raises StepFailure only for what the candidate did."""
-        try:
-            self._baseline = self._baseline or await self._of_the_baseline()
-            answers = await self._of_a_candidate(candidate)
-        except _Skipped as skipped:
-            await self._measurer.prepare(candidate)
-            return OutputComparison(Check(name="Outputs", result="Skipped", message=str(skipped)), None)
-        pairs = zip(self._workload.problem.targets, self._baseline, answers, strict=True)
-        return _joined({t.name: comparison.compare(own, new, self._tolerance_percent) for t, own, new in pairs})
-
-    async def _of_the_baseline(self) -> list[Answers]:
-        baseline, workload = self._workload.problem.baseline, self._workload
-        try:
-            await self._measurer.prepare(baseline)
-            server = await self._session.server()
-            tasks = [task_for("reference", server, workload, baseline, target) for target in workload.problem.targets]
-            found = await self._probe(tasks, self._session.timeout)
-            await self._require_answers(found, [RARE_FAILURES] * len(found))
-        except StepFailure as failure:
-            raise _Skipped(f"The user's own config gave no answers to compare with. {failure.message}") from failure
-        return found
-
-    async def _of_a_candidate(self, candidate: Candidate) -> list[Answers]:
-        await self._measurer.prepare(candidate)
-        server, workload = await self._session.server(), self._workload
-        tasks = [
-            replace(task_for("answers", server, workload, candidate, target), requests=own.requests)
-            for target, own in zip(workload.problem.targets, self._baseline, strict=True)
-        ]
-        found = await self._probe(tasks, max(map(_deadline, tasks, self._baseline)))
-        await self._require_answers(found, [2 * RARE_FAILURES if own.failed else 0 for own in self._baseline])
-        return found
-
-    async def _probe(self, tasks: list[Task], deadline: float) -> list[Answers]:
-        server, seeded = await self._session.server(), [replace(task, seed=self._seed) for task in tasks]
-        try:
-            return await run_probe(server, self._workload, seeded, decode_answers, deadline=deadline)
-        except ProbeTimedOut as error:
-            raise await self._session.timed_out("Answering a burst of requests", deadline, Step.MEASURING) from error
-        except ProbeError as error:
-            if await server.ending():
-                raise await self._session.diagnose("", Reason.SERVER_CRASHED, Step.MEASURING) from error
-            raise _Skipped(f"The client that reads the answers could not run. {error}") from error
-
-    async def _require_answers(self, found: list[Answers], may_fail: list[float]) -> None:
-        for each, share in zip(found, may_fail, strict=True):
-            too_many = each.failed > share * (each.failed + len(each.answers))
-            if each.error and (too_many or await (await self._session.server()).ending()):
-                raise await self._session.diagnose(each.error, Reason.INFERENCE_FAILED, Step.MEASURING)
-
-
-def _deadline(task: Task, baseline: Answers) -> float:
-    """Several times what it would take if batches and instances gained nothing."""
-    requests = baseline.requests + 4 * task.most_instances * (task.batch_limit + 1)
-    return 60 + 3 * requests * baseline.seconds_each + 1000 * task.queue_delay
-
-
-def _joined(outcomes: dict[str, Outcome]) -> OutputComparison:
-    failed = {name: outcome for name, outcome in outcomes.items() if outcome.result == "Failed"}
-    message = " ".join(
-        f"{name!r}: " * (len(outcomes) > 1) + outcome.message for name, outcome in (failed or outcomes).items()
-    )
-    if failed:
-        check = Check(name="Outputs", result="Failed", message=message, reason=Reason.OUTPUT_MISMATCH)
-        return OutputComparison(check, min(outcome.from_batch_size or 0 for outcome in failed.values()) or None)
-    passed = any(outcome.result == "Passed" for outcome in outcomes.values())
-    return OutputComparison(Check(name="Outputs", result="Passed" if passed else "Skipped", message=message), None)
+async def check_outputs(context: Context, winner: Point) -> Finding:
+    mode = context.job.spec.verification.outputs
+    if mode == "Off":
+        return skipped("spec.verify.outputs is Off.")
+    found = await context.runner.attempt(winner, "Verify", "Outputs", lambda: context.outputs.compare(winner.candidate))
+    if found is None:
+        if context.is_ruled_out(winner.candidate):
+            raise RuledOut
+        return skipped("Its requests failed, as they do under your own config.")
+    if found.check.result != "Failed":
+        return Finding(found.check.result, found.check.message)
+    if mode == "Warn":
+        return Finding("Failed", f"{found.check.message} spec.verify.outputs is Warn.", Reason.OUTPUT_MISMATCH)
+    fix = "To accept the difference, raise spec.verify.outputTolerancePercent, or set spec.verify.outputs to Warn."
+    return Finding("Failed", f"{found.check.message} {fix}", Reason.OUTPUT_MISMATCH, True, found.from_batch_size)

@@ -5,9 +5,8 @@ import math
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.search import space
-from tritune.search.problem import Point, Problem
+from tritune.search.problem import MAX_CONCURRENCY, Point, Problem
 from tritune.tuning.context import Context
-from tritune.tuning.preflight.axes import MAX_CONCURRENCY
 from tritune.tuning.verification.finding import Finding, RuledOut, failed, passed
 
 MARGIN = 1.5

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tritune.loadgen.probe.report import Answer, Answers
-from tritune.tuning.verification.differences import Difference, Reference, flips
+from tritune.tuning.outputs.differences import Difference, Reference, flips
 
 NEAR_TIES = 0.05
 """The share of requests whose label may hang on rounding."""
