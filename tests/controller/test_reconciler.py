@@ -71,7 +71,7 @@ class Cluster:
                 finally:
                     await children.remove(client, owner, owner.selector)
 
-        return SimpleNamespace(server=server, parallel_servers=1, reuses_servers=True)
+        return SimpleNamespace(server=server, parallel_servers=1, reuses_servers=True, memory_sample_seconds=1)
 
     def start(self, name="job", **spec):
         usual = {

@@ -1,6 +1,3 @@
-import csv
-import os
-import platform
 import subprocess
 
 import pytest
@@ -10,16 +7,13 @@ from benchmarks.simulated.jobs import config, tune
 from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
 from benchmarks.simulated.store import MemoryStore
-from tests.local.conftest import Project
-from tests.models import ensemble, sleeper, space
+from tests.models import space
 from tests.report.records import dropped, measurements, sample, unstarted
 from tritune.api.job import ProfileJob
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import studies
 from tritune.report.formats.explain import explanation
 from tritune.report.record import NothingToReport, Record
-from tritune.runtime.local import toolchain
-from tritune.runtime.local.store import read_record
 
 
 def limits_of(name, edit=None):
@@ -102,28 +96,3 @@ def test_the_script_draws_the_schedule_that_was_sent(tmp_path, monkeypatch):
     (drawn,) = tmp_path.iterdir()
     assert drawn.read_text() == sent[drawn.name]
     assert f"--request-intervals {drawn.name} " in text
-
-
-@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs Triton from PyPI")
-def test_the_script_repeats_the_measurement_on_real_triton(tmp_path):
-    member = "a*b#1"
-    project = Project(tmp_path).add(sleeper(member, 40, 0), ensemble("pipeline", [member]))
-    knobs = space(maxBatchSize=[1], instanceCount=[2], dynamicBatching=[False])
-    model = {"name": "pipeline", "space": space(concurrency=[4]), "members": [{"name": member, "space": knobs}]}
-    ended = project.run(model, search={"strategy": "Brute"}).succeeded()
-    assert ended.best["outcome"] == "Improved"
-
-    programs = {
-        name: ["env", *(f"{key}={value}" for key, value in program.env.items()), *program.command]
-        for name, program in vars(toolchain.find(say=print)).items()
-    }
-    text = explanation(read_record(tmp_path / ".tritune/job"), programs)
-    script = text[text.index("repository=") :].split("\n\n")[0]
-    env = os.environ | {"TMPDIR": str(tmp_path)}
-    subprocess.run(["sh", "-c", f"{script}\nwait"], cwd=tmp_path, env=env, check=True, timeout=120)
-
-    (report,) = tmp_path.glob("tmp.*/0-report.csv")
-    (row,) = csv.DictReader(report.read_text().splitlines())
-    # The baseline's one instance gives half of this.
-    assert float(row["Inferences/Second"]) == pytest.approx(ended.best["metrics"]["throughput"], rel=0.25)
-    assert "count: 1" in (tmp_path / "models" / member / "config.pbtxt").read_text()

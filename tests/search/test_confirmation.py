@@ -51,7 +51,8 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
 @pytest.mark.parametrize(
     ("throughput", "noise", "outcome", "confirms"),
     [
-        (102, None, Outcome.KEPT_BASELINE, [1, 2]),
+        (102, None, Outcome.KEPT_BASELINE, [1, 2, 2, 1, 1]),
+        (90, None, Outcome.KEPT_BASELINE, [1, 2]),
         (110, None, Outcome.IMPROVED, [2, 1, 1, 2]),
         (110, 0.1, Outcome.INCONCLUSIVE, [2, 1, 1, 2] * 6),
         (130, 0.1, Outcome.IMPROVED, [2, 1, 1, 2, 2, 1]),

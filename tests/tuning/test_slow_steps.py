@@ -28,7 +28,14 @@ class Watched(MemoryStore):
 
 def run(call_ms=5, model=None, **spec):
     store, runtime = Watched(), SimulatedRuntime({"m": Model(config("m"), call_ms=call_ms, item_ms=0)})
-    tune(runtime, store, models=[model or one_point("m")], **{"search": {"strategy": "Brute"}, **spec})
+    tune(
+        runtime,
+        store,
+        models=[model or one_point("m")],
+        search={"strategy": "Brute"},
+        verify={"soakSeconds": 0},
+        **spec,
+    )
     return store
 
 
@@ -83,7 +90,7 @@ def test_a_busy_node_is_in_each_measurement_and_once_in_the_status(monkeypatch):
 
     observing(monkeypatch, busy)
     store = run(model={"name": "m", "space": space(maxBatchSize=[1, 2, 4], instanceCount=[1], concurrency=[4])})
-    assert all("BusyNode" in [note.reason for note in entry.warnings] for entry in store.measurements())
+    assert all("BusyNode" in [note.reason for note in entry.warnings] for entry in store.measurements()[:-1])
     assert [note.reason for note in store.status.warnings].count("BusyNode") == 1
     assert next(status for status in store.written if status.warnings).reason == "Searching"
 

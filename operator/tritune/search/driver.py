@@ -36,6 +36,7 @@ def next_step(
     `priors` are earlier observations. They inform Auto's surrogate, and can never win or be published.
     """
     is_given_up = sum(seen.failed == "config" and seen.confirming for seen in history) >= MOST_REJECTIONS
+    measured = {seen.point for seen in history if not seen.confirming}
     history = current_round(history, may_measure=remaining > 0)
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
@@ -57,7 +58,7 @@ def next_step(
     step: Confirm | Decision = confirmation.next_step()
     if isinstance(step, Confirm):
         return step
-    pruned = strategy.pruned() if isinstance(strategy, Brute) else ()
+    pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else ()
     stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending
     return verdict(confirmation.readings, step, stopped, pruned)
 

@@ -37,6 +37,7 @@ _SUMMARY = re.compile(
 _USAGE = re.compile(r"^Usage: .*?(?=^[Ee]rror: |^Bad option|\Z)", re.M | re.S)
 _PROGRESS = re.compile(
     r"\*\*\* Measurement Settings|Request concurrency: |Request Rate: |Inferences/Second vs|Concurrency: \d|"
+    r"WARNING: Pass contained only one request|"
     r" +(?:Successfully read data|Batch size:|Service Kind:|Using |Stabilizing|Measurement window|Minimum number|"
     r"Latency limit|Concurrency limit|Sending |Pass \[)"
 )

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import shlex
+import shutil
 import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -61,8 +62,11 @@ class LocalRuntime:
         )
         with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as clean_up:
             clean_up.callback(_remove_regions, region)
+            # One for the whole run, so that what a model compiles and caches there serves the next server too.
+            (temporary := self._scratch / "tmp").mkdir(exist_ok=True)
+            clean_up.callback(_remove_unpacked, temporary)
             log = Path(folder) / "log"
-            env = {"TMPDIR": folder, **self._env}
+            env = {"TMPDIR": str(temporary), **self._env}
             locked = (*args, *(lock + key for lock in request.locks))
             async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
                 server = LocalServer(
@@ -103,3 +107,9 @@ def _remove_regions(prefix: str) -> None:
     """A killed Python backend leaves its shared memory behind."""
     for region in _SHARED_MEMORY.glob(f"{prefix}*"):
         region.unlink(missing_ok=True)
+
+
+def _remove_unpacked(temporary: Path) -> None:
+    """A killed Triton leaves behind the models that it downloaded and the Python environments that it unpacked."""
+    for folder in (*temporary.glob("folder??????"), *temporary.glob("python_env_??????")):
+        shutil.rmtree(folder, ignore_errors=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import product
 from typing import TypeVar
@@ -87,8 +87,14 @@ class Brute:
         ]
         return [Contender.of(self.problem, m, 2 * noise.of_score(repeats[m.point])) for m in means]
 
-    def pruned(self) -> tuple[Pruned, ...]:
-        return tuple(entry for entry in self._walk() if isinstance(entry, Pruned))
+    def pruned(self, measured: Set[Point]) -> tuple[Pruned, ...]:
+        """`measured` may hold points that the evidence leaves out as suspect."""
+        left = (
+            replace(entry, loads=tuple(load for load in entry.loads if Point(entry.candidate, load) not in measured))
+            for entry in self._walk()
+            if isinstance(entry, Pruned)
+        )
+        return tuple(entry for entry in left if entry.loads)
 
     def _walk(self) -> Iterator[Point | Pruned]:
         """The points that are due, and the planned ones that stay unmeasured if the search ends now."""

@@ -1,10 +1,7 @@
 """A Model Analyzer config through `tritune run`, on real Triton and perf_analyzer."""
 
 import json
-import platform
 import subprocess
-
-import pytest
 
 from tests import models
 from tests.local.conftest import Ended, Project
@@ -42,10 +39,6 @@ profile_models:
 """
 
 
-@pytest.mark.skipif(
-    (platform.system(), platform.machine()) != ("Linux", "x86_64"),
-    reason="NVIDIA's PyPI build of Triton runs only on x86-64 Linux",
-)
 def test_the_files_flags_data_and_sweep_reach_the_server(tmp_path):
     checks = {
         "on_load": 'assert os.environ["GREETING"] == "two words"',
