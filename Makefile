@@ -1,7 +1,7 @@
 EXAMPLE ?= demo
 VENV := .venv/bin
 
-.PHONY: help demo test test-all chaos lint crds image cluster-up cluster-down venv
+.PHONY: help demo test-fast test test-all chaos lint crds image cluster-up cluster-down venv
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -9,11 +9,14 @@ help: ## List these targets
 demo: ## Tune an example model and print the winner; EXAMPLE=minilm for a real one
 	@hack/demo.sh '$(EXAMPLE)'
 
+test-fast: ## Run the tests that need no server
+	@hack/test.sh fast
+
 test: ## Run every test tier, leaving out the long tests
-	@hack/test.sh -m 'not long'
+	@hack/test.sh usual
 
 test-all: ## Run every test
-	@hack/test.sh
+	@hack/test.sh all
 
 chaos: cluster-up ## Inject random faults into running jobs; SEED=N for another order
 	$(VENV)/python -m benchmarks.cluster.chaos $(SEED)

@@ -10,15 +10,16 @@ from dataclasses import replace
 from itertools import accumulate, chain
 from statistics import fmean, quantiles
 
-from benchmarks.family import FIRST_SEED, KINDS, member
+from benchmarks.family import FIRST_SEED, KINDS, MISS_MARGIN, member
 from benchmarks.simulation import Server, run
 from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
+from tritune.api.status import Outcome
 from tritune.search import space
 from tritune.search.capacity.sizing import Size, Sized, Sizing
 from tritune.search.problem import Axis, Candidate, Point, Problem, Rates
-from tritune.search.ranking import meets_constraints
+from tritune.search.ranking import bounds, meets_constraints
 from tritune.search.steps import Observation, Verdict
 from tritune.tuning.measurement.windows import BURSTS_UNDER_A_RATE, REQUESTS_UNDER_A_RATE, Effort
 
@@ -85,6 +86,14 @@ def holds(problem: Problem, server: Server, candidate: Candidate, rate: float, e
     return not seen.failed and meets_constraints(problem, seen.readings)
 
 
+def misses(problem: Problem, server: Server, verdict: Verdict) -> bool:
+    """Whether a published winner is truly over 5 % past its limit, at the rate at which it was confirmed."""
+    if verdict.best is None or verdict.outcome not in (Outcome.IMPROVED, Outcome.KEPT_BASELINE):
+        return False
+    seen = under_arrivals(server, verdict.best.point, 5 * TRUTH, random.Random(1))
+    return bool(seen.failed) or any(bound.violation(seen.readings) > MISS_MARGIN for bound in bounds(problem))
+
+
 def edge(problem: Problem, server: Server, candidate: Candidate, *, above: float) -> float:
     """The highest rate that holds, to 2 %, or `above` if that is no higher."""
     rate = above
@@ -107,6 +116,8 @@ def score(problem: Problem, server: Server) -> dict[str, float]:
             best = edge(problem, server, candidate, above=best)
     return {
         "quality": own / best,
+        "misses": misses(problem, server, verdict),
+        "no answer": verdict.outcome not in (Outcome.IMPROVED, Outcome.KEPT_BASELINE),
         "measurements": len(history),
         "sizings": measurements,
         "stated": stated / own,

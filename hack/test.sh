@@ -1,11 +1,22 @@
 #!/usr/bin/env bash
-# usage: hack/test.sh [PYTEST ARGUMENT...]
-# Runs pytest once for all tiers, with a cluster if this machine can run one.
+# usage: hack/test.sh fast|usual|all
+# `fast` runs the tests that need no server. `usual` adds those on real parts, and `all` the long ones too.
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
 
+case ${1:-} in
+fast | usual) chosen='not long' ;;
+all) chosen='long or not long' ;;
+*) usage ;;
+esac
+failed=0
+run() { .venv/bin/pytest "$@" || failed=1; }
+
 hack/python.sh
 hack/programs.sh browser
+run --ignore=tests/local --ignore=tests/cluster -m "$chosen" --numprocesses=auto --maxprocesses=8 --dist=worksteal
+[[ $1 != fast ]] || exit $failed
+
 mkdir -p "$CLUSTER"
 if obstacle=$(hack/cluster.sh possible); then
   hack/cluster.sh running || trap 'hack/cluster.sh down' EXIT
@@ -14,4 +25,7 @@ else
   say "The cluster tests will be skipped: $obstacle"
   echo "$obstacle" >"$CLUSTER/unavailable"
 fi
-.venv/bin/pytest "$@"
+# The models sleep, so two cores carry three tests at once.
+run tests/cluster tests/local -m "($chosen) and not alone" --numprocesses=3 --dist=loadfile
+run tests/cluster tests/local -m "($chosen) and alone"
+exit $failed

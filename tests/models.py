@@ -1,5 +1,8 @@
 """Python-backend models whose cost is known, so that the right config is known. Each is {path: text}."""
 
+QUICK = {"soakSeconds": 0, "outputs": "Off"}
+"""A job's `verify`, for the tests that are not about its two slow checks."""
+
 _MODEL = """\
 import json
 import os

@@ -16,7 +16,7 @@ from benchmarks.cluster.access import (
     is_running,
     tool,
 )
-from tests.models import one_point, sleeper
+from tests.models import QUICK, one_point, sleeper
 
 __all__ = ["KUBECONFIG", "OPERATOR", "PROMETHEUS", "RELEASE", "ROOT", "TRITON_IMAGE", "Refusal"]
 
@@ -55,7 +55,9 @@ class Namespace:
         return {"configMap": {"name": name, "items": items}}
 
     def start(self, name, **spec):
-        self.apply(profile_job(name, {"server": ON_CPU, "search": {"strategy": "Brute"}} | spec))
+        """A field that is given as None is left out."""
+        spec = {"server": ON_CPU, "search": {"strategy": "Brute"}, "verify": QUICK} | spec
+        self.apply(profile_job(name, {field: value for field, value in spec.items() if value is not None}))
         return Job(self, name, self.get(f"profilejob/{name}")["metadata"]["uid"])
 
     def start_sleeper(self, name="job", *, files=None, **spec):

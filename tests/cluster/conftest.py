@@ -8,6 +8,15 @@ import pytest
 from benchmarks.cluster.access import advertise_gpus
 from tests.cluster.cluster import CHART, KUBECONFIG, OPERATOR, RELEASE, ROOT, SYSTEM, Namespace, Refusal, tool
 
+_CHANGE_THE_CLUSTER = {"install", "scale", "advertise_gpu"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if _CHANGE_THE_CLUSTER.intersection(item.fixturenames):
+            item.add_marker("alone")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def running_cluster():

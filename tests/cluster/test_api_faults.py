@@ -12,7 +12,7 @@ from benchmarks.cluster.access import running_pod, samples
 from tests.cluster.cluster import KUBECONFIG, OPERATOR, RELEASE, ROOT, SYSTEM, eventually
 from tests.models import one_point
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 ACCOUNT_FILES = "/var/run/secrets/kubernetes.io/serviceaccount"
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster.argocd import TRACKING, is_tracked
 from tests.cluster.cluster import ENDLESS, ON_CPU, Job, eventually, profile_job
-from tests.models import one_point, sleeper
+from tests.models import QUICK, one_point, sleeper
 
 CHILDREN = {
     "pods": "core/v1/Pod",
@@ -33,6 +33,7 @@ def running(shared_namespace):
         "constraints": [{"metric": "latencyP99", "max": "1.5s"}],
         "search": {"strategy": "Brute"},
         "server": ON_CPU,
+        "verify": QUICK,
     }
     shared_namespace.apply(tracked(profile_job("job", spec)))
     job = Job(shared_namespace, "job", shared_namespace.get("profilejob/job")["metadata"]["uid"])

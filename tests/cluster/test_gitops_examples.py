@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.cluster.cluster import KUBECONFIG, RELEASE, ROOT, SYSTEM, TRITON_IMAGE, eventually
-from tests.models import one_point, sleeper, space
+from tests.models import QUICK, one_point, sleeper, space
 
 EXAMPLES = ROOT / "examples/gitops"
 EDIT_ROLE = f"{RELEASE}-{SYSTEM.name}-edit"
@@ -39,7 +39,7 @@ def batching(name):
 
 def job_text(**changes):
     job = yaml.safe_load(example("app/tune/job.yaml"))
-    job["spec"] |= {"models": [batching("mlp")]} | changes
+    job["spec"] |= {"models": [batching("mlp")], "verify": QUICK} | changes
     return json.dumps(job)
 
 

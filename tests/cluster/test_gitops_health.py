@@ -21,7 +21,7 @@ from tests.cluster.cluster import (
     profile_job,
     tool,
 )
-from tests.models import one_point, sleeper
+from tests.models import QUICK, one_point, sleeper
 
 HEALTH = {
     "Deleting": "Progressing",
@@ -54,6 +54,7 @@ class Release:
             "models": [one_point("sleeper")],
             "search": {"strategy": "Brute"},
             "server": ON_CPU,
+            "verify": QUICK,
         }
         (self.chart / "templates/job.yaml").write_text(json.dumps(profile_job("job", usual | spec)))
         self.helm(verb, "tuning", str(self.chart), *flags)

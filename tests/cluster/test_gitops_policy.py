@@ -7,7 +7,7 @@ import pytest
 
 from tests.cluster import argocd
 from tests.cluster.cluster import SYSTEM, TRITON_IMAGE, Refusal, eventually, tool
-from tests.models import one_point, sleeper
+from tests.models import QUICK, one_point, sleeper
 
 HEALTH = {
     "Unseen": "Progressing",
@@ -22,7 +22,7 @@ HEALTH = {
 def policy(namespace, **spec):
     usual = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
-        "template": {"spec": {"search": {"strategy": "Brute"}, "models": [one_point("*")]}},
+        "template": {"spec": {"search": {"strategy": "Brute"}, "verify": QUICK, "models": [one_point("*")]}},
     }
     kind = {"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfilePolicy"}
     return kind | {"metadata": argocd.TRACKING | {"name": namespace.name}, "spec": usual | spec}

@@ -7,7 +7,7 @@ import yaml
 
 from tests.cluster.cluster import CHART, ENDLESS, RELEASE, ROOT, SYSTEM, Namespace, tool
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 
 @pytest.fixture

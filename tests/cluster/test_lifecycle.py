@@ -99,6 +99,7 @@ def test_a_job_waits_for_a_gpu_and_runs_once_a_node_has_one(namespace, advertise
     assert 0 < counted == pytest.approx(status["spent"]["gpuSeconds"])
 
 
+@pytest.mark.alone
 def test_a_killed_operator_loses_no_measurement(namespace):
     job = namespace.start_sleeper(models=[BATCHING])
     before = eventually(job.measurements, "a measurement")

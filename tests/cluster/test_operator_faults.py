@@ -7,15 +7,15 @@ from benchmarks.cluster.access import running_pod
 from tests.cluster.cluster import ENDLESS, OPERATOR, RELEASE, SYSTEM, eventually
 from tests.models import one_point
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 LOADS = [1, 2, 3, 4]
 
 
-def start(namespace):
+def start(namespace, **spec):
     model = one_point("sleeper")
     model["space"]["concurrency"]["values"] = LOADS
-    return namespace.start_sleeper(models=[model], load={"windowMilliseconds": 1500})
+    return namespace.start_sleeper(models=[model], load={"windowMilliseconds": 1500}, **spec)
 
 
 def finish_under_watch(job, before):

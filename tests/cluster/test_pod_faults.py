@@ -8,8 +8,6 @@ from benchmarks.cluster.access import operator_metric
 from tests.cluster.cluster import ON_CPU, TRITON_IMAGE, Refusal, eventually
 from tests.models import one_point, sleeper
 
-pytestmark = pytest.mark.long
-
 SLOW = {"windowMilliseconds": 3000}
 ON_LOAD = {
     "greedy": "[np.ones(2**26, np.uint8) for _ in range(64)]",
@@ -46,6 +44,7 @@ def test_a_deleted_load_an_evicted_server_and_one_at_its_deadline_are_tried_agai
     assert job.failures() == []
 
 
+@pytest.mark.long
 def test_a_preempted_server_waits_for_its_gpu_at_no_cost(namespace, advertise_gpu, cluster_wide):
     advertise_gpu("1")
     cluster_wide("scheduling.k8s.io/v1", "PriorityClass", namespace.name, value=1000)
@@ -63,6 +62,7 @@ def test_a_preempted_server_waits_for_its_gpu_at_no_cost(namespace, advertise_gp
     assert job.failures() == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("component", ["server", "load"])
 def test_a_policy_that_refuses_a_pod_is_quoted(namespace, cluster_wide, component):
     """No pod that a job can describe breaks Pod Security, so the refusal is a policy's own."""
@@ -95,6 +95,7 @@ def test_a_policy_that_refuses_a_pod_is_quoted(namespace, cluster_wide, componen
     assert job.children("pods,jobs") == []
 
 
+@pytest.mark.long
 def test_each_deadly_candidate_is_recorded_with_its_cause_and_the_search_goes_on(namespace):
     def acting(faults):
         return f"eval({faults!r}.get(self.parameters.get('mode'), '0'))"

@@ -12,9 +12,9 @@ import pytest
 from benchmarks.cluster.access import api_writes, samples
 from benchmarks.cluster.holdings import watching_servers
 from tests.cluster.cluster import KUBECONFIG, RELEASE, ROOT, SYSTEM, TRITON_IMAGE, Job, eventually, profile_job, tool
-from tests.models import ensemble, one_point, sleeper
+from tests.models import QUICK, ensemble, one_point, sleeper
 
-ONE_POINT = {"search": {"strategy": "Brute"}, "models": [one_point("*")]}
+ONE_POINT = {"search": {"strategy": "Brute"}, "verify": QUICK, "models": [one_point("*")]}
 SUSPENDED = {"suspend": True}
 NAMED = {"tritune.dev/models": "sleeper"}
 RESTRICTED = {
@@ -258,6 +258,7 @@ def test_a_job_follows_its_deployment_and_its_policy(namespace, policy):
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_a_failed_job_rests_through_a_restart_and_runs_again_on_the_schedule(namespace, policy):
     deploy(namespace, "broken", volume=namespace.files("broken", sleeper("sleeper", on_load="raise ValueError('no')")))
     tuning = policy([namespace], ONE_POINT)

@@ -7,7 +7,7 @@ from benchmarks.cluster import node
 from benchmarks.cluster.access import running_pod
 from tests.cluster.cluster import PROMETHEUS, RELEASE, SYSTEM
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 NAME = f"{RELEASE}-prometheus"
 

@@ -9,6 +9,7 @@ SPIN = "sum(range(1_000_000))"
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_a_throttled_server_and_load_are_named_under_poisson_arrivals(namespace):
     job = namespace.start_sleeper(
         files=sleeper("sleeper", 0, 0, on_call=SPIN, max_batch_size=64, extra="dynamic_batching {}"),
@@ -23,7 +24,6 @@ def test_a_throttled_server_and_load_are_named_under_poisson_arrivals(namespace)
     )
     status = job.until(phase="Succeeded")
     notes = [note for entry in job.measurements() for note in entry.get("warnings", ())]
-    print(status["best"]["models"][0]["metrics"], *notes, sep="\n")
     assert status["best"]["models"][0]["metrics"]["throughput"] == pytest.approx(100, rel=0.03)
     assert [note["reason"] for note in status["warnings"]].count("Throttled") == 1
     said = " ".join(note["message"] for note in notes if note["reason"] == "Throttled")

@@ -8,7 +8,7 @@ from tests.cluster.cluster import OPERATOR, ROOT, SYSTEM, eventually
 from tests.cluster.test_operator_faults import finish_under_watch, start
 from tests.earlier import unpack_earlier_source
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 
 def until_operators_are(*images):
@@ -41,9 +41,9 @@ def versions(job):
 
 
 def test_a_finished_job_is_untouched_and_an_interrupted_one_resumes(upgrade, namespace, scale):
-    finished = namespace.start_sleeper("finished")
+    finished = namespace.start_sleeper("finished", verify=None)
     status = finished.until(phase="Succeeded")
-    interrupted = start(namespace)
+    interrupted = start(namespace, verify=None)
     eventually(interrupted.measurements, "a measurement")
     scale(0)
     until_operators_are()

@@ -4,12 +4,13 @@ import json
 import platform
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.models import QUICK
 from tritune.triton import config as configs
 
 TRITUNE = Path(sys.executable).with_name("tritune")
@@ -35,6 +36,10 @@ class Ended:
     def warnings(self):
         return {note["reason"]: note["message"] for note in self.status.get("warnings", ())}
 
+    @property
+    def checks(self):
+        return {check["name"]: check for check in self.best["checks"]}
+
     def config(self, name=None):
         models = self.status["best"]["models"]
         entries = {entry["name"]: entry for model in models for entry in (model, *model["members"])}
@@ -51,6 +56,7 @@ class Project:
 
     folder: Path
     program: Path = TRITUNE
+    usual: dict = field(default_factory=lambda: {"verify": QUICK})
 
     def add(self, *models):
         for path, text in (file for model in models for file in model.items()):
@@ -61,7 +67,7 @@ class Project:
 
     def start(self, *models, flags=(), **spec):
         job = {"apiVersion": "tritune.dev/v1alpha1", "kind": "ProfileJob", "metadata": {"name": "job"}}
-        job["spec"] = {"repository": {"path": "models"}, "models": list(models), **spec}
+        job["spec"] = {"repository": {"path": "models"}, "models": list(models), **self.usual, **spec}
         (self.folder / "job.yaml").write_text(yaml.safe_dump(job))
         command = [self.program, "run", "job.yaml", "-o", "json", *flags]
         return subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

@@ -37,7 +37,7 @@ def tuned(tmp_path_factory):
     folder = Project(tmp_path_factory.mktemp("tuned")).add(sleeper("net", 20, 0, dims="-1")).folder
     job = tritune(folder, "init", "models/net").replace("FILL_IN", "16")
     small = "space: {maxBatchSize: {max: 8}, instanceCount: {max: 1}, concurrency: {max: 8}}"
-    (folder / "job.yaml").write_text(job.replace("# space:", small))
+    (folder / "job.yaml").write_text(job.replace("# space:", small) + "  verify: {soakSeconds: 2}\n")
     return folder, in_a_terminal(folder, "run", "job.yaml")
 
 

@@ -101,17 +101,6 @@ def test_colocated_models_are_under_load_at_the_same_time(project):
     assert sum(rates) < 58, "each alone gives 45"
 
 
-def test_the_phase_is_the_worst_of_models_tuned_apart_and_only_passing_configs_are_published(project):
-    project.add(sleeper("fast", 2, 0), sleeper("slow", 20, 0))
-    too_slow = one_point("slow", constraints=[{"metric": "latencyP50", "max": "10ms"}])
-    ended = project.run(one_point("fast"), too_slow)
-    assert ended.status["phase"] == "ConstraintsNotMet"
-    fast, slow = ended.status["best"]["models"]
-    assert (fast["outcome"], slow["outcome"]) == ("KeptBaseline", "ConstraintsNotMet")
-    assert slow["metrics"]["latencyP50Ms"] > 20
-    assert [path.name for path in project.folder.glob(".tritune/job/best/*")] == ["fast.pbtxt"]
-
-
 def test_a_sequence_model_keeps_its_batcher(project):
     batcher = "sequence_batching { oldest { max_candidate_sequences: 4 } max_sequence_idle_microseconds: 5000000 }"
     project.add(sleeper("m", 0, 20, max_batch_size=2, extra=batcher))

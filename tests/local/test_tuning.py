@@ -13,7 +13,9 @@ def test_the_best_config_is_found_confirmed_and_published(project):
     project.add(sleeper("m", 30, 1, extra=extra), {"m/2/model.py": sleeper("m", 20, 1)["m/1/model.py"]})
     files = set(project.folder.glob("models/**/*"))
     knobs = {"maxBatchSize": {"min": 1, "max": 8}, "instanceCount": {"values": [1]}}
-    ended = project.run({"name": "m", "space": knobs}, constraints=[{"metric": P99, "max": "150ms"}]).succeeded()
+    ended = project.run(
+        {"name": "m", "space": knobs}, constraints=[{"metric": P99, "max": "150ms"}], verify={}
+    ).succeeded()
 
     best, baseline, config = ended.best, ended.status["baseline"]["models"][0], ended.config()
     assert (config.max_batch_size, config.HasField("dynamic_batching")) == (8, True)
@@ -26,12 +28,16 @@ def test_the_best_config_is_found_confirmed_and_published(project):
     assert best["metrics"]["hostMemoryMiB"] > 20
     assert "gpuMemoryMiB" not in best["metrics"] or ended.status["searches"][0]["server"]["gpus"]
     (trial,) = (trial for trial in project.trials() if trial["metadata"]["name"] == best["trial"])
-    confirmed = [entry["models"][0] for entry in trial["status"]["measurements"] if entry["stage"] == "Confirm"]
+    confirmed = [
+        entry["models"][0]
+        for entry in trial["status"]["measurements"]
+        if entry["stage"] == "Confirm" or entry.get("check") == "Soak"
+    ]
     rates = [entry["metrics"]["throughput"] for entry in confirmed]
     assert min(rates) - 0.01 <= best["metrics"]["throughput"] <= max(rates) + 0.01
     assert (project.folder / ".tritune/job/best/m.pbtxt").read_text() == best["config"]
     assert set(project.folder.glob("models/**/*")) == files
-    for stage in ("Preflight", "Baseline", "Searching", "Confirming", "Published"):
+    for stage in ("Preflight", "Baseline", "Searching", "Confirming", "Verifying", "Published"):
         assert f"\n{stage}: " in f"\n{ended.stderr}"
 
 
@@ -87,17 +93,6 @@ def test_a_new_goal_reuses_the_trials_and_new_files_do_not(project):
 
     project.add(sleeper("m", 5, 0))
     assert project.run(model).succeeded().best["metrics"]["throughput"] > 100
-
-
-def test_a_job_that_runs_out_of_budget_still_confirms_and_says_so(project):
-    project.add(sleeper("m", 20, 1))
-    ended = project.run({"name": "m"}, search={"budget": {"measurements": 3}}).succeeded()
-    stages = [entry["stage"] for entry in project.measurements()]
-    assert stages.count("Search") == 3
-    assert stages[-1] == "Confirm"
-    assert ended.status["spent"]["measurements"] == len(stages)
-    assert "spec.search.budget.measurements" in ended.status["searches"][0]["stopped"]["message"]
-    assert "BudgetSpent" in ended.warnings
 
 
 def test_every_instance_is_warmed_before_it_is_measured(project):

@@ -32,7 +32,8 @@ def earlier(project, tmp_path_factory):
     program = source / "tritune"
     program.write_text(PROGRAM.format(python=sys.executable, source=str(source / "operator")))
     program.chmod(0o755)
-    return Project(project.add(sleeper("m", 10, 0)).folder, program)
+    project.usual = {}  # the earlier release has no `verify`
+    return Project(project.add(sleeper("m", 10, 0)).folder, program, project.usual)
 
 
 def test_a_finished_checkpoint_opens_and_measures_nothing(project, earlier):

@@ -11,7 +11,7 @@ from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
 from benchmarks.simulated.store import MemoryStore
 from tests.models import one_point, space
-from tests.tuning.simulated import BRUTE, SLEEPER, TWO_CONFIGS, runtime
+from tests.tuning.simulated import BRUTE, SLEEPER, TWO_CONFIGS, runtime, warnings
 
 
 def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
@@ -74,3 +74,23 @@ def test_models_that_are_tuned_apart_run_side_by_side_where_there_is_room():
         return in_virtual_time(timed())
 
     assert seconds(1) == pytest.approx(2 * seconds(2), rel=0.05)
+
+
+def test_a_job_that_runs_out_of_budget_still_confirms_and_says_so():
+    store = MemoryStore()
+    status = tune(runtime(), store, models=[{"name": "m"}], search={"budget": {"measurements": 3}})
+    stages = [entry.stage for entry in store.measurements()]
+    assert (status.phase, stages.count("Search"), stages[3]) == ("Succeeded", 3, "Confirm")
+    assert status.spent.measurements == len(stages)
+    assert "spec.search.budget.measurements" in status.searches[0].stopped.message
+    assert "BudgetSpent" in warnings(status)
+
+
+def test_the_phase_is_the_worst_of_models_tuned_apart_and_only_passing_configs_are_published():
+    models, store = {"fast": Model(config("fast"), 2, 0), "slow": Model(config("slow"), 20, 0)}, MemoryStore()
+    too_slow = one_point("slow", constraints=[{"metric": "latencyP50", "max": "10ms"}])
+    status = tune(SimulatedRuntime(models), store, models=[one_point("fast"), too_slow])
+    fast, slow = status.best.models
+    assert (status.phase, fast.outcome, slow.outcome) == ("ConstraintsNotMet", "KeptBaseline", "ConstraintsNotMet")
+    assert slow.metrics["latencyP50Ms"] > 20
+    assert list(store.published) == ["fast"]

@@ -5,9 +5,11 @@ Other work only ever slows a server. So of several readings of one point, the fa
 
 import math
 from collections.abc import Sequence
+from itertools import permutations
 from statistics import fmean
 
 from tritune.api.metrics import Metric
+from tritune.search.space import is_at_least
 from tritune.search.steps import Observation
 
 SLOWDOWN = math.log(1.25)
@@ -16,6 +18,8 @@ BRIEF_SLOWDOWN, BRIEF_TAIL = math.log(1.04), math.log(1.5)
 """So was one that is a little slower and has a much longer tail, for a part of its time."""
 LONE_READINGS = 6
 """If this many have not repeated the fastest, it is the odd one."""
+UNEVEN = 0.12
+"""A reading's own noise, above which its windows did not see one and the same machine."""
 
 
 def speed(observation: Observation) -> float:
@@ -48,6 +52,20 @@ def undisturbed(repeats: Sequence[Observation], *, soaks: bool) -> list[Observat
         return speed(each) < speed(calmest) - BRIEF_SLOWDOWN and _tail(each) > _tail(calmest) + BRIEF_TAIL
 
     return [each for each in kept if each.soak or not was_hit(each)]
+
+
+def hint_at_other_work(readings: Sequence[Observation]) -> bool:
+    """Signs that need no repeat: uneven windows, or a config that served far less under more load.
+
+    A model's own stall or cliff looks the same, so they only call for a more careful comparison.
+    """
+    closed = [each for each in readings if not each.point.load[0].request_rate]
+    return any((each.noise or 0) > UNEVEN for each in closed) or any(
+        high.point.candidate == low.point.candidate
+        and is_at_least(high.point.load, low.point.load)
+        and speed(high) < speed(low) - SLOWDOWN
+        for high, low in permutations(closed[-100:], 2)
+    )
 
 
 def _tail(observation: Observation) -> float:

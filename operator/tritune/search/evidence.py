@@ -8,8 +8,8 @@ from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
-from tritune.search.disturbance import undisturbed
-from tritune.search.problem import Candidate, Load, Point, Problem
+from tritune.search.disturbance import hint_at_other_work, undisturbed
+from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Observation
 
 
@@ -39,6 +39,10 @@ class Evidence:
         return bool(self.disturbed)
 
     @cached_property
+    def may_be_noisy(self) -> bool:
+        return self.is_noisy or hint_at_other_work([e for e in self.history if not (e.failed or e.inherited)])
+
+    @cached_property
     def means(self) -> dict[Point, Observation]:
         return {point: averaged(repeats) for point, repeats in self.repeats.items()}
 
@@ -56,15 +60,8 @@ class Evidence:
     def has_failed(self, point: Point) -> bool:
         """Whether its config failed, or failed under a load that is no higher."""
         return point.candidate in self.failed_configs or any(
-            is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
+            space.is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
-
-
-def is_at_least(load: Load, other: Load) -> bool:
-    return all(
-        ours.level >= theirs.level and ours.client_batch_size >= theirs.client_batch_size
-        for ours, theirs in zip(load, other, strict=True)
-    )
 
 
 def averaged(repeats: Sequence[Observation]) -> Observation:

@@ -184,6 +184,13 @@ def has_load(problem: Problem, point: Point) -> bool:
     )
 
 
+def is_at_least(load: Load, other: Load) -> bool:
+    return all(
+        ours.level >= theirs.level and ours.client_batch_size >= theirs.client_batch_size
+        for ours, theirs in zip(load, other, strict=True)
+    )
+
+
 def has_shape(problem: Problem, point: Point) -> bool:
     """Whether a point, perhaps of an earlier run, speaks of the same models under the same kind of load."""
     return [settings.name for settings in point.candidate] == [settings.name for settings in problem.baseline] and [

@@ -13,7 +13,6 @@ from tritune.api.trial import Measurement, Stage
 from tritune.api.verification import CheckName
 from tritune.search import ranking, space
 from tritune.search.driver import next_step
-from tritune.search.evidence import is_at_least
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation, Step, Verdict
 from tritune.tuning.budget import Meter
@@ -156,6 +155,6 @@ class Context:
         load = self.for_the_baseline(load_of(last))
         withstood = (load_of(entry) for entry in self.trials.of(own) if not entry.failure)
         if not load[0].request_rate and not any(
-            is_at_least(other, load) for other in withstood if not other[0].arrivals
+            space.is_at_least(other, load) for other in withstood if not other[0].arrivals
         ):
             await self.stress(Point(own, load))

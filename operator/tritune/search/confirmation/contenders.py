@@ -13,6 +13,7 @@ from tritune.search.steps import Observation
 
 BACK_OFF = 0.03
 """The share of load given up beyond what a broken limit calls for. As much again for each that fell before."""
+WIDE_MISS = math.log(2)
 STEEPER_UNDER_A_RATE = 2.5
 """Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
 
@@ -68,7 +69,10 @@ def successors(
         level = _at_most(target, traffic.level * math.exp(drop - BACK_OFF * (1 + falls)))
         load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
-    left = [contender for contender in left if not _is_above(contender.point, fallen.point)]
+    # After a miss as wide as a stall's, the loads just below have no better chance.
+    is_wide = any(bound.room(readings) < -WIDE_MISS for bound in broken)
+    lowest_lost = point if is_wide else fallen.point
+    left = [each for each in left if each.point == point or not _is_above(each.point, lowest_lost)]
     if point == fallen.point or any(contender.point == point for contender in left):
         return left
     return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]

@@ -175,7 +175,7 @@ class Confirmation:
         return Decision(nearest, baseline, doubt=Doubt.LIMITS if is_unsure else None)
 
     def _needs_interleaving(self, rival: Point, baseline: Point) -> bool:
-        return self.evidence.is_noisy and not self.readings.were_interleaved(rival, baseline)
+        return self.evidence.may_be_noisy and not self.readings.were_interleaved(rival, baseline)
 
     def _alternate(self, rival: Point, baseline: Point) -> Confirm | None:
         if self.readings.in_order[-1].point == rival:

@@ -14,9 +14,9 @@ from tritune.search.confirmation.contenders import Contender
 from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
-from tritune.search.ranking import bounds, rank_key
+from tritune.search.ranking import rank_key
 from tritune.search.steps import Observation
-from tritune.search.strategies import proposals
+from tritune.search.strategies import challenges, proposals
 from tritune.search.strategies.acquisition import Acquisition, Suggestion
 from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.feasibility import Feasibility
@@ -35,8 +35,6 @@ TIE = 0.01
 """Estimates this close are equal. They pool many readings, so this is less than the noise of one."""
 SHORT_QUEUE = 0.15
 """A server may take more load while less than this share of its requests wait."""
-AMPLE_ROOM = 0.2
-"""More load is worth a try while every upper bound is this far away, in logs."""
 POOL = 48
 ROUNDS = 3
 """A space larger than the pool is evaluated in rounds, each of variations on the most promising so far."""
@@ -59,7 +57,7 @@ class Auto:
         self.effort = MODELS_AT_FULL_EFFORT / max(models, MODELS_AT_FULL_EFFORT)
 
     def next_point(self) -> Point | None:
-        """The baseline's best load, then the search, then a last look at the loads of the winner and the baseline."""
+        """The baseline's best load, then the search, then a test of what the serving model says cannot help."""
         if not self.estimates:
             return self._first_that_works()
         own = [each for each in self.estimates if each.point.candidate == self.problem.baseline]
@@ -72,9 +70,11 @@ class Auto:
         acquisition = Acquisition(self.evidence, self.surrogate, self.estimates, max(SMALLEST_GAIN - lead, 0))
         if (found := self._most_promising(acquisition)) and found.value > self._min_value():
             return acquisition.point(found)
-        if (point := self._more_load(self.estimates[0])) or not own:
+        best = self.estimates[0]
+        if (point := self._more_load(best) or next(challenges.of_unmoved_knobs(self.evidence, best), None)) or not own:
             return point
-        return self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
+        point = self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
+        return point or next(challenges.of_the_baselines_load(self.evidence, own[0]), None)
 
     def contenders(self) -> list[Contender]:
         means = self.estimates or [mean for mean in self.evidence.eligible if mean.point in self.eligible]
@@ -154,11 +154,10 @@ class Auto:
         for index, (target, traffic) in enumerate(zip(self.problem.targets, best.point.load, strict=True)):
             speed, concurrency = best.readings[index][Metric.THROUGHPUT], traffic.concurrency
             others = [(each.point.load[index].concurrency, each.readings[index][Metric.THROUGHPUT]) for each in own]
-            limits = [bound for bound in bounds(self.problem) if bound.target == index and bound.is_upper]
             if (
                 any(objective.metric is Metric.THROUGHPUT for objective in target.objectives)
                 and queued_share(traffic, best.readings[index]) < SHORT_QUEUE
-                and all(bound.room(best.readings) > AMPLE_ROOM for bound in limits)
+                and challenges.has_room(self.problem, best, index)
                 and not any(c >= 1.5 * concurrency or (1.5 * c <= concurrency and s > 0.9 * speed) for c, s in others)
             ):
                 higher = [c for c in target.concurrency.values if c > concurrency and target.concurrency.listed]

@@ -59,7 +59,7 @@ def config_axes(
     axes = ConfigAxes(
         baseline=user,
         max_batch_size=batch,
-        instance_count=_instances(space.instance_count, user),
+        instance_count=_instances(space.instance_count, user, fewest=user.instance_count if sequence else 1),
         instance_kind=_listed(space.instance_kind.values) if space.instance_kind else Axis((user.instance_kind,)),
         dynamic_batching=batching,
         max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user, latency_limit_ms),
@@ -132,12 +132,13 @@ def _ends(knob: NumberKnob | None, low: int, high: int) -> tuple[int, int]:
     return low, given_high if given_high is not None else max(low, high)
 
 
-def _instances(knob: NumberKnob | None, user: Settings) -> Axis[int]:
+def _instances(knob: NumberKnob | None, user: Settings, *, fewest: int) -> Axis[int]:
+    """With fewer instances, a sequence model would hold fewer sequences at once."""
     if knob and knob.values:
         return _listed(sorted(knob.values))
     if knob is None and user.instance_kind == "MODEL":
         return Axis((user.instance_count,))
-    low, high = _ends(knob, 1, max(MAX_INSTANCES, user.instance_count))
+    low, high = _ends(knob, fewest, max(MAX_INSTANCES, user.instance_count))
     return Axis(tuple(range(low, high + 1)))
 
 

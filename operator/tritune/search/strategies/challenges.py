@@ -1,0 +1,65 @@
+"""What Auto measures before it stops, although its serving model expects nothing of it."""
+
+from collections.abc import Iterator
+
+from tritune.search import space
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Candidate, Point, Problem, Target
+from tritune.search.ranking import bounds
+from tritune.search.steps import Observation
+from tritune.search.strategies.feasibility import Feasibility
+
+AMPLE_ROOM = 0.2
+"""More load is worth a try while every upper bound is this far away, in logs."""
+LOAD_LEAP, FAR_LOAD = 4, 2.5
+"""The baseline is tried at the first multiple of its best load, unless it has been at the second."""
+RUNGS = 2
+
+
+def has_room(problem: Problem, best: Observation, target: int) -> bool:
+    limits = (bound for bound in bounds(problem) if bound.target == target and bound.is_upper)
+    return all(bound.room(best.readings) > AMPLE_ROOM for bound in limits)
+
+
+def of_the_baselines_load(evidence: Evidence, best: Observation) -> Iterator[Point]:
+    """Throughput may stand still and then rise again, as when a batcher needs several sequences to form a batch."""
+    problem, load = evidence.problem, list(best.point.load)
+    tried = [seen.point.load for seen in evidence.history if seen.point.candidate == problem.baseline]
+    for index, (target, traffic) in enumerate(zip(problem.targets, best.point.load, strict=True)):
+        is_known = any(other[index].concurrency >= FAR_LOAD * traffic.concurrency for other in tried)
+        if not (is_known or _takes_one_request_at_a_time(problem, target)) and has_room(problem, best, index):
+            load[index] = traffic.at(space.nearest_concurrency(target, LOAD_LEAP * traffic.concurrency))
+    if tuple(load) not in tried and not evidence.has_failed(point := Point(problem.baseline, tuple(load))):
+        yield point
+
+
+def of_unmoved_knobs(evidence: Evidence, best: Observation) -> Iterator[Point]:
+    """The best config with larger batches, or more instances, for each model in which no measurement varied that."""
+    problem, feasibility = evidence.problem, Feasibility(evidence)
+    tried = {seen.point.candidate for seen in evidence.history}
+    load = tuple(
+        traffic.at(space.nearest_concurrency(target, traffic.concurrency * (1 + has_room(problem, best, index))))
+        for index, (target, traffic) in enumerate(zip(problem.targets, best.point.load, strict=True))
+    )
+    for knob in ("max_batch_size", "instance_count"):
+        point = Point(_raised(problem, best.point.candidate, knob, tried), load)
+        if point.candidate not in tried and feasibility.of(point.candidate) and space.has_load(problem, point):
+            yield point
+
+
+def _raised(problem: Problem, candidate: Candidate, knob: str, tried: set[Candidate]) -> Candidate:
+    raised = []
+    for index, (config, settings) in enumerate(zip(problem.configs, candidate, strict=True)):
+        values = space.nearest_values(config, settings)
+        place, ladder = len(config.fields) + space.KNOBS.index(knob), getattr(config, knob).values
+        is_unmoved = len({space.values_of(config, other[index])[place] for other in tried}) == 1
+        if is_unmoved and (higher := [rung for rung in ladder if rung > values[place]][:RUNGS]):
+            settings = space.settings_from(config, [*values[:place], higher[-1], *values[place + 1 :]])
+        raised.append(settings)
+    return tuple(raised)
+
+
+def _takes_one_request_at_a_time(problem: Problem, target: Target) -> bool:
+    """For each instance. That is how Triton schedules a model with no batcher, and so needs no test."""
+    own = [config for config in problem.configs if target.path == (target.name,) == (config.baseline.name,)]
+    return any(not space.has_batcher(each, each.baseline) and each.baseline.instance_kind != "MODEL" for each in own)
