@@ -8,7 +8,9 @@ import random
 from bisect import bisect_right
 from dataclasses import replace
 from itertools import accumulate, chain
-from statistics import fmean, quantiles
+from statistics import fmean
+
+import numpy as np
 
 from benchmarks.family import FIRST_SEED, KINDS, MISS_MARGIN, member
 from benchmarks.simulation import Server, run
@@ -16,6 +18,7 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.api.status import Outcome
+from tritune.api.verification import Verify
 from tritune.search import space
 from tritune.search.capacity.sizing import Size, Sized, Sizing
 from tritune.search.problem import Axis, Candidate, Point, Problem, Rates
@@ -28,7 +31,7 @@ TRUTH = 20
 """How many times as long as in the search the run is that an answer is held against."""
 
 
-def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random) -> Observation:
+def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random, seconds: float = 0) -> Observation:
     """For one model. A free instance takes all that wait, up to its batch."""
     if reason := server.failure(point.candidate):
         return Observation(point, failed="config", reason=reason)
@@ -36,22 +39,24 @@ def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random
     model, gap = server.models[settings.name], 1000 / traffic.level
     largest = settings.batch_limit if settings.dynamic_batching else 1
     batches = 3 * BURSTS_UNDER_A_RATE * min(model.batch_ms(settings, largest, 1) / gap, largest)
-    count = effort * max(REQUESTS_UNDER_A_RATE, round(batches))
+    count = max(effort * max(REQUESTS_UNDER_A_RATE, round(batches)), round(seconds * traffic.level))
     is_random = traffic.arrivals == "Poisson"
     due = list(accumulate(rng.expovariate(1 / gap) if is_random else gap for _ in range(count)))
-    free, latencies = [0.0] * settings.instance_count, list[float]()
+    free, latencies, computing = [0.0] * settings.instance_count, list[float](), 0.0
     while (first := len(latencies)) < count:
         start = max(heapq.heappop(free), due[first])
         batch = due[first : min(bisect_right(due, start), first + largest)]
         end = start + model.batch_ms(settings, len(batch), 1 + sum(moment > start for moment in free))
         heapq.heappush(free, end)
+        computing += len(batch) * (end - start)
         latencies += (end - moment + server.overhead_ms for moment in batch)
     if latencies[-1] - latencies[0] > max(0.04 * due[-1], 3 * latencies[0]):
         return Observation(point, failed="load", reason=Reason.RATE_NOT_ACHIEVED)
     readings = {
         Metric.THROUGHPUT: 1000 * count / due[-1],
         Metric.LATENCY_MEAN: fmean(latencies),
-        Metric.LATENCY_P99: quantiles(latencies, n=100)[-1],
+        Metric.COMPUTE_TIME: computing / count,
+        Metric.LATENCY_P99: float(np.percentile(latencies, 99, method="weibull")),
     }
     return Observation(point, (readings,))
 
@@ -69,7 +74,10 @@ def tune(problem: Problem, server: Server, budget: int = 100) -> tuple[Verdict, 
         effort = Effort.to_confirm(point) if confirming else Effort.SEARCH
         return replace(under_arrivals(server, point, effort, rng), confirming=confirming)
 
-    return run(problem, measure, budget)
+    def soak(point: Point) -> Observation:
+        return under_arrivals(server, point, Effort.to_confirm(point), rng, Verify().soak_seconds)
+
+    return run(problem, measure, budget, soak)
 
 
 def size(problem: Problem, server: Server, candidate: Candidate, history: list[Observation]) -> tuple[Sized, int]:
@@ -90,7 +98,7 @@ def misses(problem: Problem, server: Server, verdict: Verdict) -> bool:
     """Whether a published winner is truly over 5 % past its limit, at the rate at which it was confirmed."""
     if verdict.best is None or verdict.outcome not in (Outcome.IMPROVED, Outcome.KEPT_BASELINE):
         return False
-    seen = under_arrivals(server, verdict.best.point, 5 * TRUTH, random.Random(1))
+    seen = under_arrivals(server, verdict.best.point, 5 * TRUTH, random.Random(1), seconds=100)
     return bool(seen.failed) or any(bound.violation(seen.readings) > MISS_MARGIN for bound in bounds(problem))
 
 

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from tritune.api.metrics import Metric, Readings
@@ -179,15 +179,21 @@ def _state_at(ladder: list[tuple[float, float, float, float]], rate: float) -> t
 
 
 def run(
-    problem: Problem, measure: Callable[[Point, bool], Observation], budget: int = 100
+    problem: Problem,
+    measure: Callable[[Point, bool], Observation],
+    budget: int = 100,
+    soak: Callable[[Point], Observation] | None = None,
 ) -> tuple[Verdict, list[Observation]]:
     """Drive a search to its end."""
-    history: list[Observation] = []
+    problem, history = replace(problem, soaks=soak is not None), list[Observation]()
     while True:
         step = next_step(problem, history, remaining=max(budget - sum(not each.confirming for each in history), 0))
-        if isinstance(step, Verdict):
+        if not isinstance(step, Verdict):
+            history.append(measure(step.point, isinstance(step, Confirm)))
+        elif soak and step.best and step.needs_soak:
+            history.append(replace(soak(step.best.point), confirming=True, soak=True))
+        else:
             return step, history
-        history.append(measure(step.point, isinstance(step, Confirm)))
 
 
 def tune(problem: Problem, server: Server, budget: int = 100) -> tuple[Verdict, list[Observation]]:

@@ -18,7 +18,7 @@ def why_it_lost(study: Study, config: ConfigRecord) -> str:
         return ""
     if rank_key(study.goal, config.best.readings) <= rank_key(study.goal, lead.best.readings):
         return ""
-    if again := _mean(config, "Confirm"):
+    if again := _mean(config, "Soak") or _mean(config, "Confirm"):
         if broken := formatting.broken(study.goal, again.readings):
             return f"measured again, {broken}"
         return f"measured again, it gave {_figure(study, again)}, and was not surely better"
@@ -28,9 +28,9 @@ def why_it_lost(study: Study, config: ConfigRecord) -> str:
     return "a short reading, never confirmed; it may be better, or only a lucky one"
 
 
-def _mean(config: ConfigRecord, stage: str) -> Observation | None:
-    """Of its readings of that stage, at its best load."""
-    entries = [entry for entry in config.at_best if entry.stage == stage and not entry.failure]
+def _mean(config: ConfigRecord, purpose: str) -> Observation | None:
+    """Of its readings for that stage or check, at its best load."""
+    entries = [entry for entry in config.at_best if purpose in (entry.stage, entry.check) and not entry.failure]
     return averaged([history.summarised(config.settings, entry.models) for entry in entries]) if entries else None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit
 from tritune.search.evidence import Evidence, averaged
@@ -13,6 +14,8 @@ from tritune.search.steps import Observation
 SOAK_READINGS = 4
 """A soak's tail is as sure as the mean of this many short readings under a concurrency."""
 WINDOW_STALL = 2
+CALM_PAIRS = 4
+"""Of neighbouring readings, for a point that was never seen both slowed and not."""
 POISSON_TAIL_NOISE = 0.11
 """Of one long reading. Which bursts a schedule happens to hold matters more than the machine."""
 
@@ -96,13 +99,19 @@ class ConfirmedReadings:
         return self.rank(point).score - self.rank(baseline).score, error
 
     def were_interleaved(self, one: Point, other: Point) -> bool:
-        """Whether one was read between two readings of the other, all three undisturbed.
+        """Whether the readings that count of both points must have met the same machine.
 
-        A disturbance outlasts a reading, so it cannot have slowed the middle one alone.
+        A disturbance outlasts a reading, so it cannot have slowed one alone between two that it spared. Where it
+        comes too often for that, it shows in both points as slow readings beside fast ones that agree.
         """
         calm = [each.point if each in self.of(each.point) else None for each in self.in_order]
-        triples = zip(calm, calm[1:], calm[2:], strict=False)
-        return any(triple in ((one, other, one), (other, one, other)) for triple in triples)
+        if any(
+            triple in ((one, other, one), (other, one, other)) for triple in zip(calm, calm[1:], calm[2:], strict=False)
+        ):
+            return True
+        pairs = sum({*pair} == {one, other} for pair in pairwise(calm))
+        slowed = {each.point for each in self.evidence.disturbed}
+        return pairs >= (2 if {one, other} <= slowed else CALM_PAIRS)
 
     def _tail_readings(self, point: Point) -> list[Observation]:
         """Under Poisson arrivals every confirming reading is long."""

@@ -45,6 +45,8 @@ class Decision:
     doubt: Doubt | None = None
     """What the readings could not settle."""
     needs_soak: bool = False
+    misses: tuple[Point, ...] = ()
+    """Of other configs: the points that broke a constraint when they were measured again."""
 
 
 class Confirmation:
@@ -79,7 +81,8 @@ class Confirmation:
             if limits.standing(self.readings, contender.point) is Standing.NEEDS_READING:
                 return self._read(contender.point) or Decision(contender.point, None, doubt=Doubt.GAIN)
         if own:
-            return self._challenge(own.point, [*([rival.point] if rival else []), *self._second_opinions(others)])
+            step = self._challenge(own.point, [*([rival.point] if rival else []), *self._second_opinions(others)])
+            return replace(step, misses=tuple(rival_misses)) if isinstance(step, Decision) else step
         baseline = max(own_misses, key=self.readings.rank, default=None)
         if rival:
             won = Decision(rival.point, baseline)

@@ -7,6 +7,7 @@ from tritune.api.metrics import Metric, Readings, show
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
+from tritune.search.confirmation import limits
 from tritune.search.confirmation.readings import ConfirmedReadings
 from tritune.search.confirmation.sequential_test import WORTH_HAVING, Decision, Doubt
 from tritune.search.disturbance import speed
@@ -19,6 +20,7 @@ from tritune.search.steps import Estimate, Pruned, Verdict
 INTERVAL_ERRORS = 2.1
 """Standard errors either side for 95 %: a little over the normal's 1.96, since the noise is itself an estimate."""
 DRIFT_ERRORS = 3
+_NO_GAIN = "No config is better than the baseline beyond the noise."
 
 
 def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, pruned: tuple[Pruned, ...]) -> Verdict:
@@ -64,14 +66,17 @@ def _kept(readings: ConfirmedReadings, decision: Decision, own: Estimate, stoppe
         return f"The baseline is kept. {stopped.message}"
     if decision.rival is None and all(point.candidate == own.point.candidate for point in _working(evidence)):
         return f"The baseline is kept.{_not_covered(evidence, stopped) or ' The space holds no other config.'}"
-    if gaps := _not_covered(evidence, stopped):
-        message = f"The baseline is kept.{gaps} None of the rest is better."
-    else:
-        message = "No config is better than the baseline beyond the noise."
+    said = ["The baseline is kept.", _not_covered(evidence, stopped).strip()]
+    if decision.misses:
+        last = limits.at_worst(readings, decision.misses[-1]).readings
+        broken = _broken(readings.problem, last)
+        count = "One point" if len(decision.misses) == 1 else f"{len(decision.misses)} points"
+        said.append(f"{count} that looked better did not surely keep the constraints when measured again: {broken}.")
     if decision.rival is None:
-        return f"{message} Those that were measured again break a constraint."
+        return " ".join(filter(None, said)) if any(said[1:]) else f"{said[0]} No other config keeps the constraints."
     ratio, (low, high) = _gain(readings, decision.rival, own.point)
-    return f"{message} The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
+    lead = " ".join((*filter(None, said), "None of the rest is better.")) if any(said[1:]) else _NO_GAIN
+    return f"{lead} The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
 
 
 def _working(evidence: Evidence) -> list[Point]:
