@@ -118,3 +118,8 @@ def test_batches_are_held_down_without_refusing_a_request(config, knobs, expecte
 def test_the_users_delay_is_left_out_if_it_alone_breaks_a_latency_limit(limit, delays):
     found = batchers(DELAYED, {"maxBatchSize": {"min": 4, "max": 4}}, latency_limit_ms=limit)
     assert [delay for *_, delay in found] == delays
+
+
+def test_by_default_a_sequence_model_keeps_its_instances():
+    found, _ = axes_of("instance_group { kind: KIND_GPU count: 3 } sequence_batching {}")
+    assert found.instance_count.values == (3, 4, 5)
