@@ -5,8 +5,11 @@ from dataclasses import replace
 from benchmarks.family import config, doubling, target
 from benchmarks.simulation import run
 from tritune.api.metrics import Metric
-from tritune.search.problem import Axis, Problem
+from tritune.api.results import Traffic
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Axis, Point, Problem
 from tritune.search.steps import Observation
+from tritune.search.strategies.challenges import of_unmoved_knobs
 
 ONE = Axis((1,))
 
@@ -32,7 +35,16 @@ def test_a_baseline_that_gains_only_under_much_more_load_is_measured_there():
     assert verdict.baseline.readings[0][Metric.THROUGHPUT] == 160
 
 
-def test_every_knob_is_moved_before_the_search_stops():
-    axes = sequences(max_batch_size=doubling(8), instance_count=Axis((1, 2, 3)))
-    assert tuned(axes, lambda settings, _: 50 if settings.max_batch_size < 4 else 90).gain > 1.7
-    assert tuned(axes, lambda settings, _: 50 if settings.instance_count < 3 else 90).gain > 1.7
+def test_a_knob_that_no_measurement_varied_is_raised_once():
+    problem = Problem((sequences(max_batch_size=doubling(16), instance_count=Axis((1, 2, 3))),), (target(),))
+
+    def seen(**changes):
+        candidate = (problem.baseline[0].model_copy(update=changes),)
+        return Observation(Point(candidate, (Traffic(name="model", concurrency=4),)), ({Metric.THROUGHPUT: 50},))
+
+    def challenges(*history):
+        return list(of_unmoved_knobs(Evidence(problem, history), history[1]))
+
+    (point,) = challenges(seen(), seen(instance_count=2))
+    assert (point.candidate, point.load[0].concurrency) == (seen(instance_count=2, max_batch_size=4).point.candidate, 8)
+    assert challenges(seen(), seen(instance_count=2), seen(instance_count=2, max_batch_size=4)) == []
