@@ -6,8 +6,10 @@ import argparse
 import heapq
 import random
 from bisect import bisect_right
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from itertools import accumulate, chain
+from functools import cache, partial
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -40,22 +42,25 @@ def under_arrivals(server: Server, point: Point, effort: int, rng: random.Random
     largest = settings.batch_limit if settings.dynamic_batching else 1
     batches = 3 * BURSTS_UNDER_A_RATE * min(model.batch_ms(settings, largest, 1) / gap, largest)
     count = max(effort * max(REQUESTS_UNDER_A_RATE, round(batches)), round(seconds * traffic.level))
-    is_random = traffic.arrivals == "Poisson"
-    due = list(accumulate(rng.expovariate(1 / gap) if is_random else gap for _ in range(count)))
-    free, latencies, computing = [0.0] * settings.instance_count, list[float](), 0.0
-    while (first := len(latencies)) < count:
-        start = max(heapq.heappop(free), due[first])
-        batch = due[first : min(bisect_right(due, start), first + largest)]
-        end = start + model.batch_ms(settings, len(batch), 1 + sum(moment > start for moment in free))
-        heapq.heappush(free, end)
-        computing += len(batch) * (end - start)
-        latencies += (end - moment + server.overhead_ms for moment in batch)
+    draws = np.random.default_rng(rng.getrandbits(32))
+    due = np.cumsum(draws.exponential(gap, count) if traffic.arrivals == "Poisson" else np.full(count, gap))
+    batch_ms, moments = cache(partial(model.batch_ms, settings)), due.tolist()
+    free, first, ran = [0.0] * settings.instance_count, 0, list[tuple[int, float, float]]()
+    while first < count:
+        start = max(heapq.heappop(free), moments[first])
+        size = bisect_right(moments, start, first, min(first + largest, count)) - first
+        took = batch_ms(size, 1 + sum(moment > start for moment in free))
+        heapq.heappush(free, start + took)
+        ran.append((size, start + took, took))
+        first += size
+    sizes, ends, times = np.array(ran).T
+    latencies = np.repeat(ends, sizes.astype(int)) - due + server.overhead_ms
     if latencies[-1] - latencies[0] > max(0.04 * due[-1], 3 * latencies[0]):
         return Observation(point, failed="load", reason=Reason.RATE_NOT_ACHIEVED)
     readings = {
-        Metric.THROUGHPUT: 1000 * count / due[-1],
-        Metric.LATENCY_MEAN: fmean(latencies),
-        Metric.COMPUTE_TIME: computing / count,
+        Metric.THROUGHPUT: 1000 * count / moments[-1],
+        Metric.LATENCY_MEAN: float(latencies.mean()),
+        Metric.COMPUTE_TIME: float(sizes @ times) / count,
         Metric.LATENCY_P99: float(np.percentile(latencies, 99, method="weibull")),
     }
     return Observation(point, (readings,))
@@ -134,12 +139,18 @@ def score(problem: Problem, server: Server) -> dict[str, float]:
     }
 
 
+def _score_member(kind: str, seed: int) -> dict[str, float]:
+    problem, server = member(kind, seed)
+    return score(with_rates(problem), server)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10, help="servers of each kind")
     # The odd ones have a latency limit.
     seeds = range(FIRST_SEED + 1, FIRST_SEED + 2 * parser.parse_args().seeds, 2)
-    scores = {kind: [score(with_rates(p), s) for p, s in (member(kind, seed) for seed in seeds)] for kind in KINDS}
+    with ProcessPoolExecutor() as pool:
+        scores = {kind: list(pool.map(partial(_score_member, kind), seeds)) for kind in KINDS}
     scores["all"] = list(chain(*scores.values()))
     for kind, own in scores.items():
         figures = (f"{key} {fmean(each[key] for each in own):.3f}" for key in own[0])

@@ -2,6 +2,7 @@
 
 QUICK = {"soakSeconds": 0, "outputs": "Off"}
 """A job's `verify`, for the tests that are not about its two slow checks."""
+EVERY_CHECK = {"soakSeconds": 3}
 
 _MODEL = """\
 import json

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.cluster.cluster import ON_CPU, ROOT, TRITON_IMAGE, eventually, tool
-from tests.models import ensemble, one_point, sleeper, space
+from tests.models import EVERY_CHECK, ensemble, one_point, sleeper, space
 
 pytestmark = pytest.mark.long
 
@@ -33,16 +33,18 @@ def test_an_ensemble_and_its_input_files_come_from_folders_of_one_claim(namespac
     model = {
         "name": "pipeline",
         "inputData": {"file": "requests.json"},
-        "space": space(concurrency=[2]),
-        "members": [{"name": name, "space": as_it_is} for name in ("first", "second")],
+        "space": space(concurrency=[4]),
+        "members": [{"name": name, "space": as_it_is | space(instanceCount=[2])} for name in ("first", "second")],
     }
     job = namespace.start(
         "ensemble",
         repository={"persistentVolumeClaim": {"claimName": "claim", "subPath": "team/models"}},
         inputFiles={"persistentVolumeClaim": {"claimName": "claim", "subPath": "team/data"}},
         models=[model],
+        verify=EVERY_CHECK,
     )
-    job.until(phase="Succeeded")
+    (best,) = job.until(phase="Succeeded")["best"]["models"]
+    assert {check["name"]: check["result"] for check in best["checks"]}["Outputs"] == "Passed"
     assert {"first.pbtxt", "second.pbtxt"} <= namespace.get("configmap/ensemble-best")["data"].keys()
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.models import config, ensemble, one_point, sleeper, space
+from tests.models import EVERY_CHECK, config, ensemble, one_point, sleeper, space
 from tritune.triton import config as configs
 
 BRUTE = {"strategy": "Brute"}
@@ -54,8 +54,9 @@ def test_a_nested_ensemble_is_tuned_through_its_members(project):
     inner = ensemble("inner", ["slow", "shared"], max_batch_size=8)
     project.add(*members, inner, ensemble("outer", ["shared", "inner"], max_batch_size=4))
     listed = [{"name": "slow", "space": FIXED | space(instanceCount=[1, 3])}, {"name": "shared", "tune": False}]
-    ended = project.run({"name": "outer", "members": listed}).succeeded()
+    ended = project.run({"name": "outer", "members": listed}, verify=EVERY_CHECK).succeeded()
 
+    assert ended.checks["Outputs"]["result"] == ended.checks["Overload"]["result"] == "Passed"
     assert sorted(member["name"] for member in ended.best["members"]) == ["inner", "shared", "slow"]
     assert ended.config("slow").instance_group[0].count == 3
     assert ended.best["gain"] > 2.3
@@ -95,7 +96,7 @@ def test_colocated_models_are_under_load_at_the_same_time(project):
     hold = "self.flock(self.device, 2); time.sleep(0.020); self.flock(self.device, 8)"
     project.add(*(sleeper(name, 1, 0, on_load=lock, on_call=hold) for name in "ab"))
     limited = one_point("b", weight=2, constraints=[{"metric": "latencyP50", "max": "200ms"}])
-    ended = project.run(one_point("a"), limited, colocate=True).succeeded()
+    ended = project.run(one_point("a"), limited, colocate=True, verify=EVERY_CHECK).succeeded()
     rates = [model["metrics"]["throughput"] for model in ended.status["best"]["models"]]
     assert min(rates) > 15
     assert sum(rates) < 58, "each alone gives 45"
@@ -104,7 +105,9 @@ def test_colocated_models_are_under_load_at_the_same_time(project):
 def test_a_sequence_model_keeps_its_batcher(project):
     batcher = "sequence_batching { oldest { max_candidate_sequences: 4 } max_sequence_idle_microseconds: 5000000 }"
     project.add(sleeper("m", 0, 20, max_batch_size=2, extra=batcher))
-    ended = project.run({"name": "m", "space": space(instanceCount=[1, 2], concurrency=[4])}).succeeded()
+    model = {"name": "m", "space": space(instanceCount=[1, 2], concurrency=[4])}
+    ended = project.run(model, verify=EVERY_CHECK).succeeded()
+    assert ended.checks["Outputs"]["result"] == ended.checks["Overload"]["result"] == "Passed"
     tuned = ended.config()
     assert (tuned.max_batch_size, tuned.instance_group[0].count) == (2, 2)
     assert tuned.sequence_batching.oldest.max_candidate_sequences == 4

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.local.programs import free_port, serving
-from tests.models import ensemble, one_point, sleeper, space
+from tests.models import EVERY_CHECK, ensemble, one_point, sleeper, space
 
 MODEL = {"name": "m", "space": space(maxBatchSize=[8], instanceCount=[1], dynamicBatching=[True], concurrency=[8, 16])}
 BRUTE = {"strategy": "Brute"}
@@ -33,7 +33,7 @@ def on(triton):
 
 def test_it_tunes_on_the_server_and_puts_back_what_was_loaded(project, triton):
     before = served(triton)
-    ended = project.run(MODEL, **on(triton)).succeeded()
+    ended = project.run(MODEL, verify=EVERY_CHECK, **on(triton)).succeeded()
     assert (ended.best["outcome"], ended.config().max_batch_size) == ("Improved", 8)
     assert "Triton also serves other" in ended.warnings["SharedGpu"]
     assert (served(triton), before["m"]["max_batch_size"]) == (before, 3)

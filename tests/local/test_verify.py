@@ -11,11 +11,10 @@ import yaml
 from tritonclient.grpc import InferInput
 
 from tests.local.programs import serving
-from tests.models import sleeper, space
+from tests.models import EVERY_CHECK, sleeper, space
 
 ROOT = Path(__file__).parents[2]
 BRUTE = {"strategy": "Brute"}
-SHORT = {"soakSeconds": 4}
 
 
 def up_to(batch, *, lowest=1, **knobs):
@@ -29,7 +28,7 @@ def p99(milliseconds):
 def test_batches_are_held_below_a_failure_and_large_requests_are_still_served(project):
     crowded = "assert len(xs) <= 4, 'workspace too small'"
     project.add(sleeper("m", 30, 1, max_batch_size=8, on_call=crowded))
-    ended = project.run(up_to(8, lowest=8), constraints=p99(500), verify=SHORT).succeeded()
+    ended = project.run(up_to(8, lowest=8), constraints=p99(500), verify=EVERY_CHECK).succeeded()
 
     config = ended.config()
     assert (config.max_batch_size, config.dynamic_batching.preferred_batch_size) == (8, [4])

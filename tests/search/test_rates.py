@@ -37,6 +37,13 @@ def test_a_favourite_whose_latency_falls_slowly_is_not_given_up():
     assert verdict.gain > 10
 
 
+def test_a_rate_that_leaves_no_batch_to_spare_is_not_published_on_two_lucky_readings():
+    closed, server = member("noisy", 1)
+    verdict, _ = arrivals.tune(rated := arrivals.with_rates(closed), server)
+    assert verdict.outcome == Outcome.IMPROVED
+    assert not arrivals.misses(rated, server, verdict)
+
+
 @pytest.mark.parametrize("strategy", ["Auto", "Brute"])
 def test_a_fixed_rate_is_the_only_one_sent_and_the_baseline_may_fail_it(strategy):
     fixed = replace(problem(Axis((400.0,), listed=True), objectives=LOWEST_P99), strategy=strategy)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit
+from tritune.search import space
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import TAILS, Noise, floor
 from tritune.search.problem import Point
@@ -18,6 +19,8 @@ CALM_PAIRS = 4
 """Of neighbouring readings, for a point that was never seen both slowed and not."""
 POISSON_TAIL_NOISE = 0.11
 """Of one long reading. Which bursts a schedule happens to hold matters more than the machine."""
+AMPLE_SPARE, LEAST_SPARE = 0.12, 0.03
+"""With less of its batches to spare, a server's queue builds and drains so slowly that a reading shows little of it."""
 
 
 def is_set_by_rare_events(metric: Metric) -> bool:
@@ -79,7 +82,8 @@ class ConfirmedReadings:
         if point.load[0].arrivals == "Poisson":
             readings = soaks or readings
             scatter = Noise(self.problem, [readings]).scatter(target, metric)
-            return max(scatter, POISSON_TAIL_NOISE) / math.sqrt(len(readings))
+            spare = max(1 - self._fullness(point, target, averaged(readings).readings[target]), LEAST_SPARE)
+            return max(scatter, POISSON_TAIL_NOISE * max(AMPLE_SPARE / spare, 1)) / math.sqrt(len(readings))
         if soaks:
             steadiness = max(floor(metric) / math.sqrt(SOAK_READINGS), *(each.noise or 0 for each in soaks))
             return steadiness / math.sqrt(len(soaks))
@@ -112,6 +116,16 @@ class ConfirmedReadings:
         pairs = sum({*pair} == {one, other} for pair in pairwise(calm))
         slowed = {each.point for each in self.evidence.disturbed}
         return pairs >= (2 if {one, other} <= slowed else CALM_PAIRS)
+
+    def _fullness(self, point: Point, target: int, figures: Readings) -> float:
+        """By Little's law, the share of its instances' batches that is in use. 0 for a model that calls others."""
+        traffic = point.load[target]
+        running = traffic.level * traffic.client_batch_size * figures.get(Metric.COMPUTE_TIME, 0) / 1000
+        for config, settings in zip(self.problem.configs, point.candidate, strict=True):
+            if self.problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL":
+                batch = max(space.largest_batch(config, settings), traffic.client_batch_size)
+                return running / batch / space.instances(self.problem, settings)
+        return 0
 
     def _tail_readings(self, point: Point) -> list[Observation]:
         """Under Poisson arrivals every confirming reading is long."""
