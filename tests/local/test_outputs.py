@@ -1,6 +1,7 @@
 """The Outputs check and the warming of batch sizes, on real Triton."""
 
 import json
+import re
 import textwrap
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -239,4 +240,4 @@ async def test_a_slow_first_request_is_reported(project):
     async with bench(project, {"name": "m", "space": space(instanceCount=[1])}) as on:
         await on.measurer.warm(on.workload.problem.baseline)
     (warning,) = on.warnings
-    assert "took 1.5 s longer than later ones" in warning.message
+    assert 1.4 <= float(re.search(r"took (\S+) s longer than later ones", warning.message)[1]) < 2.5

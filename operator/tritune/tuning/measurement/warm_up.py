@@ -83,8 +83,8 @@ class WarmUp:
         found += [_cost_of_sizes(name, report) for name, report in self._sizes.items()]
         if not found:
             return
-        what = "an entry for each batch size" if self._sizes else "an entry"
-        fix = f"A new replica pays this on live requests: add model_warmup to the config, with {what}."
+        what = ", with an entry for each batch size" * bool(self._sizes)
+        fix = f"A new replica pays this on live requests: add model_warmup to the config{what}."
         note = Note(reason=Reason.COLD_START, message=" ".join([*found, "The figures are those once warm.", fix]))
         if note != self._warning:
             await self._session.warn(note, in_place_of=self._warning)
