@@ -35,6 +35,12 @@ def test_a_baseline_that_gains_only_under_much_more_load_is_measured_there():
     assert verdict.baseline.readings[0][Metric.THROUGHPUT] == 160
 
 
+def test_a_throughput_that_only_creeps_up_is_not_chased_to_ever_more_load():
+    axes = sequences(max_batch_size=ONE, instance_count=ONE)
+    verdict = tuned(axes, lambda _, concurrency: 80 * concurrency**0.015)
+    assert verdict.baseline.point.load[0].concurrency <= 16
+
+
 def test_a_knob_that_no_measurement_varied_is_raised_once():
     problem = Problem((sequences(max_batch_size=doubling(16), instance_count=Axis((1, 2, 3))),), (target(),))
 

@@ -28,11 +28,15 @@ class Evidence:
                 self.failed_configs[candidate] = observation
             else:
                 self.failed_loads.setdefault(candidate, []).append(observation)
-        self.disturbed: list[Observation] = []
+        calm = {point: undisturbed(repeats, soaks=problem.soaks) for point, repeats in self.repeats.items()}
+        slow = [e for point, own in self.repeats.items() for e in own if e not in calm[point] and not e.inherited]
+        # Near its highest rate a config may tip into large, slow batches by itself. A lower rate tells that apart.
+        seeks_a_rate = any(target.rates and len(target.levels.values) > 1 for target in problem.targets)
+        if seeks_a_rate and len({each.point.candidate for each in slow}) == 1:
+            slow, calm = [], calm | {each.point: self.repeats[each.point] for each in slow}
+        self.repeats = calm
+        self.disturbed = slow
         """This run's readings that are not in `repeats`."""
-        for point, repeats in self.repeats.items():
-            self.repeats[point] = kept = undisturbed(repeats, soaks=problem.soaks)
-            self.disturbed += (each for each in repeats if each not in kept and not each.inherited)
 
     @property
     def is_noisy(self) -> bool:

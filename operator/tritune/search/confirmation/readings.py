@@ -17,7 +17,7 @@ SOAK_READINGS = 4
 WINDOW_STALL = 2
 CALM_PAIRS = 4
 """Of neighbouring readings, for a point that was never seen both slowed and not."""
-POISSON_TAIL_NOISE = 0.11
+POISSON_TAIL_NOISE = 0.15
 """Of one long reading. Which bursts a schedule happens to hold matters more than the machine."""
 AMPLE_SPARE, LEAST_SPARE = 0.12, 0.03
 """With less of its batches to spare, a server's queue builds and drains so slowly that a reading shows little of it."""

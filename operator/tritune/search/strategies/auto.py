@@ -74,7 +74,7 @@ class Auto:
         if (point := self._more_load(best) or next(challenges.of_unmoved_knobs(self.evidence, best), None)) or not own:
             return point
         point = self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
-        return point or next(challenges.of_the_baselines_load(self.evidence, own[0]), None)
+        return point or next(challenges.of_the_baselines_load(self.evidence, own), None)
 
     def contenders(self) -> list[Contender]:
         means = self.estimates or [mean for mean in self.evidence.eligible if mean.point in self.eligible]

@@ -1,18 +1,19 @@
 """What Auto measures before it stops, although its serving model expects nothing of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point, Problem, Target
-from tritune.search.ranking import bounds
+from tritune.search.ranking import beats, bounds, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies.feasibility import Feasibility
 
 AMPLE_ROOM = 0.2
 """More load is worth a try while every upper bound is this far away, in logs."""
-LOAD_LEAP, FAR_LOAD = 4, 2.5
-"""The baseline is tried at the first multiple of its best load, unless it has been at the second."""
+LOAD_LEAP = 4
+"""The baseline is measured at this multiple of the lowest load of its plateau, or above."""
+PLATEAU = 0.1
 RUNGS = 2
 
 
@@ -21,12 +22,19 @@ def has_room(problem: Problem, best: Observation, target: int) -> bool:
     return all(bound.room(best.readings) > AMPLE_ROOM for bound in limits)
 
 
-def of_the_baselines_load(evidence: Evidence, best: Observation) -> Iterator[Point]:
-    """Throughput may stand still and then rise again, as when a batcher needs several sequences to form a batch."""
-    problem, load = evidence.problem, list(best.point.load)
+def of_the_baselines_load(evidence: Evidence, own: Sequence[Observation]) -> Iterator[Point]:
+    """Throughput may stand still and then rise again, as when a batcher needs several sequences to form a batch.
+
+    `own` are the baseline's points, the best first.
+    """
+    problem = evidence.problem
+    ranks = [rank_key(problem, each.readings) for each in own]
+    level = [each for each, rank in zip(own, ranks, strict=True) if not beats(ranks[0], rank, PLATEAU)]
+    best = min(level, key=lambda each: sum(traffic.concurrency for traffic in each.point.load))
+    load = list(best.point.load)
     tried = [seen.point.load for seen in evidence.history if seen.point.candidate == problem.baseline]
     for index, (target, traffic) in enumerate(zip(problem.targets, best.point.load, strict=True)):
-        is_known = any(other[index].concurrency >= FAR_LOAD * traffic.concurrency for other in tried)
+        is_known = any(other[index].concurrency >= LOAD_LEAP * traffic.concurrency for other in tried)
         if not (is_known or _takes_one_request_at_a_time(problem, target)) and has_room(problem, best, index):
             load[index] = traffic.at(space.nearest_concurrency(target, LOAD_LEAP * traffic.concurrency))
     if tuple(load) not in tried and not evidence.has_failed(point := Point(problem.baseline, tuple(load))):
