@@ -109,7 +109,8 @@ def test_a_sequence_model_keeps_its_batcher(project):
     ended = project.run(model, verify=EVERY_CHECK).succeeded()
     assert ended.checks["Outputs"]["result"] == ended.checks["Overload"]["result"] == "Passed"
     tuned = ended.config()
-    assert (tuned.max_batch_size, tuned.instance_group[0].count) == (2, 2)
+    assert tuned.instance_group[0].count == 2
+    assert {trial["spec"]["settings"][0]["maxBatchSize"] for trial in project.trials()} == {2, 4}
     assert tuned.sequence_batching.oldest.max_candidate_sequences == 4
     assert not tuned.sequence_batching.oldest.preferred_batch_size
 
