@@ -6,6 +6,8 @@ from tests.cluster.cluster import Refusal, profile_job
 from tests.models import sleeper
 
 
+@pytest.mark.long
+@pytest.mark.alone
 def test_a_check_at_a_rate_gives_a_capacity_and_no_config_map(namespace):
     job = namespace.start_sleeper(
         files=sleeper("sleeper", 2, 0),

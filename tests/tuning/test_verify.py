@@ -139,6 +139,21 @@ def test_a_neighbour_never_hides_a_gain_or_makes_one_up(start):
     assert flat.reason in ("Inconclusive", "KeptBaseline")
 
 
+@pytest.mark.parametrize(
+    ("rates", "start"), [({"values": [60]}, 0), ({"values": [60]}, 84), ({}, 12), ({}, 36), ({}, 60)], ids=str
+)
+def test_a_baseline_that_a_neighbour_made_fall_behind_gives_no_gain(rates, start):
+    model = {"name": "m", "space": up_to(8)[0]["space"] | {"requestRate": rates}}
+    no_gain = replace(SLEEPER, call_ms=0, item_ms=10)
+    bursts = runtime(no_gain, slowdown=lambda moment: 3 if (moment + start) % 120 < 30 else 1)
+    assert tune(bursts, models=[model], constraints=p99(200)).reason in ("KeptBaseline", "Inconclusive")
+
+
+def test_equal_configs_at_a_fixed_rate_keep_the_baseline():
+    model = {"name": "m", "space": space(maxBatchSize=[1], instanceCount=[1], requestRate=[20])}
+    assert tune(runtime(), models=[model]).reason == "KeptBaseline"
+
+
 def test_noise_that_never_ends_is_inconclusive_and_the_last_good_result_stays():
     def erratic(moment):
         return random.Random(int(moment / 3)).lognormvariate(0, 0.8)

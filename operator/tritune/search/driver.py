@@ -1,5 +1,6 @@
 """The search from outside: given the history so far, what to do next."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,6 +9,7 @@ from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.confirmation.sequential_test import Confirmation, Decision
 from tritune.search.confirmation.verdict import verdict
+from tritune.search.disturbance import suspects
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
 from tritune.search.rounds import current_round
@@ -40,7 +42,7 @@ def next_step(
     history = current_round(history, may_measure=remaining > 0)
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
-    searched = Evidence(problem, (each for each in evidence.history if not each.confirming)) if confirming else evidence
+    searched = Evidence(problem, (each for each in history if not each.confirming)) if confirming else evidence
     auto = partial(Auto, priors=priors, serving_model=serving_model)
     strategy: Auto | Brute | OpenLoopSearch
     if problem.strategy == "Brute":
@@ -51,7 +53,7 @@ def next_step(
         known = strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence
         if first := _first_point(known, remaining):
             return Measure(first)
-        if remaining > 0 and not is_given_up and (point := strategy.next_point()):
+        if remaining > 0 and not is_given_up and (point := strategy.next_point() or _suspect(evidence)):
             return Measure(point)
     contenders = [c for c in strategy.contenders() if not is_given_up or c.point.candidate == problem.baseline]
     confirmation = Confirmation(evidence, contenders, remaining)
@@ -70,3 +72,11 @@ def _first_point(evidence: Evidence, remaining: int) -> Point | None:
     untried = first not in evidence.repeats and not evidence.has_failed(first) and space.has_load(problem, first)
     due = remaining > 0 or all(mean.point.candidate != problem.baseline for mean in evidence.eligible)
     return first if untried and due else None
+
+
+def _suspect(evidence: Evidence) -> Point | None:
+    """One slow reading of the baseline would flatter every other config."""
+    own = [each for each in evidence.history if each.point.candidate == evidence.problem.baseline]
+    counts = Counter(each.point for each in own)
+    found = suspects([each for each in own if not (each.failed or each.inherited)])
+    return next((point for point in found if counts[point] == 1 and not evidence.has_failed(point)), None)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
-from tritune.search.disturbance import hint_at_other_work, undisturbed
+from tritune.search.disturbance import hint_at_other_work, odd_ones
 from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Observation
 
@@ -16,27 +16,26 @@ from tritune.search.steps import Observation
 class Evidence:
     def __init__(self, problem: Problem, history: Iterable[Observation]) -> None:
         self.problem = problem
+        history = list(history)
         self.history = [observation for observation in history if space.has_shape(problem, observation.point)]
+        self._of_this_run = [each for each in history if not (each.failed or each.inherited)]
         self.repeats: dict[Point, list[Observation]] = {}
         self.failed_configs: dict[Candidate, Observation] = {}
         self.failed_loads: dict[Candidate, list[Observation]] = {}
+        odd = odd_ones(problem, self.history)
+        self.disturbed = [each for each in odd if not each.inherited]
+        """This run's readings and backlogs that other work on the machine caused. They count for nothing."""
+        left_out = set(map(id, odd))
         for observation in self.history:
             candidate = observation.point.candidate
+            if id(observation) in left_out:
+                continue
             if not observation.failed:
                 self.repeats.setdefault(observation.point, []).append(observation)
             elif observation.failed == "config":
                 self.failed_configs[candidate] = observation
             else:
                 self.failed_loads.setdefault(candidate, []).append(observation)
-        calm = {point: undisturbed(repeats, soaks=problem.soaks) for point, repeats in self.repeats.items()}
-        slow = [e for point, own in self.repeats.items() for e in own if e not in calm[point] and not e.inherited]
-        # Near its highest rate a config may tip into large, slow batches by itself. A lower rate tells that apart.
-        seeks_a_rate = any(target.rates and len(target.levels.values) > 1 for target in problem.targets)
-        if seeks_a_rate and len({each.point.candidate for each in slow}) == 1:
-            slow, calm = [], calm | {each.point: self.repeats[each.point] for each in slow}
-        self.repeats = calm
-        self.disturbed = slow
-        """This run's readings that are not in `repeats`."""
 
     @property
     def is_noisy(self) -> bool:
@@ -44,7 +43,7 @@ class Evidence:
 
     @cached_property
     def may_be_noisy(self) -> bool:
-        return self.is_noisy or hint_at_other_work([e for e in self.history if not (e.failed or e.inherited)])
+        return self.is_noisy or hint_at_other_work(self._of_this_run)
 
     @cached_property
     def means(self) -> dict[Point, Observation]:

@@ -122,6 +122,10 @@ class Problem:
         return any(target.rates for target in self.targets)
 
     @property
+    def has_several_rates(self) -> bool:
+        return any(target.rates and len(target.levels.values) > 1 for target in self.targets)
+
+    @property
     def metrics(self) -> list[Metric]:
         """Those of its objectives and constraints."""
         return [part.metric for target in self.targets for part in target.objectives + target.constraints]

@@ -23,11 +23,11 @@ def current_round(history: Sequence[Observation], *, may_measure: bool) -> list[
     for place, seen in enumerate(history):
         if seen.failed == "config" and seen.confirming:
             start = place + 1
-        if seen.failed or seen.inherited:
+        if (seen.failed and not seen.fell_behind) or seen.inherited:
             continue
         before = places.setdefault(seen.point, [])
         searched = [other for other in before if not history[other].confirming]
-        is_news = seen.confirming and searched and all(speed(history[at]) < speed(seen) - SLOWDOWN for at in before)
+        is_news = seen.confirming and searched and all(_is_far_faster(seen, history[at]) for at in before)
         if is_news and surprises < MOST_SURPRISES:
             start, surprises = place + 1, surprises + 1
             suspects.update(other + step for other in searched for step in range(-NEARBY, NEARBY + 1))
@@ -38,3 +38,7 @@ def current_round(history: Sequence[Observation], *, may_measure: bool) -> list[
         for place, seen in enumerate(history)
         if not (may_measure and place in dropped)
     ]
+
+
+def _is_far_faster(seen: Observation, other: Observation) -> bool:
+    return not seen.failed and (other.fell_behind or speed(other) < speed(seen) - SLOWDOWN)

@@ -40,6 +40,11 @@ class Observation:
     from_batch_size: int | None = None
     """For a failed config: every config that forms batches this large would fail like it."""
 
+    @property
+    def fell_behind(self) -> bool:
+        """Such a failure is a slow reading by another name, and other work on the machine can cause it."""
+        return self.reason is Reason.RATE_NOT_ACHIEVED
+
 
 @dataclass(frozen=True)
 class Measure:

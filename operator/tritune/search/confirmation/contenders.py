@@ -14,6 +14,9 @@ from tritune.search.steps import Observation
 BACK_OFF = 0.03
 """The share of load given up beyond what a broken limit calls for. As much again for each that fell before."""
 WIDE_MISS = math.log(2)
+LONGEST_DROP = math.log(1.6)
+"""A stall leaves the p99 at once when it hits under 1 % of the requests, so its size does not say how far to go."""
+BACKLOG_DROP = 1.15
 STEEPER_UNDER_A_RATE = 2.5
 """Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
 
@@ -65,17 +68,24 @@ def successors(
     for bound in broken:
         target, traffic = problem.targets[bound.target], fallen.point.load[bound.target]
         # Latency grows at most in proportion to concurrency.
-        drop = bound.room(readings) / (STEEPER_UNDER_A_RATE if target.rates else 1)
+        drop = max(bound.room(readings) / (STEEPER_UNDER_A_RATE if target.rates else 1), -LONGEST_DROP)
         level = _at_most(target, traffic.level * math.exp(drop - BACK_OFF * (1 + falls)))
         load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
     # After a miss as wide as a stall's, the loads just below have no better chance.
-    is_wide = any(bound.room(readings) < -WIDE_MISS for bound in broken)
+    is_wide = not problem.is_open_loop and any(bound.room(readings) < -WIDE_MISS for bound in broken)
     lowest_lost = point if is_wide else fallen.point
     left = [each for each in left if each.point == point or not _is_above(each.point, lowest_lost)]
     if point == fallen.point or any(contender.point == point for contender in left):
         return left
     return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]
+
+
+def below_a_backlog(problem: Problem, fallen: Contender) -> Contender:
+    """The same config at a lower rate than the one at which it fell behind, or at its lowest."""
+    pairs = zip(problem.targets, fallen.point.load, strict=True)
+    point = Point(fallen.point.candidate, tuple(t.at(_at_most(target, t.level / BACKLOG_DROP)) for target, t in pairs))
+    return replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, ())))
 
 
 def _at_most(target: Target, wanted: float) -> float:

@@ -51,7 +51,7 @@ def standing(readings: ConfirmedReadings, point: Point) -> Standing:
 
 def at_worst(readings: ConfirmedReadings, point: Point) -> Observation:
     """Its figures, moved towards their bounds by what is unsure of them beyond the tolerance."""
-    figures = [dict(own) for own in _with_stalls(readings, point)]
+    figures = [dict(own) for own in figures_with_stalls(readings, point)]
     for bound in bounds(readings.problem):
         if bound.metric in figures[bound.target]:
             doubt = max(SURE_ERRORS * readings.error(point, bound.target, bound.metric) - LIMIT_TOLERANCE, 0)
@@ -64,7 +64,7 @@ def _after_a_soak(readings: ConfirmedReadings, point: Point, short: list[Observa
     if not calm:
         # Limits that hold on a disturbed machine hold on a quiet one.
         return Standing.KEEPS if any(readings.is_within_bounds(e.readings) for e in taken) else Standing.NEEDS_SOAK
-    if readings.is_within_bounds(figures := _with_stalls(readings, point)):
+    if readings.is_within_bounds(figures := figures_with_stalls(readings, point)):
         if _is_sure(readings, point):
             return Standing.KEEPS
         return Standing.NEEDS_SOAK if len(taken) < MAX_SOAKS - 1 else Standing.BREAKS
@@ -74,7 +74,7 @@ def _after_a_soak(readings: ConfirmedReadings, point: Point, short: list[Observa
     return Standing.NEEDS_SOAK if is_odd else Standing.BREAKS
 
 
-def _with_stalls(readings: ConfirmedReadings, point: Point) -> tuple[Readings, ...]:
+def figures_with_stalls(readings: ConfirmedReadings, point: Point) -> tuple[Readings, ...]:
     stalled = (stalls for each in readings.soaks(point) if (stalls := with_stalls(each)) != each.readings)
     return next(stalled, readings.figures(point))
 
@@ -97,7 +97,7 @@ def _was_soaked_at_more_load(readings: ConfirmedReadings, point: Point) -> bool:
             is_above
             and short
             and soaks
-            and not _has_a_longer_tail(_with_stalls(readings, other), averaged(short).readings)
+            and not _has_a_longer_tail(figures_with_stalls(readings, other), averaged(short).readings)
         ):
             return True
     return False

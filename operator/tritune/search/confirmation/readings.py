@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit
-from tritune.search import space
+from tritune.search.disturbance import fullness
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import TAILS, Noise, floor
 from tritune.search.problem import Point
@@ -82,7 +82,7 @@ class ConfirmedReadings:
         if point.load[0].arrivals == "Poisson":
             readings = soaks or readings
             scatter = Noise(self.problem, [readings]).scatter(target, metric)
-            spare = max(1 - self._fullness(point, target, averaged(readings).readings[target]), LEAST_SPARE)
+            spare = max(1 - fullness(self.problem, averaged(readings), target), LEAST_SPARE)
             return max(scatter, POISSON_TAIL_NOISE * max(AMPLE_SPARE / spare, 1)) / math.sqrt(len(readings))
         if soaks:
             steadiness = max(floor(metric) / math.sqrt(SOAK_READINGS), *(each.noise or 0 for each in soaks))
@@ -116,16 +116,6 @@ class ConfirmedReadings:
         pairs = sum({*pair} == {one, other} for pair in pairwise(calm))
         slowed = {each.point for each in self.evidence.disturbed}
         return pairs >= (2 if {one, other} <= slowed else CALM_PAIRS)
-
-    def _fullness(self, point: Point, target: int, figures: Readings) -> float:
-        """By Little's law, the share of its instances' batches that is in use. 0 for a model that calls others."""
-        traffic = point.load[target]
-        running = traffic.level * traffic.client_batch_size * figures.get(Metric.COMPUTE_TIME, 0) / 1000
-        for config, settings in zip(self.problem.configs, point.candidate, strict=True):
-            if self.problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL":
-                batch = max(space.largest_batch(config, settings), traffic.client_batch_size)
-                return running / batch / space.instances(self.problem, settings)
-        return 0
 
     def _tail_readings(self, point: Point) -> list[Observation]:
         """Under Poisson arrivals every confirming reading is long."""

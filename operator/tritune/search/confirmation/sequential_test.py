@@ -7,18 +7,21 @@ from enum import Enum, auto
 
 from tritune.search import space
 from tritune.search.confirmation import limits
-from tritune.search.confirmation.contenders import Contender, favourite, successors
+from tritune.search.confirmation.contenders import Contender, below_a_backlog, favourite, successors
 from tritune.search.confirmation.limits import Standing
 from tritune.search.confirmation.readings import ConfirmedReadings
 from tritune.search.evidence import Evidence
-from tritune.search.problem import Point
-from tritune.search.ranking import beats
+from tritune.search.noise import TAILS
+from tritune.search.problem import Point, Problem
+from tritune.search.ranking import beats, objective_shares
 from tritune.search.steps import Confirm
 
 SMALLEST_GAIN = math.log(1.03)
 """Less is not worth a change of config, however sure it is."""
 WORTH_HAVING = math.log(1.10)
 """The baseline is kept only if a gain of this much is ruled out."""
+WORTH_HAVING_IN_A_TAIL = math.log(1.35)
+"""Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
 MAX_PAIRS = 4
 GAIN_ERRORS = 2.3
 """Standard errors by which the fourth pair must show a gain. Earlier pairs need more (O'Brien and Fleming's rule)."""
@@ -49,6 +52,12 @@ class Decision:
     """Of other configs: the points that broke a constraint when they were measured again."""
 
 
+def worth_having(problem: Problem) -> float:
+    random = (target.arrivals == "Poisson" for target in problem.targets)
+    share = sum(abs(share) for _, metric, share in objective_shares(problem) if metric in TAILS) * any(random)
+    return WORTH_HAVING + share * (WORTH_HAVING_IN_A_TAIL - WORTH_HAVING)
+
+
 class Confirmation:
     def __init__(self, evidence: Evidence, contenders: Sequence[Contender], remaining: int) -> None:
         """`contenders` must rest on the search's measurements alone, so that they hold still while confirms arrive."""
@@ -58,12 +67,39 @@ class Confirmation:
 
     def next_step(self) -> Confirm | Decision:
         step = self._choose()
+        if isinstance(step, Decision) and (again := self._second_try(step)):
+            return Confirm(again)
         if isinstance(step, Confirm) or step.best is None or step.doubt:
             return step
+        if self._may_rest_on_a_bad_moment(step.best, step.baseline):
+            return replace(step, doubt=Doubt.GAIN)
         if limits.standing(self.readings, step.best) is Standing.NEEDS_SOAK:
             soaks = sum(each.soak for each in self.readings.taken(step.best))
             return replace(step, needs_soak=True) if soaks < limits.MAX_SOAKS else replace(step, doubt=Doubt.LIMITS)
         return Confirm(step.best) if self._is_near_the_pass_mark(step.best) else step
+
+    def _second_try(self, decision: Decision) -> Point | None:
+        """A config that fell behind at every rate must do so again, now, before the verdict may rest on that."""
+        history, own = self.evidence.history, self.problem.baseline
+        working = {mean.point.candidate for mean in self.evidence.eligible} | self.evidence.failed_configs.keys()
+        behind = [seen.point for seen in history if seen.fell_behind and seen.point.candidate not in working]
+        behind = [point for point in behind if space.has_load(self.problem, point)]
+        is_won = decision.best is not None and decision.best.candidate != own
+        rival = next((point.candidate for point in behind if point.candidate != own), None)
+        for candidate in (own, None if is_won else rival):
+            points = [point for point in behind if point.candidate == candidate]
+            tries = sum(seen.confirming and seen.point in points for seen in history)
+            if points and tries < (MAX_PAIRS if self.evidence.may_be_noisy else 1):
+                return min(points, key=lambda point: sum(traffic.level for traffic in point.load))
+        return None
+
+    def _may_rest_on_a_bad_moment(self, best: Point, baseline: Point | None) -> bool:
+        """Each config's rate was found by long readings that were not repeated, so one burst can have halved it."""
+        if not (self.problem.has_several_rates and self.evidence.is_noisy) or self.problem.check_only:
+            return False
+        if baseline is None or not self.readings.rank(best).keeps_constraints:
+            return baseline is None
+        return self.readings.gain(best, baseline)[0] < math.log(WORST_SLOWDOWN)
 
     def _is_near_the_pass_mark(self, point: Point) -> bool:
         mark = self.problem.pass_mark
@@ -77,9 +113,10 @@ class Confirmation:
         own, own_misses = self._standing([c for c in self.contenders if c.point.candidate == self.problem.baseline])
         rival, rival_misses = self._standing(others)
         leads = rival is not None and (own is None or beats(rival.rank, own.rank, SMALLEST_GAIN))
-        for contender in filter(None, (rival if leads else None, own)):
-            if limits.standing(self.readings, contender.point) is Standing.NEEDS_READING:
-                return self._read(contender.point) or Decision(contender.point, None, doubt=Doubt.GAIN)
+        due = [contender.point for contender in (rival if leads else None, own) if contender]
+        for point in due:
+            if limits.standing(self.readings, point) is Standing.NEEDS_READING:
+                return self._read_after_a_pause(point, due) or Decision(point, None, doubt=Doubt.GAIN)
         if own:
             step = self._challenge(own.point, [*([rival.point] if rival else []), *self._second_opinions(others)])
             return replace(step, misses=tuple(rival_misses)) if isinstance(step, Decision) else step
@@ -101,7 +138,9 @@ class Confirmation:
             if misses and not contender.rank.keeps_constraints:
                 break
             if point in tried or self.evidence.has_failed(point):
-                contenders = [c for c in contenders if c.point != point and not self.evidence.has_failed(c.point)]
+                lower = [below_a_backlog(self.problem, contender)] if self.problem.has_several_rates else []
+                left = (c for c in (*contenders, *lower) if c.point not in (point, *tried))
+                contenders = [c for c in left if not self.evidence.has_failed(c.point)]
             elif limits.standing(self.readings, point) is Standing.BREAKS:
                 worst = [limits.at_worst(self.readings, point)]
                 contenders = successors(self.problem, contenders, contender, worst, len(misses))
@@ -151,7 +190,7 @@ class Confirmation:
         if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + GAIN_ERRORS * math.sqrt(max(MAX_PAIRS / pairs, 1)) * error):
             # A point that was read only once may have been read in a bad moment.
             return Confirm(baseline) if len(readings.taken(baseline)) == self._count(baseline) == 1 else won
-        if gain + limits.SURE_ERRORS * error < WORTH_HAVING and (
+        if gain + limits.SURE_ERRORS * error < worth_having(self.problem) and (
             pairs >= MAX_PAIRS or gain + error / 2 < SMALLEST_GAIN
         ):
             return None
@@ -184,6 +223,13 @@ class Confirmation:
         if self.readings.in_order[-1].point == rival:
             return Confirm(baseline)
         return self._read(rival)
+
+    def _read_after_a_pause(self, point: Point, others: Sequence[Point]) -> Confirm | None:
+        """Straight after a disturbed reading, the next would be too. Another point shows when that has passed."""
+        last = self.evidence.history[-1]
+        if self._read(point) and last.point == point and last in self.evidence.disturbed:
+            return next(filter(None, (self._read(other) for other in others if other != point)), Confirm(point))
+        return self._read(point)
 
     def _read(self, point: Point) -> Confirm | None:
         """None if it may not be read again."""

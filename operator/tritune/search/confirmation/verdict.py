@@ -9,8 +9,7 @@ from tritune.api.results import Note
 from tritune.api.status import Outcome
 from tritune.search.confirmation import limits
 from tritune.search.confirmation.readings import ConfirmedReadings
-from tritune.search.confirmation.sequential_test import WORTH_HAVING, Decision, Doubt
-from tritune.search.disturbance import speed
+from tritune.search.confirmation.sequential_test import Decision, Doubt, worth_having
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import Noise
 from tritune.search.problem import Point, Problem
@@ -68,10 +67,10 @@ def _kept(readings: ConfirmedReadings, decision: Decision, own: Estimate, stoppe
         return f"The baseline is kept.{_not_covered(evidence, stopped) or ' The space holds no other config.'}"
     said = ["The baseline is kept.", _not_covered(evidence, stopped).strip()]
     if decision.misses:
-        last = limits.at_worst(readings, decision.misses[-1]).readings
-        broken = _broken(readings.problem, last)
+        broken = _broken(readings.problem, limits.figures_with_stalls(readings, decision.misses[-1]))
         count = "One point" if len(decision.misses) == 1 else f"{len(decision.misses)} points"
-        said.append(f"{count} that looked better did not surely keep the constraints when measured again: {broken}.")
+        why = f"broke a constraint: {broken}" if broken else "came too near a limit to be sure of it"
+        said.append(f"{count} looked better in the search, and when measured again {why}.")
     if decision.rival is None:
         return " ".join(filter(None, said)) if any(said[1:]) else f"{said[0]} No other config keeps the constraints."
     ratio, (low, high) = _gain(readings, decision.rival, own.point)
@@ -106,11 +105,11 @@ def _inconclusive(readings: ConfirmedReadings, decision: Decision, best: Estimat
         )
         seen = f"whether the best config keeps the constraints. It read {', '.join(dict.fromkeys(figures))}"
     elif decision.baseline is None or decision.baseline == best.point:
-        seen = "how fast the configs are"
+        seen = "how the other configs compare with the baseline"
     else:
         ratio, (low, high) = _gain(readings, best.point, decision.baseline)
         seen = (
-            f"whether a config gains {math.expm1(WORTH_HAVING):.0%} or more over the baseline. "
+            f"whether a config gains {math.expm1(worth_having(readings.problem)):.0%} or more over the baseline. "
             f"The one in doubt measured {ratio:.2f}x ({low:.2f} to {high:.2f})"
         )
     cause = "".join(f" {note.message}" for note in _disturbances(readings.evidence))
@@ -120,12 +119,10 @@ def _inconclusive(readings: ConfirmedReadings, decision: Decision, best: Estimat
 
 def _disturbances(evidence: Evidence) -> Iterator[Note]:
     if evidence.is_noisy:
-        worst = max(abs(speed(evidence.repeats[each.point][0]) - speed(each)) for each in evidence.disturbed)
         yield Note(
             reason=Reason.UNSTABLE,
-            message=f"{len(evidence.disturbed)} of {len(evidence.history)} measurements differed from others of the "
-            f"same config and load by up to {math.exp(worst):.1f}x, and are in no figure. Something else may use the "
-            "GPU or the node.",
+            message=f"{len(evidence.disturbed)} of {len(evidence.history)} measurements were far slower than others of "
+            "the same config and load, and are in no figure. Something else may use the GPU or the node.",
         )
 
 

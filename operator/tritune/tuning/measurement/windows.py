@@ -109,7 +109,8 @@ def without_the_start(report: Report, windows: Windows, timing: Timing) -> Repor
     first, *later = (window.latency_ms for window in report.windows)
     if first > max(later) + 1000 * START_BATCHES * timing.burst:
         return report
-    tails = {metric: min(value, max(later)) for metric, value in report.readings.items() if metric in _TAILS}
+    # A tail above every window's comes from stalls that each window alone has too few of.
+    tails = {m: min(value, max(later)) for m, value in report.readings.items() if m in _TAILS and value <= first}
     return replace(report, readings={**report.readings, **tails})
 
 
