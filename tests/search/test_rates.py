@@ -64,11 +64,11 @@ def test_a_small_budget_still_ends_in_a_result_under_the_rate(strategy, budget):
     assert verdict.best.readings[0][Metric.LATENCY_P99] <= 60
 
 
-def test_a_check_at_one_rate_takes_one_probe_one_reading_and_one_confirmation():
+def test_a_check_at_one_rate_takes_one_probe_one_reading_one_confirmation_and_the_soak():
     fixed = problem(Axis((50.0,), listed=True), objectives=LOWEST_P99, constraints=p99_limit(80))
     pinned = replace(fixed, configs=(ConfigAxes.pinned(fixed.baseline[0]),), check_only=True)
     verdict, history = arrivals.tune(pinned, SERVER)
-    assert (verdict.outcome, [seen.point.load[0].level for seen in history]) == (Outcome.KEPT_BASELINE, [1, 50, 50])
+    assert (verdict.outcome, [seen.point.load[0].level for seen in history]) == (Outcome.KEPT_BASELINE, [1, 50, 50, 50])
 
 
 def test_a_rate_that_nothing_achieves_fails_with_that_reason():

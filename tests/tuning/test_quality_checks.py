@@ -2,11 +2,11 @@ import pytest
 
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
-from tritune.loadgen.generator import Report, Window
+from tritune.loadgen.generator import Report, Window, Windows
 from tritune.triton.figures import Activity
 from tritune.triton.samples import Sample
 from tritune.tuning.measurement.quality_checks import noise, of_a_reading, of_an_idle_server
-from tritune.tuning.measurement.windows import Effort, Timing
+from tritune.tuning.measurement.windows import Effort, Timing, without_the_start
 
 
 def report(*, latency=40, requests=300, served=300, rates=(100, 101, 99)):
@@ -47,3 +47,10 @@ def test_a_measurement_is_as_long_as_its_latency_asks(latency, least, most):
     assert (
         least <= 3.6 * Timing(latency, latency, latency).window(Traffic(name="m", concurrency=1), Effort.SEARCH) <= most
     )
+
+
+@pytest.mark.parametrize(("overall", "published"), [(130, 101), (700, 700)], ids=["the start", "rare stalls"])
+def test_only_the_start_is_kept_out_of_the_tail(overall, published):
+    report = Report({Metric.LATENCY_P99: overall}, 540, 540, (Window(27, 135), Window(27, 100), Window(27, 101)))
+    trimmed = without_the_start(report, Windows(1000, percentile=99), Timing(burst=0.035))
+    assert trimmed.readings[Metric.LATENCY_P99] == published

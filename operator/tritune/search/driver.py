@@ -79,4 +79,5 @@ def _suspect(evidence: Evidence) -> Point | None:
     own = [each for each in evidence.history if each.point.candidate == evidence.problem.baseline]
     counts = Counter(each.point for each in own)
     found = suspects([each for each in own if not (each.failed or each.inherited)])
-    return next((point for point in found if counts[point] == 1 and not evidence.has_failed(point)), None)
+    may_win = {mean.point for mean in evidence.eligible}
+    return next((point for point in found if counts[point] == 1 and point in may_win), None)

@@ -24,7 +24,9 @@ WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 """Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
 MAX_PAIRS = 4
 GAIN_ERRORS = 2.3
-"""Standard errors by which the fourth pair must show a gain. Earlier pairs need more (O'Brien and Fleming's rule)."""
+"""A gain must be this many standard errors times the root of MAX_PAIRS over the pairs (O'Brien and Fleming)."""
+LEAST_GAIN_ERRORS = 3
+"""And never fewer than this, since several rivals are each looked at many times."""
 MAX_READINGS = 12
 """Of one point, while noise hides the answer. Those past MAX_PAIRS need room in the budget."""
 MAX_CONTENDERS = 6
@@ -186,8 +188,9 @@ class Confirmation:
             return won if lead > 0 else None
         pairs = min(len(readings.of(point)) for point in (rival, baseline))
         gain, error = readings.gain(rival, baseline)
+        errors = max(GAIN_ERRORS * math.sqrt(MAX_PAIRS / pairs), LEAST_GAIN_ERRORS)
         # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
-        if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + GAIN_ERRORS * math.sqrt(max(MAX_PAIRS / pairs, 1)) * error):
+        if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + errors * error):
             # A point that was read only once may have been read in a bad moment.
             return Confirm(baseline) if len(readings.taken(baseline)) == self._count(baseline) == 1 else won
         if gain + limits.SURE_ERRORS * error < worth_having(self.problem) and (
@@ -226,8 +229,8 @@ class Confirmation:
 
     def _read_after_a_pause(self, point: Point, others: Sequence[Point]) -> Confirm | None:
         """Straight after a disturbed reading, the next would be too. Another point shows when that has passed."""
-        last = self.evidence.history[-1]
-        if self._read(point) and last.point == point and last in self.evidence.disturbed:
+        last = [seen for seen in self.evidence.history[-1:] if seen.point == point]
+        if last and last[0] in self.evidence.disturbed and self._read(point):
             return next(filter(None, (self._read(other) for other in others if other != point)), Confirm(point))
         return self._read(point)
 

@@ -56,15 +56,15 @@ def of_unmoved_knobs(evidence: Evidence, best: Observation) -> Iterator[Point]:
 
 
 def _raised(problem: Problem, candidate: Candidate, knob: str, tried: set[Candidate]) -> Candidate:
-    raised = []
+    raised, has_moved = [], False
     for index, (config, settings) in enumerate(zip(problem.configs, candidate, strict=True)):
         values = space.nearest_values(config, settings)
         place, ladder = len(config.fields) + space.KNOBS.index(knob), getattr(config, knob).values
         is_unmoved = len({space.values_of(config, other[index])[place] for other in tried}) == 1
         if is_unmoved and (higher := [rung for rung in ladder if rung > values[place]][:RUNGS]):
-            settings = space.settings_from(config, [*values[:place], higher[-1], *values[place + 1 :]])
-        raised.append(settings)
-    return tuple(raised)
+            values[place], has_moved = higher[-1], True
+        raised.append(space.settings_from(config, values))
+    return tuple(raised) if has_moved else candidate
 
 
 def _takes_one_request_at_a_time(problem: Problem, target: Target) -> bool:
