@@ -130,6 +130,7 @@ def test_helm_waits_for_a_run_and_a_slower_version_fails_the_gate(release, check
     check_argocd("New", "Pending", "Running", "Succeeded", "Edited", "Failed", "Deleting")
 
 
+@pytest.mark.long
 def test_nothing_passes_for_a_job_without_a_result(release, check_argocd):
     def assert_waits(state, **spec):
         with pytest.raises(Refusal, match="status: InProgress") as refusal:

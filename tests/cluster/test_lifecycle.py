@@ -112,6 +112,7 @@ def test_a_killed_operator_loses_no_measurement(namespace):
     assert job.children("pods") == []
 
 
+@pytest.mark.long
 def test_suspend_frees_the_server_and_an_edit_reuses_what_was_measured(namespace):
     job = namespace.start_sleeper(models=[BATCHING])
     eventually(job.measurements, "a measurement")

@@ -46,7 +46,8 @@ def test_the_same_job_gives_the_same_figures_failures_and_winner(project):
 
     real, simulated = by_point(project.trials()), by_point(trial.to_json() for trial in store.saved.values())
     assert real.keys() == simulated.keys()
-    assert real.pop((16, 0, 1)) == simulated.pop((16, 0, 1)) == "EngineBatchLimit"
+    too_large = [point for point in real if point[0] == 16]
+    assert {found.pop(point) for found in (real, simulated) for point in too_large} == {"EngineBatchLimit"}
     for point, figures in real.items():
         for name in ("throughput", "latencyP50Ms", "computeTimeMs", "meanBatchSize"):
             assert simulated[point][name] == pytest.approx(figures[name], rel=0.2), (point, name)

@@ -10,6 +10,7 @@ from tritune.runtime.local import toolchain
 from tritune.runtime.local.store import read_record
 
 
+@pytest.mark.long
 def test_the_script_repeats_the_measurement(project, tmp_path):
     member = "a*b#1"
     project.add(sleeper(member, 40, 0), ensemble("pipeline", [member]))

@@ -9,6 +9,7 @@ def version(number, milliseconds):
     return {f"m/{number}/model.py": sleeper("m", milliseconds, 0)["m/1/model.py"]}
 
 
+@pytest.mark.long
 def test_a_slower_version_fails_the_gate_and_the_last_good_result_stays(project):
     first = project.add(sleeper("m", 20, 0)).run(one_point("m"), gate=GATE).succeeded()
     assert "gate" not in first.status["searches"][0]

@@ -41,6 +41,7 @@ def test_the_best_config_is_found_confirmed_and_published(project):
         assert f"\n{stage}: " in f"\n{ended.stderr}"
 
 
+@pytest.mark.long
 def test_brute_accounts_for_every_listed_point(project):
     refuse = 'assert config["max_batch_size"] < 8, "engine only supports max-batch 4"'
     slow = 'time.sleep(int(self.parameters.get("drag", 40)) / 1000)'
