@@ -48,6 +48,8 @@ def job(name: str, space: Json, *, names: Sequence[str] = ("sleeper",), **spec: 
         "repository": {"configMap": {"name": "models", "items": items}},
         "models": [{"name": model, "space": space} for model in names],
         "server": {"resources": {"limits": {"nvidia.com/gpu": 0}}},
+        # These benchmarks are of the operator, and a soak only waits.
+        "verify": {"soakSeconds": 0},
     }
     return {
         "apiVersion": "tritune.dev/v1alpha1",

@@ -170,3 +170,9 @@ def test_noise_that_never_ends_is_inconclusive_and_the_last_good_result_stays():
 
 def test_seeded_runs_with_every_kind_of_trouble_give_no_wrong_verdict():
     assert [seed for seed in range(0, 3 * len(verdicts.TROUBLES), 3) if verdicts.play(seed)["wrong"]] == []
+
+
+@pytest.mark.parametrize("seed", [1086, 1143, 1392], ids=["two leaks", "a search in bursts", "stalls under 1 %"])
+def test_the_baseline_is_not_kept_where_a_safe_gain_exists(seed):
+    scenario = verdicts.Scenario.of(seed)
+    assert verdicts.mistake(scenario, scenario.run()) is None

@@ -13,6 +13,8 @@ from tritune.search import space
 from tritune.search.problem import Point, Problem
 from tritune.search.steps import Observation
 
+WORST_SLOWDOWN = 3.5
+"""What other work is taken to do to a server at most."""
 SLOWDOWN = math.log(1.25)
 """A reading this much slower than another of the same point was disturbed."""
 BRIEF_SLOWDOWN, BRIEF_TAIL = math.log(1.04), math.log(1.5)
@@ -72,6 +74,12 @@ def odd_ones(problem: Problem, history: Sequence[Observation]) -> list[Observati
     if problem.has_several_rates and len(slowed) == 1 and problem.baseline not in slowed:
         return [each for each in odd if each.inherited]
     return odd
+
+
+def is_a_stall(odd: Observation, calm: Sequence[Observation]) -> bool:
+    """Whether its tail is longer than a slower machine explains. That says nothing against other readings."""
+    is_closed = not (odd.failed or odd.point.load[0].request_rate)
+    return is_closed and bool(calm) and _tail(odd) - min(map(_tail, calm)) > math.log(WORST_SLOWDOWN)
 
 
 def _is_at_or_above(point: Point, other: Point) -> bool:

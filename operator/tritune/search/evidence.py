@@ -8,7 +8,7 @@ from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
-from tritune.search.disturbance import hint_at_other_work, odd_ones
+from tritune.search.disturbance import hint_at_other_work, is_a_stall, odd_ones
 from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Observation
 
@@ -37,13 +37,13 @@ class Evidence:
             else:
                 self.failed_loads.setdefault(candidate, []).append(observation)
 
-    @property
+    @cached_property
     def is_noisy(self) -> bool:
-        return bool(self.disturbed)
+        return not all(is_a_stall(each, self.repeats.get(each.point, ())) for each in self.disturbed)
 
     @cached_property
     def may_be_noisy(self) -> bool:
-        return self.is_noisy or hint_at_other_work(self._of_this_run)
+        return bool(self.disturbed) or hint_at_other_work(self._of_this_run)
 
     @cached_property
     def means(self) -> dict[Point, Observation]:

@@ -68,6 +68,9 @@ def _after_a_soak(readings: ConfirmedReadings, point: Point, short: list[Observa
         if _is_sure(readings, point):
             return Standing.KEEPS
         return Standing.NEEDS_SOAK if len(taken) < MAX_SOAKS - 1 else Standing.BREAKS
+    if all(readings.is_within_bounds(each.readings) for each in calm):
+        # Only a window broke a limit. The next soak is longer, and shows whether stalls hit 1 % of all requests.
+        return Standing.KEEPS if len(calm) > 1 else Standing.NEEDS_SOAK
     # One odd soak does not outweigh the short readings. A stall of the model's own comes again.
     breaking = sum(not readings.is_within_bounds(with_stalls(each)) for each in calm)
     is_odd = _has_a_longer_tail(figures, averaged(short).readings) and breaking < 2 + readings.evidence.is_noisy

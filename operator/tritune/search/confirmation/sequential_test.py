@@ -10,10 +10,11 @@ from tritune.search.confirmation import limits
 from tritune.search.confirmation.contenders import Contender, below_a_backlog, favourite, successors
 from tritune.search.confirmation.limits import Standing
 from tritune.search.confirmation.readings import ConfirmedReadings
+from tritune.search.disturbance import WORST_SLOWDOWN
 from tritune.search.evidence import Evidence
 from tritune.search.noise import TAILS
 from tritune.search.problem import Point, Problem
-from tritune.search.ranking import beats, objective_shares
+from tritune.search.ranking import beats, objective_shares, rank_key
 from tritune.search.steps import Confirm
 
 SMALLEST_GAIN = math.log(1.03)
@@ -31,8 +32,6 @@ MAX_READINGS = 12
 """Of one point, while noise hides the answer. Those past MAX_PAIRS need room in the budget."""
 MAX_CONTENDERS = 6
 """For each of the baseline and its rival."""
-WORST_SLOWDOWN = 3.5
-"""On a noisy machine, a miss by more than this factor is still a miss."""
 
 
 class Doubt(Enum):
@@ -96,12 +95,16 @@ class Confirmation:
         return None
 
     def _may_rest_on_a_bad_moment(self, best: Point, baseline: Point | None) -> bool:
-        """Each config's rate was found by long readings that were not repeated, so one burst can have halved it."""
-        if not (self.problem.has_several_rates and self.evidence.is_noisy) or self.problem.check_only:
+        """The search found each config's best load by readings that it did not repeat."""
+        if not self.evidence.is_noisy or self.problem.check_only or not self.readings.rank(best).keeps_constraints:
             return False
-        if baseline is None or not self.readings.rank(best).keeps_constraints:
-            return baseline is None
-        return self.readings.gain(best, baseline)[0] < math.log(WORST_SLOWDOWN)
+        if self.problem.has_several_rates:  # one burst can have halved a config's rate
+            return baseline is None or self.readings.gain(best, baseline)[0] < math.log(WORST_SLOWDOWN)
+        # A config that is faster and broke a limit may keep it under a load that was read in a burst.
+        others = (mean for mean in self.evidence.eligible if mean.point.candidate != self.problem.baseline)
+        ranks = (rank_key(self.problem, mean.readings) for mean in others)
+        enough = self.readings.rank(best).score + worth_having(self.problem)
+        return best == baseline and any(not rank.keeps_constraints and rank.score > enough for rank in ranks)
 
     def _is_near_the_pass_mark(self, point: Point) -> bool:
         mark = self.problem.pass_mark
@@ -184,6 +187,10 @@ class Confirmation:
     def _compare(self, rival: Point, baseline: Point) -> Confirm | Decision | None:
         """None if the rival is no better."""
         readings, won = self.readings, Decision(rival, baseline)
+        if readings.soaks(baseline) and not readings.soaks(rival):
+            # The soak holds stalls that the rival's short readings may have missed.
+            readings = ConfirmedReadings(Evidence(self.problem, (e for e in self.evidence.history if not e.soak)))
+            readings = readings if readings.of(baseline) and readings.of(rival) else self.readings
         if (lead := readings.rank(rival).completeness - readings.rank(baseline).completeness) != 0:
             return won if lead > 0 else None
         pairs = min(len(readings.of(point)) for point in (rival, baseline))
@@ -200,8 +207,8 @@ class Confirmation:
         if self.evidence.is_noisy:
             return self._alternate(rival, baseline) or replace(won, doubt=Doubt.GAIN)
         # In the order A B B A, which cancels a steady drift and halves the reloads.
-        last = readings.in_order[-1].point
-        behind = min((rival, baseline), key=lambda point: (len(readings.taken(point)), point != last))
+        last = self.readings.in_order[-1].point
+        behind = min((rival, baseline), key=lambda point: (len(self.readings.taken(point)), point != last))
         return self._read(behind) or replace(won, doubt=Doubt.GAIN)
 
     def _count(self, point: Point) -> int:

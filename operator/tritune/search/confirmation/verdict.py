@@ -118,11 +118,11 @@ def _inconclusive(readings: ConfirmedReadings, decision: Decision, best: Estimat
 
 
 def _disturbances(evidence: Evidence) -> Iterator[Note]:
-    if evidence.is_noisy:
+    if evidence.disturbed:
         yield Note(
             reason=Reason.UNSTABLE,
             message=f"{len(evidence.disturbed)} of {len(evidence.history)} measurements were far slower than others of "
-            "the same config and load, and are in no figure. Something else may use the GPU or the node.",
+            "the same config and load, and are in no figure. The model may pause, or something else may use its node.",
         )
 
 

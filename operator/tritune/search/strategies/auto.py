@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -71,7 +72,10 @@ class Auto:
         if (found := self._most_promising(acquisition)) and found.value > self._min_value():
             return acquisition.point(found)
         best = self.estimates[0]
-        if (point := self._more_load(best) or next(challenges.of_unmoved_knobs(self.evidence, best), None)) or not own:
+        untested = chain(
+            challenges.below_a_rejection(self.evidence, best), challenges.of_unmoved_knobs(self.evidence, best)
+        )
+        if (point := self._more_load(best) or next(untested, None)) or not own:
             return point
         point = self._baseline_point(own, 2 * MIN_VALUE_FOR_BASELINE if lead > SMALL_LEAD else MIN_VALUE)
         return point or next(challenges.of_the_baselines_load(self.evidence, own), None)

@@ -7,6 +7,7 @@ from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point, Problem, Target
 from tritune.search.ranking import beats, bounds, rank_key
 from tritune.search.steps import Observation
+from tritune.search.strategies import proposals
 from tritune.search.strategies.feasibility import Feasibility
 
 AMPLE_ROOM = 0.2
@@ -53,6 +54,22 @@ def of_unmoved_knobs(evidence: Evidence, best: Observation) -> Iterator[Point]:
         point = Point(_raised(problem, best.point.candidate, knob, tried), load)
         if point.candidate not in tried and feasibility.of(point.candidate) and space.has_load(problem, point):
             yield point
+
+
+def below_a_rejection(evidence: Evidence, best: Observation) -> Iterator[Point]:
+    """A rejected config that was clearly better than the best, with one knob moved by a step."""
+    problem, feasibility = evidence.problem, Feasibility(evidence)
+    tried, to_beat = {seen.point.candidate for seen in evidence.history}, rank_key(problem, best.readings)
+    rejected = [mean for mean in evidence.means.values() if mean.point.candidate in evidence.failed_configs]
+    for mean in sorted(rejected, key=lambda mean: rank_key(problem, mean.readings), reverse=True):
+        if not beats(rank_key(problem, mean.readings), to_beat, PLATEAU):
+            return
+        for candidate in proposals.neighbours(feasibility.failures.widened(), mean.point.candidate):
+            if candidate not in tried and feasibility.of(candidate):
+                pairs = zip(problem.targets, mean.point.load, strict=True)
+                load = tuple(t.at(space.nearest_concurrency(target, t.concurrency / 2)) for target, t in pairs)
+                if space.has_load(problem, point := Point(candidate, load)):
+                    yield point
 
 
 def _raised(problem: Problem, candidate: Candidate, knob: str, tried: set[Candidate]) -> Candidate:
