@@ -818,7 +818,7 @@ spec:
                       description: What was found, in figures, or why it was skipped.
                       type: string
                     reason:
-                      description: If it failed, one word from the table of reasons.
+                      description: If it failed or could not be made, one word from the table of reasons.
                       type: string
                     run:
                       description: The run that made it.

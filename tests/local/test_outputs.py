@@ -192,7 +192,7 @@ async def test_what_the_users_own_config_does_too_is_no_veto(project):
     async with bench(project, {"name": "m"}) as on:
         check = (await on.compare(max_batch_size=16)).check
     assert check.result == "Passed"
-    assert "the user's own config does that too" in check.message
+    assert "your own config does that too" in check.message
 
 
 @pytest.mark.long

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.simulated import probe
 from benchmarks.simulated.jobs import config, tune
 from tests.models import space
 from tests.tuning.simulated import SLEEPER, checks, p99, runtime, up_to, warnings
+from tritune.loadgen.generator import LoadOutput
 from tritune.loadgen.probe import report
 from tritune.loadgen.probe.report import Answer, Answers
 from tritune.loadgen.probe.sketch import summarise
@@ -82,6 +84,13 @@ def test_a_difference_can_be_accepted(verify, check):
     status = tune(runtime(DRIFTS), models=up_to(16, lowest=16), verify=verify)
     assert (status.best.models[0].gain > 8, checks(status)["Outputs"].result) == (True, check)
     assert ("OutputMismatch" in warnings(status)) == (check == "Failed")
+
+
+def test_a_probe_that_cannot_run_is_warned_of(monkeypatch):
+    monkeypatch.setattr(probe, "run", lambda call, model, now, *_: LoadOutput(137, "Killed", "", now, now))
+    status = tune(runtime(), models=up_to(8))
+    assert checks(status)["Outputs"].result == "Skipped"
+    assert "answers were not checked" in warnings(status)["LoadGeneratorFailed"]
 
 
 def test_a_cost_for_each_new_batch_size_is_reported_and_in_no_figure():

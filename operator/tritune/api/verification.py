@@ -36,4 +36,4 @@ class Check(Part):
     message: str
     """What was found, in figures, or why it was skipped."""
     reason: str | None = None
-    """If it failed, one word from the table of reasons."""
+    """If it failed or could not be made, one word from the table of reasons."""

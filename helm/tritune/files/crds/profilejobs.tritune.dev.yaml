@@ -2691,7 +2691,7 @@ spec:
                                 description: What was found, in figures, or why it was skipped.
                                 type: string
                               reason:
-                                description: If it failed, one word from the table of reasons.
+                                description: If it failed or could not be made, one word from the table of reasons.
                                 type: string
                         capacity:
                           description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.
@@ -3020,7 +3020,7 @@ spec:
                                 description: What was found, in figures, or why it was skipped.
                                 type: string
                               reason:
-                                description: If it failed, one word from the table of reasons.
+                                description: If it failed or could not be made, one word from the table of reasons.
                                 type: string
                         capacity:
                           description: What one replica sustains, if spec.capacity asks and some rate keeps the latency limits.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
+from tritune.loadgen.generator import PROBE_MODULE
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.tuning.blame import Evicted, Interrupted
@@ -29,10 +30,12 @@ class Role:
     volumes: str
     placement: str
 
-    def image_field(self, container: str) -> str:
+    def image_field(self, pod: Json, container: str) -> str:
         if container == COPY_CONTAINER:
             return f"{self.files}.image.reference"
-        return "the chart's image" if container.startswith("render") else f"{self.field}.image"
+        commands = (word for each in pod.get("spec", {}).get("containers", ()) for word in each.get("command", ()))
+        is_ours = container.startswith("render") or any(PROBE_MODULE in word for word in commands)
+        return "the chart's image" if is_ours else f"{self.field}.image"
 
 
 SERVER_ROLE = Role(
@@ -118,7 +121,8 @@ def obstacle(pod: Json, role: Role) -> Note | None:
         return _note(Reason.UNSCHEDULABLE, f"{role.title} cannot be scheduled", words, role.placement)
     for status in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
         waiting = status["state"].get("waiting", {})
-        reason, words, field = waiting.get("reason"), waiting.get("message", ""), role.image_field(status["name"])
+        reason, words = waiting.get("reason"), waiting.get("message", "")
+        field = role.image_field(pod, status["name"])
         if reason == "InvalidImageName":
             raise Failure(Reason.IMAGE_PULL_FAILED, f"{role.title} has an invalid image: {words}. Correct {field}.")
         if reason in _PULL_TROUBLE:

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass, replace
 
-from tritune.api.reasons import Reason
+from tritune.api.reasons import Failure, Reason
 from tritune.api.verification import Check
 from tritune.loadgen.probe.report import Answers, decode_answers
 from tritune.loadgen.probe.task import Task
@@ -27,8 +27,8 @@ class OutputComparison:
     """If it failed and batching is the cause, the smallest batch size that showed it."""
 
 
-class _Skipped(Exception):
-    pass
+class _Skipped(Failure):
+    """The answers could not be had, which the job is warned of."""
 
 
 class OutputChecker:
@@ -50,7 +50,10 @@ class OutputChecker:
             answers = await self._of_a_candidate(candidate)
         except _Skipped as skipped:
             await self._measurer.prepare(candidate)
-            return OutputComparison(Check(name="Outputs", result="Skipped", message=str(skipped)), None)
+            message = f"The winner's answers were not checked. {skipped.message}"
+            return OutputComparison(
+                Check(name="Outputs", result="Skipped", message=message, reason=skipped.reason), None
+            )
         pairs = zip(self._workload.problem.targets, self._baseline, answers, strict=True)
         return _joined({t.name: comparison.compare(own, new, self._tolerance_percent) for t, own, new in pairs})
 
@@ -63,7 +66,8 @@ class OutputChecker:
             found = await self._probe(tasks, self._session.timeout)
             await self._require_answers(found, [RARE_FAILURES] * len(found))
         except StepFailure as failure:
-            raise _Skipped(f"The user's own config gave no answers to compare with. {failure.message}") from failure
+            message = f"Your own config gave none to compare with. {failure.message}"
+            raise _Skipped(failure.reason, message) from failure
         return found
 
     async def _of_a_candidate(self, candidate: Candidate) -> list[Answers]:
@@ -86,7 +90,7 @@ class OutputChecker:
         except ProbeError as error:
             if await server.ending():
                 raise await self._session.diagnose("", Reason.SERVER_CRASHED, Step.MEASURING) from error
-            raise _Skipped(f"The client that reads the answers could not run. {error}") from error
+            raise _Skipped(Reason.LOAD_GENERATOR_FAILED, f"The probe could not run. {error}") from error
 
     async def _require_answers(self, found: list[Answers], may_fail: list[float]) -> None:
         for each, share in zip(found, may_fail, strict=True):

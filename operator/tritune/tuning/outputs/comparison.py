@@ -55,7 +55,7 @@ def compare(baseline: Answers, candidate: Answers, tolerance_percent: float) -> 
     found = {name: references[name].differences(candidate.answers) for name in names if name not in random}
     if not any(found.values()):
         cause = f"gives other answers each time that it gets the same request, in {_listed(random)}"
-        return Outcome("Skipped", f"The user's own config {cause if random else 'gave no output to compare'}.")
+        return Outcome("Skipped", f"Your own config {cause if random else 'gave no output to compare'}.")
 
     def faults(allowances: dict[str, _Allowance]) -> list[tuple[_Fault, str]]:
         flipped = _flipped(found)
@@ -71,9 +71,9 @@ def compare(baseline: Answers, candidate: Answers, tolerance_percent: float) -> 
     remarks = [_agreement(found, tolerance_percent), _coverage(candidate)]
     if shared := faults({name: _Allowance(references[name].tolerance) for name in found}):
         (_, words), name = shared[0]
-        remarks.append(f"Output {name!r} {words}, but the user's own config does that too, so it is no veto.")
+        remarks.append(f"Output {name!r} {words}, but your own config does that too, so it is no veto.")
     if random:
-        remarks.append(f"Not compared, as the user's own config varies from call to call: {_listed(random)}.")
+        remarks.append(f"Not compared, as your own config varies from call to call: {_listed(random)}.")
     return Outcome("Passed", " ".join(remarks))
 
 

@@ -16,7 +16,9 @@ async def check_outputs(context: Context, winner: Point) -> Finding:
             raise RuledOut
         return skipped("Its requests failed, as they do under your own config.")
     if found.check.result != "Failed":
-        return Finding(found.check.result, found.check.message)
+        return Finding(
+            found.check.result, found.check.message, Reason(found.check.reason) if found.check.reason else None
+        )
     if mode == "Warn":
         return Finding("Failed", f"{found.check.message} spec.verify.outputs is Warn.", Reason.OUTPUT_MISMATCH)
     fix = "To accept the difference, raise spec.verify.outputTolerancePercent, or set spec.verify.outputs to Warn."
