@@ -190,7 +190,7 @@ def run(
         step = next_step(problem, history, remaining=max(budget - sum(not each.confirming for each in history), 0))
         if not isinstance(step, Verdict):
             history.append(measure(step.point, isinstance(step, Confirm)))
-        elif soak and step.best and step.needs_soak:
+        elif soak and step.best and step.soak_lengths:
             history.append(replace(soak(step.best.point), confirming=True, soak=True))
         else:
             return step, history

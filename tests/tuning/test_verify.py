@@ -85,7 +85,8 @@ def test_a_queue_delay_that_breaks_the_limit_at_light_load_is_rejected():
 @pytest.mark.parametrize("period", [5, 9.5])
 def test_a_pause_that_short_readings_miss_is_in_the_tail(period):
     model = replace(SLEEPER, call_ms=80, pause=(period, 1))
-    status = tune(runtime(model), models=up_to(16), constraints=p99(300))
+    status = tune(runtime(model), store := MemoryStore(), models=up_to(16), constraints=p99(300))
+    assert [entry.check for entry in store.measurements()].count("Soak") <= 6, "the first two tell of the other loads"
     if status.phase == "Succeeded":
         (best,) = status.best.models
         assert best.concurrency / (best.metrics["throughput"] * (period + 1)) < 0.011

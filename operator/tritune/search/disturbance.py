@@ -77,9 +77,10 @@ def odd_ones(problem: Problem, history: Sequence[Observation]) -> list[Observati
 
 
 def is_a_stall(odd: Observation, calm: Sequence[Observation]) -> bool:
-    """Whether its tail is longer than a slower machine explains. That says nothing against other readings."""
-    is_closed = not (odd.failed or odd.point.load[0].request_rate)
-    return is_closed and bool(calm) and _tail(odd) - min(map(_tail, calm)) > math.log(WORST_SLOWDOWN)
+    """A slower machine lengthens the tail about as it lowers the speed. A stall does far more, or misses the p99."""
+    if odd.failed or odd.point.load[0].request_rate or not calm:
+        return False
+    return not SLOWDOWN / 2 < _tail(odd) - min(map(_tail, calm)) <= math.log(WORST_SLOWDOWN)
 
 
 def _is_at_or_above(point: Point, other: Point) -> bool:
@@ -106,11 +107,15 @@ def _undisturbed(problem: Problem, repeats: Sequence[Observation]) -> list[Obser
     if not (has_room(problem, calmest) if is_a_rate else problem.soaks):
         return kept
 
+    stalls = [each for each in kept if each.confirming and _tail(each) > _tail(calmest) + math.log(WORST_SLOWDOWN)]
+
     def was_hit(each: Observation) -> bool:
+        if len(stalls) > 1 and each in stalls and not is_a_rate:
+            return False
         longer = _tail(each) - _tail(calmest) > (RATE_TAIL if is_a_rate else BRIEF_TAIL)
         return longer and speed(each) < speed(calmest) - BRIEF_SLOWDOWN
 
-    return [each for each in kept if (each.soak and not is_a_rate) or not was_hit(each)]
+    return [each for each in kept if each.soak or not was_hit(each)]
 
 
 def suspects(readings: Sequence[Observation]) -> list[Point]:

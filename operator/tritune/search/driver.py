@@ -7,7 +7,8 @@ from functools import partial
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
-from tritune.search.confirmation.sequential_test import Confirmation, Decision
+from tritune.search.confirmation.decision import Decision
+from tritune.search.confirmation.sequential_test import Confirmation
 from tritune.search.confirmation.verdict import verdict
 from tritune.search.disturbance import suspects
 from tritune.search.evidence import Evidence

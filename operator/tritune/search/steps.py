@@ -91,8 +91,8 @@ class Verdict:
     gain_interval: tuple[float, float] | None = None
     pruned: tuple[Pruned, ...] = ()
     warnings: tuple[Note, ...] = ()
-    needs_soak: bool = False
-    """If so it is provisional: soak `best`, and ask again."""
+    soak_lengths: int = 0
+    """Unless 0 it is provisional: soak `best` for this many times the usual length, and ask again."""
 
 
 Step = Measure | Confirm | Verdict

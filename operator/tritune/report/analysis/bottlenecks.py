@@ -9,7 +9,7 @@ from tritune.api.results import Note
 from tritune.report import formatting
 from tritune.report.analysis import history
 from tritune.report.analysis.study import ConfigRecord, Study
-from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
+from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.problem import Axis
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation

@@ -16,7 +16,6 @@ BACK_OFF = 0.03
 WIDE_MISS = math.log(2)
 LONGEST_DROP = math.log(1.6)
 """A stall leaves the p99 at once when it hits under 1 % of the requests, so its size does not say how far to go."""
-BACKLOG_DROP = 1.15
 STEEPER_UNDER_A_RATE = 2.5
 """Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
 
@@ -81,11 +80,12 @@ def successors(
     return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]
 
 
-def below_a_backlog(problem: Problem, fallen: Contender) -> Contender:
-    """The same config at a lower rate than the one at which it fell behind, or at its lowest."""
+def lowered(problem: Problem, fallen: Contender, share: float, others: Sequence[Contender]) -> Contender:
+    """The same config at that share of the load, or at its lowest."""
     pairs = zip(problem.targets, fallen.point.load, strict=True)
-    point = Point(fallen.point.candidate, tuple(t.at(_at_most(target, t.level / BACKLOG_DROP)) for target, t in pairs))
-    return replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, ())))
+    point = Point(fallen.point.candidate, tuple(t.at(_at_most(target, t.level * share)) for target, t in pairs))
+    others = [other for other in others if other.point not in (point, fallen.point)]
+    return replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, others)))
 
 
 def _at_most(target: Target, wanted: float) -> float:

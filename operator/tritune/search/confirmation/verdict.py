@@ -8,8 +8,8 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
 from tritune.search.confirmation import limits
+from tritune.search.confirmation.decision import Decision, Doubt, worth_having
 from tritune.search.confirmation.readings import ConfirmedReadings
-from tritune.search.confirmation.sequential_test import Decision, Doubt, worth_having
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import Noise
 from tritune.search.problem import Point, Problem
@@ -56,7 +56,7 @@ def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, prun
         message = f"The winner is {gain:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
         if broken := _broken(problem, baseline.readings):
             message += f" It keeps the constraints, and the baseline does not: {broken}."
-    return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings, decision.needs_soak)
+    return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings, decision.soak_lengths)
 
 
 def _kept(readings: ConfirmedReadings, decision: Decision, own: Estimate, stopped: Note) -> str:

@@ -12,7 +12,7 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.confirmation.contenders import Contender
-from tritune.search.confirmation.sequential_test import SMALLEST_GAIN
+from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import rank_key

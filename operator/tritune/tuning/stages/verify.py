@@ -30,15 +30,15 @@ _ONLY_OF_A_CHANGE = ("Requests", "Outputs", "Overload")
 async def verify(context: Context) -> Next:
     verdict = context.verdict
     passes = verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE)
-    if verdict.best is None or not (passes or verdict.needs_soak):
+    if verdict.best is None or not (passes or verdict.soak_lengths):
         return Next.STAGE
     winner = verdict.best.point
     await context.announce(
         Reason.VERIFYING, f"Checking that the result for {context.progress.label} is safe to deploy."
     )
     for name, check in CHECKS.items():
-        if name == "Soak" and verdict.needs_soak and not excused_failure(context, winner):
-            await soak(context, winner)
+        if name == "Soak" and verdict.soak_lengths and not excused_failure(context, winner):
+            await soak(context, winner, verdict.soak_lengths)
             return Next.SEARCH
         # A later soak may be at another load, and a config's other checks hold at any.
         if name != "Soak" and name in context.trials.checks(winner.candidate):

@@ -7,7 +7,6 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.trial import Measurement
 from tritune.loadgen.generator import MERGED_WINDOWS
-from tritune.search.confirmation.readings import with_stalls
 from tritune.search.problem import Candidate, Point
 from tritune.search.ranking import bounds
 from tritune.tuning.context import Context
@@ -17,20 +16,15 @@ from tritune.tuning.verification import trends
 from tritune.tuning.verification.finding import Finding, RuledOut, failed, passed, skipped
 from tritune.tuning.verification.trends import Trend
 
-TO_COUNT_STALLS = 4
-"""How many times as long a soak lasts after one in which the p99 of a window stalled and that of the whole did not."""
 HORIZON_SECONDS = 24 * 3600
 """A trend rejects a config if it would break a limit or lose the gain within this time."""
 
 
-async def soak(context: Context, point: Point) -> None:
+async def soak(context: Context, point: Point, lengths: int = 1) -> None:
     seconds: float = context.job.spec.verification.soak_seconds
     if Metric.HOST_MEMORY in context.workload.goal_metrics:
         seconds = max(seconds, MERGED_WINDOWS * context.session.memory_sample_seconds)
-    earlier = (context.trials.observations().of(point.candidate, each) for each in _soaks(context, point.candidate))
-    if any(seen.point == point and with_stalls(seen) != seen.readings for seen in earlier):
-        seconds *= TO_COUNT_STALLS
-    await context.measure(point, "Verify", Effort.to_confirm(point), check="Soak", soak=seconds)
+    await context.measure(point, "Verify", Effort.to_confirm(point), check="Soak", soak=lengths * seconds)
 
 
 async def check_soak(context: Context, winner: Point) -> Finding:
