@@ -16,7 +16,7 @@ from tritune.api.metrics import Metric
 from tritune.api.spec import Search
 
 NOISE = 0.05
-TIME_TARGETS = (0.5, 1.0)
+TIME_TARGETS = (0.6, 1.0)
 """For `tritune run` and for the cluster, as a share of the peer's wall time."""
 
 
