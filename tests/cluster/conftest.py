@@ -74,7 +74,8 @@ def install():
     usual = json.loads(helm("get", "values", RELEASE, "--output=json"))
 
     def with_values(**values):
-        helm("upgrade", "--install", RELEASE, CHART, "--values=-", "--wait", given=usual | values)
+        # An earlier test may have patched a field of the release.
+        helm("upgrade", "--install", RELEASE, CHART, "--values=-", "--wait", "--force-conflicts", given=usual | values)
 
     yield with_values
     with_values()

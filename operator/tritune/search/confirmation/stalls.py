@@ -17,32 +17,38 @@ from tritune.search.steps import Observation
 
 MARGIN = 1.15
 """The time between stalls is known only roughly, so a point is given up unsoaked only this far past the edge."""
-LEAST_LOSS = 0.02
+LEAST_LOSS, MOST_LOSS = 0.02, 0.1
+"""Less throughput than the first is lost in the noise. A burst of other work costs more than the second."""
+AMID_NOISE = 3
 
 
 @dataclass(frozen=True)
 class _Stall:
     point: Point
     length_ms: float
-    period_ms: float
+    loss: float
+    """The share of the soak's time that stalls took."""
 
 
 class Stalls:
-    """Knows of them only for one model under a concurrency, on a machine that is otherwise quiet."""
+    """Knows of them only for one model under a concurrency."""
 
     def __init__(self, readings: ConfirmedReadings) -> None:
         self._evidence, problem = readings.evidence, readings.problem
         limits = [bound.limit for bound in bounds(problem) if bound.metric is Metric.LATENCY_P99 and bound.is_upper]
-        is_simple = len(problem.targets) == 1 and not (problem.is_open_loop or self._evidence.is_noisy)
+        is_simple = len(problem.targets) == 1 and not problem.is_open_loop
         self._seen = list(self._in_soaks(readings, min(limits))) if limits and is_simple else []
+        self._timed = [] if self._evidence.is_noisy else [stall for stall in self._seen if stall.loss > LEAST_LOSS]
 
     @property
     def are_known(self) -> bool:
-        return len(self._seen) >= 2
+        """Well enough to say how often they come."""
+        return len(self._timed) >= 2
 
     def broke(self, point: Point) -> bool:
-        """Whether its own soak showed them, which then needs no repeat."""
-        return self.are_known and any(stall.point == point for stall in self._seen)
+        """Whether its own soak showed what other soaks have too, which then needs no repeat."""
+        is_sure = self.are_known or sum(stall.loss < MOST_LOSS for stall in self._seen) >= AMID_NOISE
+        return is_sure and any(stall.point == point for stall in self._seen)
 
     def passed_by_luck(self, point: Point, other: Point) -> bool:
         """Whether `other` broke its limit on them, at a latency that was no longer."""
@@ -56,7 +62,7 @@ class Stalls:
         repeats = self._evidence.repeats.get(point)
         if not (repeats and self.are_known and self._affect(point.candidate)):
             return None
-        share = median(stall.period_ms for stall in self._seen) / 100 / min(map(_mean_latency, repeats))
+        share = median(stall.length_ms / stall.loss for stall in self._timed) / 100 / min(map(_mean_latency, repeats))
         return share if share * MARGIN < 1 else None
 
     def _in_soaks(self, readings: ConfirmedReadings, limit: float) -> Iterator[_Stall]:
@@ -64,9 +70,8 @@ class Stalls:
             short = [each for each in self._evidence.repeats[soak.point] if not each.soak]
             usual = min(short, key=_mean_latency, default=soak)
             loss = 1 - _mean_latency(usual) / _mean_latency(soak)
-            if _p99(soak) > WINDOW_STALL * _p99(usual) and loss > LEAST_LOSS:
-                length = _p99(soak) - _p99(usual)
-                yield _Stall(soak.point, length, length / loss)
+            if _p99(soak) > WINDOW_STALL * _p99(usual):
+                yield _Stall(soak.point, _p99(soak) - _p99(usual), loss)
 
     def _affect(self, candidate: Candidate) -> bool:
         """A stall that two configs have shown is the model's."""

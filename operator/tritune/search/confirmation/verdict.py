@@ -11,7 +11,7 @@ from tritune.search.confirmation import limits
 from tritune.search.confirmation.decision import Decision, Doubt, worth_having
 from tritune.search.confirmation.readings import ConfirmedReadings
 from tritune.search.evidence import Evidence, averaged
-from tritune.search.noise import Noise
+from tritune.search.noise import TAILS, Noise
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log
 from tritune.search.steps import Estimate, Pruned, Verdict
@@ -137,12 +137,17 @@ def _gain(readings: ConfirmedReadings, point: Point, baseline: Point) -> tuple[f
 
 def _estimate(readings: ConfirmedReadings, point: Point) -> Estimate:
     figures = readings.figures(point)
+    short = [each for each in readings.of(point) if not each.soak]
+
+    def interval(target: int, metric: Metric) -> tuple[float, float]:
+        value, error = figures[target][metric], readings.error(point, target, metric)
+        # What a soak alone has seen may be a stall of the model's, or a moment of other work.
+        least = min([value, *(each.readings[target].get(metric, value) for each in short if metric in TAILS)])
+        is_apart = log(value) - log(least) > limits.STALL
+        return _interval(least if is_apart else value, error)[0], _interval(value, error)[1]
+
     intervals = tuple(
-        {
-            metric: _interval(own[metric], readings.error(point, target, metric))
-            for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99)
-            if metric in own
-        }
+        {metric: interval(target, metric) for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99) if metric in own}
         for target, own in enumerate(figures)
     )
     return Estimate(point, figures, intervals)
