@@ -37,6 +37,11 @@ def test_a_favourite_whose_latency_falls_slowly_is_not_given_up():
     assert verdict.gain > 10
 
 
+def test_a_tail_that_hardly_changes_with_the_rate_is_confirmed_near_its_limit():
+    closed, server = member("sleeping", 1011)
+    assert arrivals.tune(arrivals.with_rates(closed), server)[0].gain > 100
+
+
 def test_a_rate_that_leaves_no_batch_to_spare_is_not_published_on_two_lucky_readings():
     closed, server = member("noisy", 1)
     verdict, _ = arrivals.tune(rated := arrivals.with_rates(closed), server)

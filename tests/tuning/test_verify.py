@@ -177,3 +177,10 @@ def test_seeded_runs_with_every_kind_of_trouble_give_no_wrong_verdict():
 def test_the_baseline_is_not_kept_where_a_safe_gain_exists(seed):
     scenario = verdicts.Scenario.of(seed)
     assert verdicts.mistake(scenario, scenario.run()) is None
+
+
+@pytest.mark.parametrize("start", range(0, 50, 10))
+def test_a_neighbour_that_is_there_half_of_the_time_does_not_inflate_a_gain(start):
+    model = replace(SLEEPER, call_ms=20, item_ms=15)
+    status = tune(runtime(model, slowdown=lambda moment: 3 if (moment + start) % 50 < 25 else 1), models=up_to(8))
+    assert status.reason == "Inconclusive" or 1.5 < status.best.models[0].gain < 2.6

@@ -12,7 +12,7 @@ from tritune.search.ranking import Rank, bounds, rank_key
 from tritune.search.steps import Observation
 
 BACK_OFF = 0.03
-"""The share of load given up beyond what a broken limit calls for. As much again for each that fell before."""
+"""The share of load given up beyond what a broken limit calls for. It grows with each point that fell before."""
 WIDE_MISS = math.log(2)
 LONGEST_DROP = math.log(1.6)
 """A stall leaves the p99 at once when it hits under 1 % of the requests, so its size does not say how far to go."""
@@ -68,7 +68,8 @@ def successors(
         target, traffic = problem.targets[bound.target], fallen.point.load[bound.target]
         # Latency grows at most in proportion to concurrency.
         drop = max(bound.room(readings) / (STEEPER_UNDER_A_RATE if target.rates else 1), -LONGEST_DROP)
-        level = _at_most(target, traffic.level * math.exp(drop - BACK_OFF * (1 + falls)))
+        back_off = BACK_OFF * (2**falls if target.rates else 1 + falls)
+        level = _at_most(target, traffic.level * math.exp(drop - back_off))
         load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
     # After a miss as wide as a stall's, the loads just below have no better chance.

@@ -4,6 +4,7 @@ import math
 
 from tritune.search import space
 from tritune.search.confirmation.decision import Decision, Doubt, worth_having
+from tritune.search.confirmation.lineup import MAX_CONTENDERS
 from tritune.search.confirmation.readings import ConfirmedReadings
 from tritune.search.confirmation.stalls import Stalls
 from tritune.search.disturbance import WORST_SLOWDOWN
@@ -30,9 +31,12 @@ def second_try(evidence: Evidence, decision: Decision) -> Point | None:
     return None
 
 
-def doubt_of(readings: ConfirmedReadings, stalls: Stalls, best: Point, baseline: Point | None) -> Doubt | None:
+def doubt_of(readings: ConfirmedReadings, stalls: Stalls, best: Point, decision: Decision) -> Doubt | None:
+    baseline, misses = decision.baseline, decision.misses
     if readings.problem.check_only or not readings.rank(best).keeps_constraints:
         return None
+    if best == baseline and len(misses) >= MAX_CONTENDERS and not any(map(stalls.broke, misses)):
+        return Doubt.GAIN  # the line of rivals was cut off, and not used up
     if baseline and stalls.passed_by_luck(best, baseline):
         return Doubt.LIMITS
     return Doubt.GAIN if readings.evidence.is_noisy and _may_rest_on_a_burst(readings, best, baseline) else None

@@ -8,13 +8,15 @@ from tritune.api.metrics import METRICS, Metric, Readings, Unit
 from tritune.search.disturbance import fullness
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.noise import TAILS, Noise, floor
-from tritune.search.problem import Point
+from tritune.search.problem import Point, Problem
 from tritune.search.ranking import Rank, bounds, objective_shares, rank_key
 from tritune.search.steps import Observation
 
 SOAK_READINGS = 4
 """A soak's tail is as sure as the mean of this many short readings under a concurrency."""
 WINDOW_STALL = 2
+UNSHAKEN_READINGS = 5
+"""On a noisy machine, of a baseline whose readings all agree."""
 CALM_PAIRS = 4
 """Of neighbouring readings, for a point that was never seen both slowed and not."""
 POISSON_TAIL_NOISE = 0.15
@@ -38,6 +40,15 @@ def with_stalls(soak: Observation) -> tuple[Readings, ...]:
         {**own, Metric.LATENCY_P99: p99} if p99 > WINDOW_STALL * own.get(Metric.LATENCY_P99, math.inf) else own
         for own, p99 in zip(soak.readings, worst, strict=True)
     )
+
+
+def _poisson_noise(problem: Problem, seen: Observation, target: int, metric: Metric) -> float:
+    """A request waits for the batch under way and then for its own. Only the rest of a tail is left to chance."""
+    if (spare := max(1 - fullness(problem, seen, target), LEAST_SPARE)) < AMPLE_SPARE:
+        return POISSON_TAIL_NOISE * AMPLE_SPARE / spare
+    figures = seen.readings[target]
+    by_chance = 1 - 2 * figures.get(Metric.COMPUTE_TIME, 0) / (figures.get(metric) or math.inf)
+    return POISSON_TAIL_NOISE * min(3 * by_chance, 1)
 
 
 class ConfirmedReadings:
@@ -82,8 +93,8 @@ class ConfirmedReadings:
         if point.load[0].arrivals == "Poisson":
             readings = soaks or readings
             scatter = Noise(self.problem, [readings]).scatter(target, metric)
-            spare = max(1 - fullness(self.problem, averaged(readings), target), LEAST_SPARE)
-            return max(scatter, POISSON_TAIL_NOISE * max(AMPLE_SPARE / spare, 1)) / math.sqrt(len(readings))
+            least = _poisson_noise(self.problem, averaged(readings), target, metric)
+            return max(scatter, least) / math.sqrt(len(readings))
         if soaks:
             steadiness = max(floor(metric) / math.sqrt(SOAK_READINGS), *(each.noise or 0 for each in soaks))
             return steadiness / math.sqrt(len(soaks))
@@ -102,20 +113,22 @@ class ConfirmedReadings:
         error = math.hypot(self.score_error(point), self.score_error(baseline))
         return self.rank(point).score - self.rank(baseline).score, error
 
-    def were_interleaved(self, one: Point, other: Point) -> bool:
+    def were_interleaved(self, one: Point, baseline: Point) -> bool:
         """Whether the readings that count of both points must have met the same machine.
 
         A disturbance outlasts a reading, so it cannot have slowed one alone between two that it spared. Where it
         comes too often for that, it shows in both points as slow readings beside fast ones that agree.
         """
-        calm = [each.point if each in self.of(each.point) else None for each in self.in_order]
-        if any(
-            triple in ((one, other, one), (other, one, other)) for triple in zip(calm, calm[1:], calm[2:], strict=False)
-        ):
-            return True
-        pairs = sum({*pair} == {one, other} for pair in pairwise(calm))
         slowed = {each.point for each in self.evidence.disturbed}
-        return pairs >= (2 if {one, other} <= slowed else CALM_PAIRS)
+        # A slowed reading takes longer, so a burst can fit it. A baseline that was always slowed would be no baseline.
+        if self.evidence.is_noisy and baseline not in slowed and len(self.of(baseline)) < UNSHAKEN_READINGS:
+            return False
+        calm = [each.point if each in self.of(each.point) else None for each in self.in_order]
+        triples = zip(calm, calm[1:], calm[2:], strict=False)
+        if any(triple in ((one, baseline, one), (baseline, one, baseline)) for triple in triples):
+            return True
+        pairs = sum({*pair} == {one, baseline} for pair in pairwise(calm))
+        return pairs >= (2 if {one, baseline} <= slowed else CALM_PAIRS)
 
     def _tail_readings(self, point: Point) -> list[Observation]:
         """Under Poisson arrivals every confirming reading is long."""

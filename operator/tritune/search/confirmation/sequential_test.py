@@ -44,7 +44,7 @@ class Confirmation:
             return Confirm(again)
         if isinstance(step, Confirm) or step.best is None or step.doubt:
             return step
-        if doubt := doubt_of(self.readings, self._stalls, step.best, step.baseline):
+        if doubt := doubt_of(self.readings, self._stalls, step.best, step):
             return replace(step, doubt=doubt)
         soaks = [each for each in self.readings.taken(step.best) if each.soak]
         # One soak holds too few stalls to show that they hit under 1 % of the requests.
