@@ -6,6 +6,7 @@ from tritune.api.reasons import Failure
 from tritune.api.results import FieldSetting
 from tritune.triton import config as configs
 from tritune.triton.fields import set_field
+from tritune.triton.fill_ins import without_fill_ins
 
 # A TensorRT model as Triton serves it on one GPU, with everything that it fills in.
 SERVED = """
@@ -19,7 +20,7 @@ default_model_filename: "model.plan"
 parameters { key: "größe" value { string_value: "a \\"b\\"" } }
 response_cache { enable: true }
 """
-BASE = configs.without_fill_ins(configs.parse(SERVED), written=None, gpus=1)
+BASE = without_fill_ins(configs.parse(SERVED), written=None, gpus=1)
 
 
 def test_fill_ins_are_removed_and_nothing_else():
@@ -37,11 +38,11 @@ def test_fill_ins_are_removed_and_nothing_else():
 
 def test_what_the_user_wrote_is_kept_though_it_equals_a_fill_in():
     served = configs.parse(SERVED)
-    assert configs.without_fill_ins(served, written=served, gpus=1) == served
+    assert without_fill_ins(served, written=served, gpus=1) == served
 
 
 def test_a_pin_to_some_of_the_gpus_is_no_fill_in():
-    assert configs.without_fill_ins(configs.parse(SERVED), written=None, gpus=2).instance_group[0].gpus == [0]
+    assert without_fill_ins(configs.parse(SERVED), written=None, gpus=2).instance_group[0].gpus == [0]
 
 
 def test_a_served_field_that_would_be_lost_is_refused():

@@ -8,33 +8,14 @@ from pydantic import Field, model_validator
 from tritune.api.goals import Capacity, Constraint, Constraints, Gate, Objective, Objectives
 from tritune.api.inputs import Input, InputData
 from tritune.api.knobs import ConfigSpace, RateKnob, Space
+from tritune.api.load import Load, LoadSettings
 from tritune.api.metrics import Metric
 from tritune.api.part import ModelName, Part, require_distinct
-from tritune.api.pods import Arguments, PodFields, Server
+from tritune.api.pods import Server
 from tritune.api.sources import Files, Repository
 from tritune.api.verification import Verify
 
 ConfigText = Annotated[str, Field(min_length=1, max_length=100_000)]
-
-
-class LoadSettings(Part):
-    """How perf_analyzer sends requests and judges a measurement."""
-
-    protocol: Literal["gRPC", "HTTP"] | None = None
-    """Default gRPC."""
-    stability_percentile: Annotated[int, Field(ge=1, le=99)] | None = None
-    """The latency percentile that perf_analyzer reports for each window. Default 99, or the mean under a rate."""
-    stability_percent: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """How far a measurement's three windows may differ before it is marked Unstable. Default 25."""
-    window_milliseconds: Annotated[int, Field(ge=50, le=3_600_000)] | None = None
-    """Length of one window; a measurement is three. Default: sized from the model's latency."""
-    args: Arguments | None = None
-    """Further flags for perf_analyzer. Those that a field of the job sets are refused."""
-
-
-class Load(LoadSettings, PodFields):
-    """The load generator. Its pods run on the server's node unless nodeSelector or affinity is set, with the
-    server's tolerations unless they have their own, and never with a GPU."""
 
 
 class Member(Part):

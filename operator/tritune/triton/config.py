@@ -1,7 +1,7 @@
 """Reading, printing and editing a model's config."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
@@ -16,7 +16,6 @@ ModelConfig: TypeAlias = model_config_pb2.ModelConfig
 _Kind = model_config_pb2.ModelInstanceGroup.Kind
 _KINDS: Mapping[int, InstanceKind] = {_Kind.Value("KIND_GPU"): "GPU", _Kind.Value("KIND_MODEL"): "MODEL"}
 _LAYOUTS = {1: "NHWC", 2: "NCHW"}
-_DEFAULT_FILES = ("model.py", "model.onnx", "model.plan", "model.pt", "model.savedmodel", "model.graphdef", "model.xml")
 
 
 BYTE_ORDER_MARK = "\ufeff"
@@ -38,7 +37,7 @@ def to_json(config: ModelConfig) -> str:
 
 def require_known_fields(served: ModelConfig) -> ModelConfig:
     """A field from a later Triton would be missing from the published text."""
-    known = _copy(served)
+    known = copy_of(served)
     known.DiscardUnknownFields()
     if known.ByteSize() != served.ByteSize():
         raise Failure(
@@ -47,34 +46,6 @@ def require_known_fields(served: ModelConfig) -> ModelConfig:
             "Upgrade tritune, or set spec.server.image to an older release.",
         )
     return served
-
-
-def without_fill_ins(served: ModelConfig, *, written: ModelConfig | None, gpus: int) -> ModelConfig:
-    """The served config less what Triton adds on loading, which would be wrong for another batch size or machine.
-
-    A value that equals the fill-in is kept only if `written`, the user's own file, has it.
-    """
-    config, written = _copy(served), written or ModelConfig()
-    for batcher, own in zip(_batchers(config), _batchers(written), strict=True):
-        if list(batcher.preferred_batch_size) == [config.max_batch_size] and not own.preferred_batch_size:
-            del batcher.preferred_batch_size[:]
-    for index, group in enumerate(config.instance_group):
-        own = written.instance_group[index] if index < len(written.instance_group) else type(group)()
-        if group.name in (config.name, f"{config.name}_{index}"):
-            group.name = own.name
-        if list(group.gpus) == list(range(max(gpus, len(group.gpus)))) and not own.gpus:
-            del group.gpus[:]
-    if config.version_policy.latest.num_versions == 1 and not written.HasField("version_policy"):
-        config.ClearField("version_policy")
-    if config.default_model_filename in _DEFAULT_FILES:
-        config.default_model_filename = written.default_model_filename
-    for option in ("input_pinned_memory", "output_pinned_memory"):
-        if getattr(config.optimization, option).enable and not written.optimization.HasField(option):
-            config.optimization.ClearField(option)
-    for name in ("optimization", "model_transaction_policy"):
-        if not getattr(config, name).ListFields():
-            config.ClearField(name)
-    return config
 
 
 def settings_of(config: ModelConfig) -> Settings:
@@ -92,7 +63,7 @@ def settings_of(config: ModelConfig) -> Settings:
 
 def with_settings(base: ModelConfig, settings: Settings) -> ModelConfig:
     """A copy of `base` in which only what differs in `settings` is changed."""
-    config, before = _copy(base), settings_of(base)
+    config, before = copy_of(base), settings_of(base)
     config.max_batch_size = settings.max_batch_size
     for group in (group for group in config.instance_group if not group.passive):
         if settings.instance_count != before.instance_count:
@@ -148,11 +119,7 @@ def tensors_of(config: ModelConfig) -> tuple[Tensor, ...]:
     )
 
 
-def _batchers(config: ModelConfig) -> tuple[Any, Any]:
-    return config.dynamic_batching, config.sequence_batching.oldest
-
-
-def _copy(config: ModelConfig) -> ModelConfig:
+def copy_of(config: ModelConfig) -> ModelConfig:
     copy = ModelConfig()
     copy.CopyFrom(config)
     return copy

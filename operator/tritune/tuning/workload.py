@@ -1,10 +1,11 @@
 """What preflight learned of the models that are tuned together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tritune.api.load import LoadSettings
 from tritune.api.metrics import Metric
-from tritune.api.spec import LoadSettings, Model, Spec
+from tritune.api.spec import Model, Spec
 from tritune.loadgen.generator import LoadGenerator
 from tritune.search.problem import Candidate, Problem
 from tritune.triton import config as configs
@@ -35,6 +36,8 @@ class Workload:
     clients: Mapping[str, ModelClient]
     basis: str
     """A hash of all that a measurement rests on, apart from the candidate and the load."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The text of each config as the user wrote it, where there is one."""
 
     @property
     def goal_metrics(self) -> set[Metric]:

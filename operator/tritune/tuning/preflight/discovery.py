@@ -7,12 +7,15 @@ from google.protobuf.text_format import ParseError
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.api.spec import Member, Model
+from tritune.api.spec import Member, Model, Spec
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.fill_ins import without_fill_ins
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.runtime import Server
 
+# The status holds each config twice, and a resource holds 1.5 MiB.
+MAX_CONFIG_BYTES = 450_000
 _LISTED_NAMES = 20
 
 
@@ -37,8 +40,8 @@ def base_config(entry: Model | Member, field: str) -> ModelConfig | None:
 
 
 async def load_as_given(
-    session: ServerSession, models: Mapping[str, Model]
-) -> tuple[dict[str, ModelConfig], list[Note]]:
+    session: ServerSession, spec: Spec, models: Mapping[str, Model]
+) -> tuple[dict[str, ModelConfig], dict[str, str], list[Note]]:
     """Loads the models, by their place in the job. Returns every config in an order that can be loaded."""
     server = await session.server()
     listed = [pair for field, model in models.items() for pair in entries(model, field)]
@@ -55,7 +58,7 @@ async def load_as_given(
         for step in configs.steps_of(served):
             if step not in bases:
                 await add(await server.control.served_config(step))
-        bases[served.name] = configs.without_fill_ins(served, written=written.get(served.name), gpus=server.facts.gpus)
+        bases[served.name] = without_fill_ins(served, written=written.get(served.name), gpus=server.facts.gpus)
 
     # An ensemble loads its members from their files, so those whose file will not do go first.
     overrides = {name: config for name, config in written.items() if name in given or name in marked}
@@ -66,7 +69,8 @@ async def load_as_given(
                 await add(served)
     await session.note_serving({name: configs.to_text(base) for name, base in bases.items()})
     message = "{}/config.pbtxt starts with a byte-order mark, which Triton refuses. The published config has none."
-    return bases, [Note(reason=Reason.IGNORED, message=message.format(name)) for name in marked]
+    check_config_size(spec, bases)
+    return bases, {}, [Note(reason=Reason.IGNORED, message=message.format(name)) for name in marked]
 
 
 async def _written(
@@ -92,6 +96,14 @@ async def _written(
         if name not in seen:
             await read(name)
     return written, marked
+
+
+def check_config_size(spec: Spec, bases: Mapping[str, ModelConfig]) -> None:
+    shares = 1 if spec.colocate else len(spec.models)
+    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), MAX_CONFIG_BYTES // shares
+    if size > limit:
+        fix = "Tune fewer models in one job" if shares > 1 else "Move long parameters into files of the model"
+        raise Failure(Reason.TOO_LARGE, f"The configs of {', '.join(bases)} take {size} bytes, over {limit}. {fix}.")
 
 
 def members_of(model: Model, bases: Mapping[str, ModelConfig]) -> tuple[str, ...]:

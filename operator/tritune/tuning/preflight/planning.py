@@ -27,8 +27,6 @@ from tritune.tuning.workload import ModelClient, Workload
 MAX_BRUTE_CANDIDATES = 512
 # So that a trial with all its measurements stays well inside the API server's size limit.
 MAX_BRUTE_LOADS = 256
-# The status holds each config twice, and a resource holds 1.5 MiB.
-MAX_CONFIG_BYTES = 450_000
 _LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size"}
 # The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
 _OUTSIDE_THE_BASIS = (
@@ -56,8 +54,7 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
 
 async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Model]) -> tuple[Workload, list[Note]]:
     """Loads the models, by their place in the job, and checks the job against them."""
-    bases, on_files = await discovery.load_as_given(session, models)
-    _check_config_size(bases, shares=1 if spec.colocate else len(spec.models))
+    bases, files, on_files = await discovery.load_as_given(session, spec, models)
     server = await session.server()
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
@@ -73,12 +70,13 @@ async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Mode
     strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, server.facts.gpus)
     problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
     _check_size(problem)
-    workload = Workload(problem, bases, clients, _basis(spec, bases, clients, server.facts))
+    workload = Workload(problem, bases, clients, _basis(spec, bases, clients, server.facts), files)
     return workload, [*on_files, *on_spaces, *_remarks(workload, server.facts)]
 
 
 def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Workload, list[Note]]:
     """What `discover` would find if Triton served these configs, less what only a server can tell."""
+    discovery.check_config_size(spec, bases)
     tuned, notes = _config_axes(spec, models, bases)
     targets, clients = [], {}
     for field, model in models.items():
@@ -189,13 +187,6 @@ def _version(model: Model, field: str, served: list[int]) -> int:
             f"Correct {field}.version, or the config's version_policy.",
         )
     return model.version or served[-1]
-
-
-def _check_config_size(bases: Mapping[str, ModelConfig], *, shares: int) -> None:
-    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), MAX_CONFIG_BYTES // shares
-    if size > limit:
-        fix = "Tune fewer models in one job" if shares > 1 else "Move long parameters into files of the model"
-        raise Failure(Reason.TOO_LARGE, f"The configs of {', '.join(bases)} take {size} bytes, over {limit}. {fix}.")
 
 
 def _check_size(problem: Problem) -> None:
