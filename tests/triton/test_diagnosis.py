@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tritune.api.reasons import MAX_MESSAGE_LENGTH, Reason
 from tritune.triton.diagnosis import diagnose
+from tritune.triton.symptoms import batch_ceiling
 
 # Recorded from Triton 2.51 on a machine without a GPU.
 START_UP = """\
@@ -196,3 +197,23 @@ def test_any_text_gives_a_message_that_can_be_stored(error, log, fallback, exit_
     message = diagnose(error, log, fallback=fallback, exit_code=exit_code).message
     assert 0 < len(message) <= MAX_MESSAGE_LENGTH
     assert b"\0" not in message.encode()
+
+
+@pytest.mark.parametrize(
+    ("error", "ceiling"),
+    [
+        ("configuration specified max-batch 16 but TensorRT engine only supports max-batch 12", 12),
+        ("model expected the shape of dimension 0 to be between 1 and 8 but received 16", 8),
+        ("model expected the shape of dimension 0 to be between 4 and 8 but received 1", None),
+        ("model expected the shape of dimension 1 to be between 1 and 128 but received 512", None),
+        ("model does not support batching while non-zero max_batch_size is specified", 0),
+        ("configuration specified max-batch 8 but model signature does not support batching", 0),
+        ("hints for dynamic batching but the underlying engine doesn't support batching.", 0),
+        # These are limits of a config, which another config does not have.
+        ("inference request batch-size must be <= 4 for 'm'", None),
+        ("batch size 16 for 'm', max allowed is 8", None),
+    ],
+)
+def test_the_ceiling_of_a_models_file_is_read_from_the_stored_message(error, ceiling):
+    for before in ("", "a long signature " * 500):
+        assert batch_ceiling(load_failure(before + error, "").message) == ceiling

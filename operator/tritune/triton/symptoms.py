@@ -20,6 +20,27 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 _SMALLER = "lower space.maxBatchSize or space.instanceCount"
 
+# TensorRT's, on completing a config and on checking a shape against a profile.
+_MAX_BATCH = re.compile(r"only supports max-batch (\d{1,10})")
+_FIRST_DIMENSION = re.compile(r"shape of dimension 0 to be between \d+ and (\d{1,10}) but received (\d{1,10})")
+_NO_BATCHING = _any(
+    "model does not support batching while non-zero max_batch_size",
+    "model signature does not support batching",
+    "underlying engine doesn't support batching",
+    "for the model to support batching the shape should have",
+)
+
+
+def batch_ceiling(message: str) -> int | None:
+    """The largest batch that a failure says the model's file takes: 0 if it cannot batch, None if it does not say."""
+    if match := _MAX_BATCH.search(message):
+        return int(match[1])
+    # A batch below the profile's least is refused in the same words.
+    if (match := _FIRST_DIMENSION.search(message)) and int(match[2]) > int(match[1]):
+        return int(match[1])
+    return 0 if _NO_BATCHING.search(message) else None
+
+
 SHARED_MEMORY_FULL = Symptom(
     Reason.SHARED_MEMORY_FULL,
     "/dev/shm is full",
@@ -147,12 +168,7 @@ SYMPTOMS = (
         "The model's file does not take this batch size",
         "Keep space.maxBatchSize, and max_batch_size in spec.models[].baseConfig, within its limit, "
         "or export the model again with a larger, dynamic batch dimension.",
-        _any(
-            "engine only supports max-batch",
-            "model expected the shape of dimension 0 to be between",
-            "model does not support batching while non-zero max_batch_size",
-            "for the model to support batching the shape should have",
-        ),
+        _any(_MAX_BATCH.pattern, _FIRST_DIMENSION.pattern, _NO_BATCHING.pattern),
     ),
     Symptom(
         Reason.PYTHON_IMPORT_ERROR,
