@@ -50,6 +50,12 @@ def test_a_file_as_users_save_it_is_the_same_job(tmp_path, saved):
         (JOB.replace("name: j", "name: My_Job"), "job.yaml:3: metadata.name: use only a-z"),
         (JOB + "  server: {shmSize: 2 GB}\n", "job.yaml:9: spec.server.shmSize: write a quantity"),
         (JOB + "  objective: []\n", "job.yaml:9: spec.objective: unknown field. Did you mean objectives"),
+        (JOB.replace("ProfileJob", "PROFILEJOB"), "job.yaml:2: kind: Input should be 'ProfileJob'"),
+        (JOB.replace("ProfileJob", "profile-job"), "job.yaml:2: kind: Input should be 'ProfileJob'"),
+        (JOB.replace("ProfileJob", "ProfilePolicy"), "holds a ProfilePolicy and no ProfileJob"),
+        (JOB + '      space: {maxBatchSize: {max: "3.5"}}\n', "job.yaml:9: .*maxBatchSize.max: .*integer"),
+        (JOB + '      space: {maxBatchSize: {max: "010"}}\n', "job.yaml:9: .*maxBatchSize.max: .*integer"),
+        (JOB + "  server: &a {args: *a}\n", "job.yaml:9: .*inside its own anchor"),
         (JOB + "#" * 5_000_000, "over 4 MiB"),
     ],
     ids=lambda value: value[:12],
@@ -57,3 +63,41 @@ def test_a_file_as_users_save_it_is_the_same_job(tmp_path, saved):
 def test_a_file_that_is_no_job_is_refused_with_the_cause(tmp_path, saved, said):
     with pytest.raises(JobFileError, match=said):
         read(tmp_path, saved)
+
+
+def test_a_quoted_number_is_read_with_a_warning_and_quoted_text_stays_text(tmp_path):
+    model = "      space: {{maxBatchSize: {{max: {}}}, requestRate: {{values: [{}]}}}}\n      inputs: [{}]\n"
+    plain = read(tmp_path, JOB + model.format(32, 2.5, '{name: "7", shape: [3]}'))
+    assert read(tmp_path, JOB + model.format('"32"', '"2.5"', '{name: "7", shape: [3.0]}')) == plain
+    first, second = read_job_file(tmp_path / "job.yaml").warnings
+    assert "job.yaml:9: spec.models[0].space.maxBatchSize.max: remove the quotes" in first
+    assert "requestRate.values[0]" in second
+
+
+def test_a_model_analyzer_config_keeps_the_last_of_a_repeated_key(tmp_path):
+    config = "model_repository: models\nconcurrency: [1, 4]\nprofile_models: m\n"
+    last = read(tmp_path, config.replace("[1, 4]", "2"))
+    assert read(tmp_path, config + "concurrency: 2\n") == last
+    assert "job.yaml:4: concurrency is given again" in read_job_file(tmp_path / "job.yaml").warnings[0]
+
+
+ALIASES = "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\nb: &b [*a, *a, *a, *a, *a, *a, *a, *a]\nc: &c [*b, *b, *b, *b]\n"
+LONG = "x" * 100_000
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        (f"---\n{ALIASES}d: [{'*c, ' * 100}]\n" * 3000, "over 200,000 values"),
+        (f"a: &a {LONG}\nb: [{'*a, ' * 100}]\n", "characters, counting each use of an alias"),
+        (JOB + "".join(f"  field{number}: 1\n" for number in range(3000)), "and 2,980 more"),
+        (JOB + f"      ? &a {LONG}\n      : 1\n" + "    - {*a : 1, name: n}\n" * 15, "unknown field"),
+        (f"a: *{LONG}\n", "undefined alias"),
+        (f"a: !!float {LONG}\n", "cannot be read"),
+    ],
+    ids=["documents", "aliased text", "mistakes", "aliased key", "alias", "tag"],
+)
+def test_limits_hold_for_the_whole_file_and_errors_stay_short(tmp_path, saved, said):
+    with pytest.raises(JobFileError, match=said) as caught:
+        read(tmp_path, saved)
+    assert len(str(caught.value)) < 25_000

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import ValidationError
@@ -52,11 +53,13 @@ def child_name(job: str, suffix: str) -> str:
 def describe(error: ValidationError) -> str:
     """Every mistake on a line of its own, led by the field's path."""
     lines: dict[str, str] = {}
-    for mistake in error.errors():
+    with_bad_items: set[str] = set()
+    for mistake in error.errors(include_url=False):
         # The branches of an int-or-string report the same field under their own names.
         steps = [step for step in mistake["loc"] if step not in ("int", "float", "str", "constrained-str")]
         path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
-        if mistake["type"] == "too_short" and any(known.startswith(f"{path}[") for known in lines):
+        with_bad_items.update(path[: bracket.start()] for bracket in re.finditer(r"\[", path))
+        if mistake["type"] == "too_short" and path in with_bad_items:
             continue  # only short because its items were refused
         if words := _IN_WORDS.get(mistake["type"]):
             lines[path] = words.format_map(mistake.get("ctx", {}))

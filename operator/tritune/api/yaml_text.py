@@ -2,12 +2,16 @@
 
 import io
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-# Counted with aliases expanded, which a short file can make endless.
+# Both are for a whole file, and counted with aliases expanded, which a short file can make endless.
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 8 * 2**20
+_NAME_LENGTH = 100
+_QUOTE_LENGTH = 300
 _SLIPS = {
     r" *\t": "is indented with a tab: use spaces",
     r"[ -]*(?:[\w./-]+:)?[\xa0\u2000-\u200b\u202f\u3000]": "has a no-break or other special space: type a plain one",
@@ -21,8 +25,46 @@ class YamlError(Exception):
         self.line = line
 
 
+@dataclass
+class Parsed:
+    """One document."""
+
+    data: Any = None
+    nodes: dict[str, yaml.Node] = field(default_factory=dict)
+    """By field, such as spec.models[0].name: its key, or the item itself in a list."""
+    repeats: list[tuple[str, int]] = field(default_factory=list)
+    """Each key that a map gives again, with that line. The data has the last."""
+
+
 class _Loader(yaml.SafeLoader):
-    pass
+    """Stops at the limits while it reads, so that a refusal is quick."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(io.BytesIO(content))
+        self._values = self._characters = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        is_alias, mark = isinstance(event, yaml.AliasEvent), event.start_mark
+        values, characters = self._values, self._characters
+        node = super().compose_node(parent, index)
+        if is_alias and node not in self._sizes:
+            raise yaml.MarkedYAMLError(problem="an alias stands inside its own anchor", problem_mark=mark)
+        # As in a map's length, a key and its value count once.
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        more = self._sizes[node] if is_alias else (1, len(node.value) * isinstance(node, yaml.ScalarNode))
+        self._values, self._characters = self._values + more[0], self._characters + more[1]
+        self._sizes.setdefault(node, (self._values - values, self._characters - characters))
+        self._values -= is_key
+        for count, most, what in (
+            (self._values, MAX_VALUES, "values"),
+            (self._characters, MAX_CHARACTERS, "characters"),
+        ):
+            if count > most:
+                problem = f"it has over {most:,} {what}, counting each use of an alias"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return node
 
 
 # As for kubectl, `revision: 2026-01-31` is text.
@@ -30,12 +72,21 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def parse(content: bytes) -> list[tuple[Any, dict[str, yaml.Node]]]:
-    """Each document's data, and its nodes by field. Raises YamlError."""
+    """Each document's data, and its nodes by field. Raises YamlError, also for a key that is given twice."""
+    documents = read(content)
+    for name, line in (repeat for document in documents for repeat in document.repeats):
+        raise YamlError(f"not valid YAML: {name} is given twice: keep one", line)
+    return [(document.data, document.nodes) for document in documents]
+
+
+def read(content: bytes) -> list[Parsed]:
+    """Raises YamlError."""
     try:
-        loader, documents = _Loader(io.BytesIO(content)), []
+        loader, documents = _Loader(content), list[Parsed]()
         while loader.check_node() and (root := loader.get_node()):
-            nodes = _nodes(root)
-            documents.append((loader.construct_document(root), nodes))
+            documents.append(document := Parsed())
+            _index(document, root, "", root)
+            document.data = loader.construct_document(root)
         return documents
     except yaml.reader.ReaderError as error:
         if error.encoding == "unicode":
@@ -45,14 +96,18 @@ def parse(content: bytes) -> list[tuple[Any, dict[str, yaml.Node]]]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         began = f" on line {error.context_mark.line + 1}" if error.context_mark else ""
-        context = f" ({error.context}{began})" if error.context else ""
+        context = f" ({error.context[:_QUOTE_LENGTH]}{began})" if error.context else ""
         line = mark.line + 1 if mark else 1
-        raise YamlError(f"not valid YAML: {error.problem}{context}{_slip(content, line)}", line) from error
+        raise YamlError(
+            f"not valid YAML: {str(error.problem)[:_QUOTE_LENGTH]}{context}{_slip(content, line)}", line
+        ) from error
     except RecursionError as error:
-        raise YamlError("is nested too deeply, or has an alias inside its own anchor.") from error
+        raise YamlError("is nested too deeply.") from error
     # A value that does not fit its tag, such as `!!bool maybe`.
     except (ValueError, LookupError) as error:
-        raise YamlError(f"is not valid YAML: a value cannot be read ({error}). Quote it.") from error
+        raise YamlError(
+            f"is not valid YAML: a value cannot be read ({str(error)[:_QUOTE_LENGTH]}). Quote it."
+        ) from error
 
 
 def _slip(content: bytes, line: int) -> str:
@@ -64,28 +119,17 @@ def _slip(content: bytes, line: int) -> str:
     return ""
 
 
-def _nodes(root: yaml.Node) -> dict[str, yaml.Node]:
-    found: dict[str, yaml.Node] = {}
-    count = 0
-
-    def walk(node: yaml.Node, field: str, mark: yaml.Node) -> None:
-        nonlocal count
-        if (count := count + 1) > MAX_VALUES:
-            problem = f"it has over {MAX_VALUES:,} values, counting each use of an alias"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=root.start_mark)
-        found[field] = mark
-        if isinstance(node, yaml.SequenceNode):
-            for index, item in enumerate(node.value):
-                walk(item, f"{field}[{index}]", item)
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                name = key.value if isinstance(key, yaml.ScalarNode) else "?"
-                # YAML readers silently keep the last.
-                if name in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{name} is given twice: keep one", problem_mark=key.start_mark)
-                seen.add(name)
-                walk(value, f"{field}.{name[:100]}" if field else name[:100], key)
-
-    walk(root, "", root)
-    return found
+def _index(document: Parsed, node: yaml.Node, path: str, mark: yaml.Node) -> None:
+    document.nodes[path] = mark
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            _index(document, item, f"{path}[{index}]", item)
+    elif isinstance(node, yaml.MappingNode):
+        last = {}
+        for key, value in node.value:
+            name = key.value if isinstance(key, yaml.ScalarNode) else "?"
+            if name in last:
+                document.repeats.append((name[:_NAME_LENGTH], key.start_mark.line + 1))
+            last[name] = key, value
+        for name, (key, value) in last.items():
+            _index(document, value, f"{path}.{name[:_NAME_LENGTH]}" if path else name[:_NAME_LENGTH], key)

@@ -1,17 +1,21 @@
 """The documents of a YAML or JSON file, and the line of each field."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tritune.api.yaml_text import YamlError, parse
+from tritune.api.yaml_text import YamlError, read
 from tritune.cli.exits import Stop
 
 # Above what the API server stores.
 MAX_BYTES = 4 * 2**20
+MAX_LINES = 20
+"""Of mistakes or warnings that are shown."""
+_LINE_LENGTH = 1000
 _FIELD = re.compile(r"[\w/-]+(?:\.[\w/-]+|\[\d+\])*")
 
 
@@ -25,10 +29,18 @@ class Document:
     data: Any
     nodes: dict[str, yaml.Node]
     """By field, such as spec.models[0].name: its key, or the item itself in a list."""
+    repeats: Sequence[tuple[str, int]] = ()
+    """Each key that a map gives again, with that line. The data has the last."""
 
     def located(self, message: str) -> str:
         """Each line led by FILE:LINE of the first field that it names, or of the nearest that the file has."""
-        return "\n".join(f"{self.path}{self._place(line)}: {line.removeprefix('- ')}" for line in message.split("\n"))
+        lines = message.split("\n")
+        shown = [f"{self.path}{self._place(line)}: {line.removeprefix('- ')}" for line in map(_cut, lines[:MAX_LINES])]
+        return "\n".join(shown + [f"{self.path}: and {len(lines) - MAX_LINES:,} more."] * (len(lines) > MAX_LINES))
+
+    def require_distinct_keys(self) -> None:
+        for name, line in self.repeats:
+            raise JobFileError(f"{self.path}:{line}: not valid YAML: {name} is given twice: keep one")
 
     def _place(self, line: str) -> str:
         fields = _FIELD.findall(line)
@@ -49,6 +61,12 @@ def read_documents(path: Path) -> list[Document]:
     if len(content) > MAX_BYTES:
         raise JobFileError(f"{path} is over {MAX_BYTES // 2**20} MiB. Put large inputs in files of their own.")
     try:
-        return [Document(path, data, nodes) for data, nodes in parse(content)]
+        return [Document(path, each.data, each.nodes, each.repeats) for each in read(content)]
     except YamlError as error:
         raise JobFileError(f"{path}:{error.line}: {error}" if error.line else f"{path} {error}") from error
+
+
+def _cut(line: str) -> str:
+    """From the middle: the field comes first and the fix last."""
+    half = _LINE_LENGTH // 2
+    return line if len(line) <= _LINE_LENGTH else f"{line[:half]} ... {line[-half:]}"
