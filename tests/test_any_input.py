@@ -157,6 +157,5 @@ def test_any_lines_in_a_pods_log_can_be_read(lines):
     for line in ("2026-01-01T00:00:00Z started 0", *lines, "2026-01-01T00:00:01Z finished"):
         transcript.read(line)
     assert isinstance(transcript.output(0).exit_code, int | None)
-    assert read_printed("\n".join(["//", "/m", *(f" {line}".replace("\n", "\n ") for line in lines), "/", ""])) == {
-        "m": "\n".join(lines)
-    }
+    printed = (f" {line}|".replace("\n", "|\n ") for line in lines)
+    assert read_printed("\n".join(["//", "/m", *printed, "/", ""])) == {"m": "\n".join(lines)}

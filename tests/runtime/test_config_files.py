@@ -1,14 +1,15 @@
 import subprocess
 
 from tritune.api.spec import Model
-from tritune.runtime.kubernetes.manifests.config_files import printing_command, read_printed
+from tritune.runtime.kubernetes.manifests.config_files import key_of, printing_command, read_printed
 
-FILES = {"plain": 'name: "plain"\n', "a b$x*": "/not a model\r\n\n# 名前", "empty": ""}
+FILES = {"plain": 'name: "plain"\n', "a b$x*": "/not a model\r\n\n# 名前", "empty": "", "bars": "#|\n#|"}
 
 
-def printed(folder, *models):
-    command = printing_command(str(folder), [Model.model_validate(model) for model in models])
-    return subprocess.run(command, capture_output=True, check=True).stdout.decode()
+def printed(folder, *models, args=None):
+    command = printing_command(str(folder), [Model.model_validate(model) for model in models], args)
+    # As containerd stores it.
+    return subprocess.run(command, capture_output=True, check=True).stdout.decode().replace("\r\n", "\n")
 
 
 def write(folder, files):
@@ -39,3 +40,11 @@ def test_only_the_jobs_models_and_those_that_they_call_are_read(tmp_path):
 
 def test_a_missing_repository_is_left_for_triton_to_report(tmp_path):
     assert read_printed(printed(tmp_path / "absent", {"name": "m"})) == {}
+
+
+def test_a_named_config_is_read_where_a_model_has_it(tmp_path):
+    write(tmp_path, {"top": 'model_name: "unused"', "leaf": "# leaf", "unused": ""})
+    (tmp_path / "top/configs").mkdir()
+    (tmp_path / "top/configs/a b.pbtxt").write_text('model_name: "leaf"')
+    files = read_printed(printed(tmp_path, {"name": "top"}, args=["--model-config-name", "a b"]))
+    assert files == {key_of("top", "configs/a b.pbtxt"): 'model_name: "leaf"', key_of("leaf", "config.pbtxt"): "# leaf"}

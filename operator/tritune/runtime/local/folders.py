@@ -14,6 +14,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.sources import Files
 from tritune.api.spec import Spec
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Folders:
         """The job's models and members, with the steps of ensembles as far as their files tell."""
         names = {model.name for model in spec.models}
         names |= {member.name for model in spec.models for member in model.members or ()}
-        return _with_steps(self.repository, names) if self.repository else sorted(names)
+        config_name = config_paths.config_name(spec.server.args)
+        return _with_steps(self.repository, names, config_name) if self.repository else sorted(names)
 
     def content_hash(self, spec: Spec) -> str:
         """Of the models, their members and the input files. Other models of the repository do not count."""
@@ -75,13 +77,13 @@ def _folder(source: Files, field: str, home: Path) -> Path:
     return folder
 
 
-def _with_steps(repository: Path, names: set[str]) -> list[str]:
+def _with_steps(repository: Path, names: set[str], config_name: str | None) -> list[str]:
     found: set[str] = set()
     while names - found:
         found.add(name := min(names - found))
         # Triton will say what is wrong with a config.
         with suppress(OSError, ParseError):
-            text = (repository / name / "config.pbtxt").read_text("utf-8", errors="replace")
+            text = config_paths.text_of(config_paths.config_file(repository / name, config_name))
             names = names | set(configs.steps_of(configs.parse(text)))
     return sorted(found)
 

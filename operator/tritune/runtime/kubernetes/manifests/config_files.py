@@ -7,24 +7,29 @@ import re
 from collections.abc import Sequence
 
 from tritune.api.spec import Member, Model
+from tritune.triton import config_paths
 
 CONTAINER = "configs"
 MAX_LOG_BYTES = 8 * 2**20
 
 _STEP = re.compile(r"""model_name *: *["']([^"'/.][^"'/]*)""")
+# Each line ends in a bar, since a container runtime drops a carriage return before a line feed.
 _SCRIPT = """\
 echo //
 cd -- "$1" 2>/dev/null || { echo /; exit 0; }
-shift
+named=$2
+shift 2
 set -f
 IFS='
 ' seen=/
 show() {
   case $seen in *"/$1/"*) return ;; esac
   seen=$seen$1/
-  [ -r "./$1/config.pbtxt" ] || return
-  printf '%s\\n' "/$1"; sed 's/^/ /' <"./$1/config.pbtxt" || exit; echo
-  for step in $(grep -ao "model_name *: *[\\"'][^\\"'/.][^\\"'/]*" "./$1/config.pbtxt" | sed "s/^[^\\"']*.//"); do
+  key=$1 file=./$1/config.pbtxt
+  if [ -n "$named" ] && [ -e "./$1/$named" ]; then key=$1/$named file=./$1/$named; fi
+  [ -r "$file" ] || return
+  printf '%s\\n' "/$key"; sed 's/^/ /;s/$/|/' <"$file" || exit; echo
+  for step in $(grep -ao "model_name *: *[\\"'][^\\"'/.][^\\"'/]*" "$file" | sed "s/^[^\\"']*.//"); do
     show "$step"
   done
 }
@@ -33,18 +38,24 @@ echo /
 """
 
 
-def printing_command(repository: str, models: Sequence[Model]) -> list[str]:
+def printing_command(repository: str, models: Sequence[Model], args: Sequence[str] | None = None) -> list[str]:
     """For these models and those that they call. The repository's other configs are none of the job's business."""
     entries: list[Model | Member] = [*models, *(member for model in models for member in model.members or ())]
     steps = [step for entry in entries for step in _STEP.findall(entry.base_config or "")]
-    return ["sh", "-c", _SCRIPT, "sh", repository, *(entry.name for entry in entries), *steps]
+    *named, _ = config_paths.paths(config_paths.config_name(args))
+    return ["sh", "-c", _SCRIPT, "sh", repository, "".join(named), *(entry.name for entry in entries), *steps]
+
+
+def key_of(model: str, path: str) -> str:
+    """Under which a file of a model's folder is printed."""
+    return model if path == config_paths.DEFAULT else f"{model}/{path}"
 
 
 def read_printed(log: str) -> dict[str, str] | None:
-    """By model. None unless both marks are there: a limit cuts a log's end, and rotation its beginning."""
+    """By `key_of`. None unless both marks are there: a limit cuts a log's end, and rotation its beginning."""
     _, opened, rest = f"\n{log}".partition("\n//\n")
     body, closed, _ = f"\n{rest}".rpartition("\n/\n")
     if not (opened and closed):
         return None
     sections = [section.split("\n") for section in body.split("\n/")[1:]]
-    return {model: "\n".join(line[1:] for line in lines) for model, *lines in sections}
+    return {key: "\n".join(line[1:].removesuffix("|") for line in lines) for key, *lines in sections}
