@@ -290,7 +290,8 @@ spec:
                         maxBatchSize:
                           description: 'The largest batch. A range is walked by doubling: under the config''s own max_batch_size,
                             that is kept and a preferred batch size holds batches down. Listed values are set as max_batch_size.
-                            Default 1 to 128; a model with 0 keeps it.'
+                            Default 1 to 128. A model with 0 keeps it, unless this is given and all its tensors start with
+                            -1: that then becomes the batch dimension.'
                           type: object
                           properties:
                             min:
@@ -322,7 +323,8 @@ spec:
                               <= 65536))
                             message: must be from 0 to 65536
                         instanceCount:
-                          description: Instances, for each GPU. Default 1 to 5.
+                          description: Instances, for each GPU. Default 1 to 5, or up to the CPUs, at most 16, where threads
+                            are searched.
                           type: object
                           properties:
                             min:
@@ -488,6 +490,16 @@ spec:
                           x-kubernetes-list-type: map
                           x-kubernetes-list-map-keys:
                           - name
+                        backendOptions:
+                          description: 'Which of the backend''s own options are searched too. SamePrecision tries those that
+                            change no answers, such as threads and CUDA graphs. AnyPrecision adds TensorRT acceleration and
+                            FP16, guarded by the Outputs check. Keep tries none. Default: SamePrecision with Auto, Keep with
+                            Brute.'
+                          type: string
+                          enum:
+                          - Keep
+                          - SamePrecision
+                          - AnyPrecision
                         clientBatchSize:
                           description: Inferences in one request. Default 1.
                           type: object
@@ -612,7 +624,8 @@ spec:
                               maxBatchSize:
                                 description: 'The largest batch. A range is walked by doubling: under the config''s own max_batch_size,
                                   that is kept and a preferred batch size holds batches down. Listed values are set as max_batch_size.
-                                  Default 1 to 128; a model with 0 keeps it.'
+                                  Default 1 to 128. A model with 0 keeps it, unless this is given and all its tensors start
+                                  with -1: that then becomes the batch dimension.'
                                 type: object
                                 properties:
                                   min:
@@ -640,7 +653,8 @@ spec:
                                 - rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                                   message: min is above max
                               instanceCount:
-                                description: Instances, for each GPU. Default 1 to 5.
+                                description: Instances, for each GPU. Default 1 to 5, or up to the CPUs, at most 16, where
+                                  threads are searched.
                                 type: object
                                 properties:
                                   min:
@@ -799,6 +813,16 @@ spec:
                                 x-kubernetes-list-type: map
                                 x-kubernetes-list-map-keys:
                                 - name
+                              backendOptions:
+                                description: 'Which of the backend''s own options are searched too. SamePrecision tries those
+                                  that change no answers, such as threads and CUDA graphs. AnyPrecision adds TensorRT acceleration
+                                  and FP16, guarded by the Outputs check. Keep tries none. Default: SamePrecision with Auto,
+                                  Keep with Brute.'
+                                type: string
+                                enum:
+                                - Keep
+                                - SamePrecision
+                                - AnyPrecision
                           tune:
                             description: False loads it as it is.
                             type: boolean
@@ -2475,6 +2499,9 @@ spec:
                           type: string
                         gpus:
                           description: GPUs that the server held.
+                          type: integer
+                        cpus:
+                          description: CPUs that the server could use, if that is known.
                           type: integer
                         gpuProduct:
                           description: The GPU's product name.

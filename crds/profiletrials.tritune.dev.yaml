@@ -908,6 +908,9 @@ spec:
                   gpus:
                     description: GPUs that the server held.
                     type: integer
+                  cpus:
+                    description: CPUs that the server could use, if that is known.
+                    type: integer
                   gpuProduct:
                     description: The GPU's product name.
                     type: string

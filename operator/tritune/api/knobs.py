@@ -8,6 +8,7 @@ from tritune.api import patterns
 from tritune.api.part import Part, require_distinct
 
 InstanceKind = Literal["GPU", "CPU", "MODEL"]
+BackendOptions = Literal["Keep", "SamePrecision", "AnyPrecision"]
 Arrivals = Literal["Poisson", "Constant"]
 LOWEST_RATE, HIGHEST_RATE = 0.01, 1_000_000
 Rate = Annotated[float, Field(strict=True, ge=LOWEST_RATE, le=HIGHEST_RATE)]
@@ -118,10 +119,10 @@ class ConfigSpace(Part):
 
     max_batch_size: NumberKnob | None = None
     """The largest batch. A range is walked by doubling: under the config's own max_batch_size, that is kept and a
-    preferred batch size holds batches down. Listed values are set as max_batch_size. Default 1 to 128; a model with 0
-    keeps it."""
+    preferred batch size holds batches down. Listed values are set as max_batch_size. Default 1 to 128. A model with 0
+    keeps it, unless this is given and all its tensors start with -1: that then becomes the batch dimension."""
     instance_count: NumberKnob | None = None
-    """Instances, for each GPU. Default 1 to 5."""
+    """Instances, for each GPU. Default 1 to 5, or up to the CPUs, at most 16, where threads are searched."""
     instance_kind: KindKnob | None = None
     """Where instances run. Default: as in the config."""
     dynamic_batching: SwitchKnob | None = None
@@ -135,6 +136,10 @@ class ConfigSpace(Part):
     """Any other fields of the config."""
     parameters: Annotated[tuple[ParameterKnob, ...], Field(max_length=16)] | None = None
     """The backend's parameters."""
+    backend_options: BackendOptions | None = None
+    """Which of the backend's own options are searched too. SamePrecision tries those that change no answers, such as
+    threads and CUDA graphs. AnyPrecision adds TensorRT acceleration and FP16, guarded by the Outputs check. Keep tries
+    none. Default: SamePrecision with Auto, Keep with Brute."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

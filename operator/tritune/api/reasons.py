@@ -89,11 +89,14 @@ class Reason(StrEnum):
     BASELINE_DRIFT = "BaselineDrift"
     BUSY_NODE = "BusyNode"
     THROTTLED = "Throttled"
+    SIDECAR = "Sidecar"
     # Other warnings
     COLD_START = "ColdStart"
     FEATURE_MISSING = "FeatureMissing"
     IGNORED = "Ignored"
     DECOUPLED = "Decoupled"
+    CAN_BATCH = "CanBatch"
+    SERVER_WIDE = "ServerWide"
     NO_CAPACITY = "NoCapacity"
 
 

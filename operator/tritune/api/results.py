@@ -112,6 +112,8 @@ class ServerFacts(Part):
     """The server's node."""
     gpus: int = 0
     """GPUs that the server held."""
+    cpus: int | None = None
+    """CPUs that the server could use, if that is known."""
     gpu_product: str | None = None
     """The GPU's product name."""
     args: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ import yaml
 from tritune.api import API_VERSION
 from tritune.cli import output
 from tritune.cli.exits import Stop
-from tritune.cli.job_file import BLANK
+from tritune.cli.manifest import BLANK
 from tritune.cli.repository import is_model, model_names, written_config
 from tritune.search.problem import MAX_CONCURRENCY
 from tritune.triton import config as configs

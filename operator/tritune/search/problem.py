@@ -12,6 +12,8 @@ from tritune.api.results import Settings, Traffic
 MAX_CONCURRENCY = 1024
 
 Value = TypeVar("Value", covariant=True)
+OptionType = Literal["Threads", "Speed", "Precision"]
+"""A thread count cannot change an answer or fail. Any other option might, and one of precision is expected to."""
 Candidate = tuple[Settings, ...]
 """Settings for each of a problem's `configs`, in their order."""
 Load = tuple[Traffic, ...]
@@ -27,6 +29,15 @@ class Axis(Generic[Value]):
 
 
 @dataclass(frozen=True)
+class Option:
+    """What is known of one of a backend's own options."""
+
+    type: OptionType
+    kind: InstanceKind
+    """It is set only for instances of this kind."""
+
+
+@dataclass(frozen=True)
 class ConfigAxes:
     """The knobs of one model's config. The baseline need not lie on them."""
 
@@ -38,8 +49,16 @@ class ConfigAxes:
     max_queue_delay_microseconds: Axis[int]
     preferred_batch_sizes: Axis[tuple[int, ...]]
     """Unless listed, this is the user's own list, of which a candidate keeps the sizes that fit."""
-    fields: Mapping[str, Axis[str]] = field(default_factory=dict)
-    """Knobs of which nothing is known, by `FieldSetting.path`."""
+    fields: Mapping[str, Axis[str | None]] = field(default_factory=dict)
+    """Knobs that no serving model explains, by `FieldSetting.path`. None leaves a field as the user has it."""
+    options: Mapping[str, Option] = field(default_factory=dict)
+    """Those of `fields` that the job did not name: the backend's options."""
+    server_wide_fields: tuple[str, ...] = ()
+    """Those of `fields` that keep their first value until the server ends."""
+    cpus: int | None = None
+    """What the threads of all instances share."""
+    rows_per_request: int = 1
+    """For a model whose batch dimension is declared by tuning: what one request adds to a batch."""
     batch_floor: int = 0
     """If set, no candidate has a lower max batch size, and the values of `max_batch_size` are batch limits.
 

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from tritune.api.results import FieldSetting, Settings
-from tritune.search.problem import Axis, Candidate, ConfigAxes, Load, Point, Problem, Target
+from tritune.search.problem import Axis, Candidate, ConfigAxes, Load, OptionType, Point, Problem, Target
 
 # Slowest first: a walk of the grid climbs the batch sizes for each instance count.
 KNOBS = (
@@ -48,7 +48,11 @@ def settings_from(config: ConfigAxes, values: Sequence[Any]) -> Settings:
         dynamic_batching=dynamic,
         max_queue_delay_microseconds=delay,
         preferred_batch_sizes=preferred,
-        fields=tuple(FieldSetting(path=path, value=value) for path, value in zip(config.fields, values, strict=False)),
+        fields=tuple(
+            FieldSetting(path=path, value=value)
+            for path, value in zip(config.fields, values, strict=False)
+            if value is not None and (path not in config.options or config.options[path].kind == kind)
+        ),
     )
 
 
@@ -56,6 +60,8 @@ def _batcher(
     config: ConfigAxes, dynamic: bool, preferred: tuple[int, ...], delay: int, batch: int
 ) -> tuple[bool, tuple[int, ...], int, int]:
     """What a choice of these four knobs comes to in a config."""
+    if batch == 0 == (own := config.baseline).max_batch_size:
+        return own.dynamic_batching, own.preferred_batch_sizes, own.max_queue_delay_microseconds, 0
     largest = max(batch, config.batch_floor)
     if not dynamic or (batch == 1 < largest and _may_stay_unbatched(config)):
         return False, (), 0, largest
@@ -85,6 +91,22 @@ def has_batcher(config: ConfigAxes, settings: Settings) -> bool:
 def largest_batch(config: ConfigAxes, settings: Settings) -> int:
     """The most requests of one inference that run together."""
     return max(settings.batch_limit, 1) if has_batcher(config, settings) else 1
+
+
+def options_set(problem: Problem, candidate: Candidate, *types: OptionType) -> set[tuple[str, FieldSetting]]:
+    """The backends' options of these types that it changes, each with its model's name."""
+    return {
+        (settings.name, field)
+        for config, settings in zip(problem.configs, candidate, strict=True)
+        for field in settings.fields
+        if field.path in config.options and config.options[field.path].type in types
+    }
+
+
+def declares_a_batch_dimension(problem: Problem, candidate: Candidate) -> bool:
+    return any(
+        new.max_batch_size > 0 == own.max_batch_size for own, new in zip(problem.baseline, candidate, strict=True)
+    )
 
 
 def with_spare_limits(config: ConfigAxes) -> ConfigAxes:
@@ -134,7 +156,7 @@ def _settings_count(config: ConfigAxes) -> int:
 def config_fault(problem: Problem, candidate: Candidate) -> str | None:
     """Why Triton would refuse the candidate, if it would."""
     for config, settings in zip(problem.configs, candidate, strict=True):
-        if settings.dynamic_batching and settings.max_batch_size == 0 and settings != config.baseline:
+        if settings.dynamic_batching and settings.max_batch_size == 0 < config.baseline.max_batch_size:
             return f"{settings.name} cannot batch dynamically with a max batch size of 0"
         if max(settings.preferred_batch_sizes, default=0) > settings.max_batch_size and settings != config.baseline:
             return f"a preferred batch size of {settings.name} is above its max batch size, {settings.max_batch_size}"

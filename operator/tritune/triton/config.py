@@ -9,6 +9,7 @@ from tritonclient.grpc import model_config_pb2
 from tritune.api.knobs import InstanceKind
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Settings
+from tritune.triton import batch_dimension
 from tritune.triton.fields import set_field
 from tritune.triton.inputs.plan import Tensor
 
@@ -65,6 +66,10 @@ def with_settings(base: ModelConfig, settings: Settings) -> ModelConfig:
     """A copy of `base` in which only what differs in `settings` is changed."""
     config, before = copy_of(base), settings_of(base)
     config.max_batch_size = settings.max_batch_size
+    if settings.max_batch_size > 0 == base.max_batch_size:
+        batch_dimension.declare(config)
+    if settings.max_batch_size < base.max_batch_size:
+        _drop_larger_graphs(config)
     for group in (group for group in config.instance_group if not group.passive):
         if settings.instance_count != before.instance_count:
             group.count = settings.instance_count
@@ -80,6 +85,14 @@ def with_settings(base: ModelConfig, settings: Settings) -> ModelConfig:
     for field in settings.fields:
         set_field(config, field.path, field.value)
     return config
+
+
+def _drop_larger_graphs(config: ModelConfig) -> None:
+    """TensorRT refuses to capture a CUDA graph for a batch above the max batch size."""
+    specs = config.optimization.cuda.graph_spec
+    for index in reversed(range(len(specs))):
+        if specs[index].batch_size > config.max_batch_size:
+            del specs[index]
 
 
 def is_ensemble(config: ModelConfig) -> bool:

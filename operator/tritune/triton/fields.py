@@ -1,6 +1,7 @@
 """Setting any field of a config by its path."""
 
 import difflib
+from functools import reduce
 from typing import Any
 
 from google.protobuf import text_encoding, text_format
@@ -37,6 +38,14 @@ def set_field(config: Any, path: str, value: str) -> None:
         _set(type(config)(), path.split("."), value)
     else:
         _set(config, path.split("."), value)
+
+
+def is_set(config: Any, path: str) -> bool:
+    """Whether the config gives the field a value. The path leads through no list."""
+    if path.startswith(PARAMETER_PREFIX):
+        return path.removeprefix(PARAMETER_PREFIX) in config.parameters
+    *parents, name = path.split(".")
+    return any(field.name == name for field, _ in reduce(getattr, parents, config).ListFields())
 
 
 def _set(message: Any, path: list[str], value: str) -> None:

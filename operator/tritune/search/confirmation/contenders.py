@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from tritune.api.metrics import GROWS_WITH_LOAD, Metric
 from tritune.search import space
 from tritune.search.evidence import averaged
-from tritune.search.problem import Point, Problem, Target
+from tritune.search.problem import OptionType, Point, Problem, Target
 from tritune.search.ranking import Rank, bounds, rank_key
 from tritune.search.steps import Observation
 
@@ -41,11 +42,12 @@ def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
     best = max(contenders, key=lambda contender: contender.rank)
     ties = [c for c in contenders if c.rank[:3] == best.rank[:3] and c.rank.score >= best.rank.score - best.tie]
 
-    def cost(contender: Contender) -> tuple[int, int, int, float]:
+    def cost(contender: Contender) -> tuple[int, int, int, int, float]:
         candidate = contender.point.candidate
         instances = sum(space.instances(problem, settings) for settings in candidate)
         delay = sum(settings.max_queue_delay_microseconds for settings in candidate)
-        return instances, delay, sum(map(space.batch_size_of, problem.configs, candidate)), contender.memory
+        options = len(space.options_set(problem, candidate, *get_args(OptionType)))
+        return options, instances, delay, sum(map(space.batch_size_of, problem.configs, candidate)), contender.memory
 
     cheapest = min(ties, key=lambda contender: (cost(contender), -contender.rank.score)).point.candidate
     return min(

@@ -73,7 +73,9 @@ class Auto:
             return acquisition.point(found)
         best = self.estimates[0]
         untested = chain(
-            challenges.below_a_rejection(self.evidence, best), challenges.of_unmoved_knobs(self.evidence, best)
+            challenges.below_a_rejection(self.evidence, best),
+            challenges.of_untried_options(self.evidence, best),
+            challenges.of_unmoved_knobs(self.evidence, best),
         )
         if (point := self._more_load(best) or next(untested, None)) or not own:
             return point

@@ -1,6 +1,7 @@
 """What Auto measures before it stops, although its serving model expects nothing of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tritune.search import space
 from tritune.search.evidence import Evidence
@@ -54,6 +55,40 @@ def of_unmoved_knobs(evidence: Evidence, best: Observation) -> Iterator[Point]:
         point = Point(_raised(problem, best.point.candidate, knob, tried), load)
         if point.candidate not in tried and feasibility.of(point.candidate) and space.has_load(problem, point):
             yield point
+
+
+def of_untried_options(evidence: Evidence, best: Observation) -> Iterator[Point]:
+    """The best config with each value of a backend's option that no measurement had.
+
+    A thread count comes with as many instances as fill the CPUs, since neither gains without the other.
+    """
+    problem, feasibility, count = evidence.problem, Feasibility(evidence), space.KNOBS.index("instance_count")
+    for index, (config, settings) in enumerate(zip(problem.configs, best.point.candidate, strict=True)):
+        tried = [space.values_of(config, seen.point.candidate[index]) for seen in evidence.history]
+        for place, (path, axis) in enumerate(config.fields.items()):
+            option = config.options.get(path)
+            for value in filter(None, axis.values) if option and option.kind == settings.instance_kind else ():
+                moves: dict[int, Any] = {place: value}
+                if option and option.type == "Threads" and config.cpus:
+                    filling = [n for n in config.instance_count.values if n * int(value) <= config.cpus]
+                    moves[len(config.fields) + count] = max(filling, default=config.instance_count.values[0])
+                if not any(all(other[at] == moved for at, moved in moves.items()) for other in tried):
+                    point = _moved(problem, best, index, moves)
+                    if feasibility.of(point.candidate) and space.has_load(problem, point):
+                        yield point
+
+
+def _moved(problem: Problem, best: Observation, index: int, moves: Mapping[int, Any]) -> Point:
+    """With these values on the axes of one config, and as much load for each instance as before."""
+    config, candidate = problem.configs[index], list(best.point.candidate)
+    values = [moves.get(place, value) for place, value in enumerate(space.nearest_values(config, candidate[index]))]
+    candidate[index] = space.settings_from(config, values)
+    growth = candidate[index].instance_count / best.point.candidate[index].instance_count
+    load = tuple(
+        traffic.at(space.nearest_concurrency(target, traffic.concurrency * max(growth, 1)))
+        for target, traffic in zip(problem.targets, best.point.load, strict=True)
+    )
+    return Point(tuple(candidate), load)
 
 
 def below_a_rejection(evidence: Evidence, best: Observation) -> Iterator[Point]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from tritune.api.reasons import Reason
-from tritune.api.results import Settings
+from tritune.api.results import FieldSetting, Settings
 from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, ConfigAxes, Point, Problem
@@ -25,6 +25,8 @@ class Cause(Enum):
     ANSWERS = auto()
     """Its instances or fields change the answers, whatever the batches."""
     DELAY = auto()
+    OPTION = auto()
+    """A backend's option fails or changes the answers, whatever the rest."""
 
 
 _CAUSES = {
@@ -44,6 +46,8 @@ class Lesson:
     cause: Cause
     batches: tuple[int, ...]
     """For each model, the batch size from which a config would fail like it."""
+    options: frozenset[tuple[str, FieldSetting]] = frozenset()
+    """The backends' options that may have had a part. It says nothing of a config without them."""
 
     @property
     def candidate(self) -> Candidate:
@@ -83,10 +87,31 @@ class Failures:
         return replace(self.problem, configs=tuple(configs))
 
     def _lesson(self, failure: Observation) -> Lesson:
+        if blamed := self._options_to_blame(failure):
+            return Lesson(failure, Cause.OPTION, (), frozenset(blamed))
+        return replace(self._of_the_size(failure), options=frozenset(self._risky_options(failure.point.candidate)))
+
+    def _risky_options(self, candidate: Candidate) -> set[tuple[str, FieldSetting]]:
+        return space.options_set(self.problem, candidate, "Speed", "Precision")
+
+    def _options_to_blame(self, failure: Observation) -> set[tuple[str, FieldSetting]]:
+        """A lower precision for other answers. For any failure, those that never worked, if a config as large did."""
+        failed = failure.point.candidate
+        if failure.reason is Reason.OUTPUT_MISMATCH:
+            return space.options_set(self.problem, failed, "Precision")
+        if not any(_is_as_large(other, failed) for other in self.measured - set(self.evidence.failed_configs)):
+            return set()
+        return self._risky_options(failed).difference(*map(self._risky_options, self.measured))
+
+    def _of_the_size(self, failure: Observation) -> Lesson:
         configs, failed = self.problem.configs, failure.point.candidate
         cause = _CAUSES.get(failure.reason) if failure.reason else None
         cause = cause or (Cause.RUNNING if failed in self.measured else Cause.SIZE)
-        if cause is Cause.ANSWERS and _runs_like(self.problem.baseline, failed):
+        if (
+            cause is Cause.ANSWERS
+            and not self._risky_options(failed)
+            and _runs_like(self.problem, self.problem.baseline, failed)
+        ):
             cause = Cause.RUNNING
         if failure.from_batch_size is not None:
             limits = list(map(space.largest_batch, configs, failed))
@@ -109,13 +134,15 @@ class Failures:
         return bool(own) and all(sum(batches) < sum(most) for batches in own)
 
     def _follows(self, lesson: Lesson, candidate: Candidate, spare_listed: bool) -> bool:
-        rows = list(zip(self.problem.configs, lesson.candidate, lesson.batches, candidate, strict=True))
-        if lesson.cause is Cause.REFUSED:
+        if lesson.cause is Cause.REFUSED or (lesson.options and not lesson.options <= self._risky_options(candidate)):
             return False
+        if lesson.cause is Cause.OPTION:
+            return True
+        rows = list(zip(self.problem.configs, lesson.candidate, lesson.batches, candidate, strict=True))
         if lesson.cause is Cause.BATCHING:
             return all(space.largest_batch(config, settings) >= batch for config, _, batch, settings in rows)
         if lesson.cause is Cause.ANSWERS:
-            return _runs_like(candidate, lesson.candidate)
+            return _runs_like(self.problem, candidate, lesson.candidate)
         if lesson.cause is Cause.DELAY:
             delays = [(old.max_queue_delay_microseconds, new.max_queue_delay_microseconds) for _, old, _, new in rows]
             return any(old for old, _ in delays) and all(new >= old for old, new in delays)
@@ -143,17 +170,28 @@ def batches_at(problem: Problem, point: Point) -> tuple[int, ...]:
     return tuple(limits)
 
 
-def _runs_like(candidate: Candidate, other: Candidate) -> bool:
-    """With the same fields and kind of instances, and at least as many of those."""
+def _is_as_large(candidate: Candidate, other: Candidate) -> bool:
     return all(
-        (ours.instance_kind, ours.fields) == (theirs.instance_kind, theirs.fields)
-        and ours.instance_count >= theirs.instance_count
+        ours.max_batch_size >= theirs.max_batch_size and ours.instance_count >= theirs.instance_count
         for ours, theirs in zip(candidate, other, strict=True)
     )
 
 
+def _runs_like(problem: Problem, candidate: Candidate, other: Candidate) -> bool:
+    """With the same fields and kind of instances, and at least as many of those."""
+    return all(
+        _choices(config, ours) == _choices(config, theirs) and ours.instance_count >= theirs.instance_count
+        for config, ours, theirs in zip(problem.configs, candidate, other, strict=True)
+    )
+
+
+def _choices(config: ConfigAxes, settings: Settings) -> tuple[object, ...]:
+    """The kind of instances, and the fields that the job names."""
+    return settings.instance_kind, *(field for field in settings.fields if field.path not in config.options)
+
+
 def _is_otherwise_alike(config: ConfigAxes, settings: Settings, failed: Settings, cause: Cause) -> bool:
-    if (settings.instance_kind, settings.fields) != (failed.instance_kind, failed.fields):
+    if _choices(config, settings) != _choices(config, failed):
         return False
     if cause is Cause.RUNNING:
         return settings.max_queue_delay_microseconds >= failed.max_queue_delay_microseconds

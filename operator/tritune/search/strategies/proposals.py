@@ -21,7 +21,7 @@ def without_idle_knobs(problem: Problem, observations: Sequence[Observation]) ->
     for index, target in enumerate(problem.targets):
         config = configs.get(target.name)
         if config and target.path == (target.name,) and _forms_no_batches(problem, index, observations):
-            least = max(target.client_batch_size.values[-1], config.batch_floor)
+            least = config.baseline.max_batch_size and max(target.client_batch_size.values[-1], config.batch_floor)
             sizes = [size for size in config.max_batch_size.values if size >= least]
             if sizes and not config.preferred_batch_sizes.listed:
                 configs[target.name] = replace(config, max_batch_size=Axis((sizes[0],)))

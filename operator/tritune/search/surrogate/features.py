@@ -41,7 +41,7 @@ class Features:
     ) -> "Features":
         rows = [
             (
-                space.batch_size_of(c, s),
+                space.batch_size_of(c, s) // c.rows_per_request,
                 space.instances(problem, s),
                 space.has_batcher(c, s),
                 s.max_queue_delay_microseconds,
@@ -85,9 +85,10 @@ def opaque_knobs(problem: Problem) -> list[tuple[int, int, Axis[Any]]]:
 
 def _position(axis: Axis[Any], value: Any) -> float:
     """Whole numbers, such as thread counts, lie near their neighbours. All other values lie far apart."""
-    if value not in axis.values:
+    values = [each for each in axis.values if each is not None]
+    if value not in values:
         return -UNRELATED
-    if all(isinstance(each, str) and each.isdecimal() and len(each) < 20 for each in axis.values):
-        rank = sum(int(each) < int(value) for each in axis.values)
-        return rank * 2 / math.sqrt(len(axis.values))
-    return axis.values.index(value) * UNRELATED
+    if all(isinstance(each, str) and each.isdecimal() and len(each) < 20 for each in values):
+        rank = sum(int(each) < int(value) for each in values)
+        return rank * 2 / math.sqrt(len(values))
+    return values.index(value) * UNRELATED

@@ -5,11 +5,11 @@ x   new points [candidate, load]; X: those of the readings          z   standard
 k(x, x') = (a s)^2 k_near(x, x') + k_knobs(x, x') + c^2, with amplitude a, size s and offset c
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tritune.search.problem import Problem
+from tritune.search.problem import Axis, ConfigAxes, Problem
 from tritune.search.surrogate.features import Array, Features, opaque_knobs
 
 BATCH_DOUBLINGS = 3
@@ -24,6 +24,7 @@ SIZE_BY_DOUBLINGS = (0, 9), (0.6, 1.3)
 FIELD_EFFECT = 0.1
 KIND_EFFECT = 1.0
 """The expected size, in logs, of the effect of a field's value, and of moving between the GPU and the CPU."""
+OPTION_EFFECTS = {"Threads": 0.4, "Speed": FIELD_EFFECT, "Precision": 0.4}
 AMPLITUDES = np.array([0.2, 0.35, 0.6, 1, 1.7, 3, 6])
 AMPLITUDE_LOG_PRIOR = -0.5 * (np.log(AMPLITUDES) / 0.6) ** 2
 """Servers differ in how far they stray from the model. The readings choose among these factors."""
@@ -79,8 +80,12 @@ class KernelInputs(NamedTuple):
 
 
 def _effects(problem: Problem) -> Array:
-    kinds = [axis is problem.configs[index].instance_kind for index, _, axis in opaque_knobs(problem)]
-    return np.where(kinds, KIND_EFFECT, FIELD_EFFECT)
+    def effect(config: ConfigAxes, axis: Axis[Any]) -> float:
+        options = (option for path, option in config.options.items() if config.fields[path] is axis)
+        usual = KIND_EFFECT if axis is config.instance_kind else FIELD_EFFECT
+        return next((OPTION_EFFECTS[option.type] for option in options), usual)
+
+    return np.array([effect(problem.configs[index], axis) for index, _, axis in opaque_knobs(problem)])
 
 
 class Kernel:

@@ -9,6 +9,7 @@ from tritune.api.knobs import HIGHEST_RATE, ConfigSpace, NumberKnob, Space
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, Settings
 from tritune.search.problem import MAX_CONCURRENCY, Axis, ConfigAxes, Rates
+from tritune.triton import backends, batch_dimension
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.fields import PARAMETER_PREFIX, set_field
@@ -21,15 +22,22 @@ MAX_QUEUE_DELAY = 10_000
 
 
 def config_axes(
-    base: ModelConfig, space: ConfigSpace, *, field: str, least_batch: int, latency_limit_ms: float = math.inf
+    base: ModelConfig,
+    space: ConfigSpace,
+    *,
+    field: str,
+    least_batch: int,
+    latency_limit_ms: float = math.inf,
+    rows: int | None = 1,
 ) -> tuple[ConfigAxes, list[Note]]:
     """The axes for one config, and warnings on what was left out.
 
     `least_batch` is what its ensembles send, and `latency_limit_ms` the tightest limit on a request that reaches it.
+    `rows` is the first dimension of its requests, or None if that is not known.
     """
     user = configs.settings_of(base)
-    sequence, manages_itself = configs.is_sequence(base), user.instance_kind == "MODEL"
-    can_batch_dynamically = user.max_batch_size > 0 and not sequence
+    sequence, manages_itself = configs.is_sequence(base), user.instance_kind == "MODEL" or backends.is_engine(base)
+    undeclared = batch_dimension.is_undeclared(base) and not manages_itself
     notes: list[Note] = []
 
     def ignore(knob: str, why: str) -> None:
@@ -37,8 +45,21 @@ def config_axes(
 
     batch = Axis((user.max_batch_size,))
     if user.max_batch_size == 0:
-        if space.max_batch_size and space.max_batch_size.values != (0,):
-            ignore("maxBatchSize", "has max_batch_size 0, and a batch dimension cannot be added by tuning")
+        if space.max_batch_size is None or space.max_batch_size.values == (0,):
+            notes += [Note(reason=Reason.CAN_BATCH, message=can_batch(base, field))] * (
+                undeclared and not space.max_batch_size
+            )
+        elif not undeclared:
+            ignore(
+                "maxBatchSize", "has max_batch_size 0, and its tensors have no first dimension that could be a batch"
+            )
+        elif rows is None:
+            ignore("maxBatchSize", "can batch only if its requests have one number of rows. Give the shapes in inputs")
+        else:
+            least = max(rows, least_batch, batch_dimension.warm_up_rows(base))
+            batch = _declared_sizes(space.max_batch_size, least)
+            if batch.values == (0,):
+                ignore("maxBatchSize", f"gets requests of {least} rows, which no such batch would hold")
     elif space.max_batch_size or not manages_itself:
         least = max(least_batch, configs.smallest_legal_batch(base))
         asked = _ladder(space.max_batch_size, least, _highest_batch(base), also=user.max_batch_size)
@@ -46,6 +67,7 @@ def config_axes(
         if min(asked.values) < least and (asked.listed or max(asked.values) < least):
             ignore("maxBatchSize", f"needs at least {least} for its ensemble, warm-up or batcher, so less is left out")
 
+    can_batch_dynamically = max(user.max_batch_size, *batch.values) > 0 and not sequence
     batching = Axis((user.dynamic_batching or (can_batch_dynamically and not manages_itself),))
     if space.dynamic_batching and can_batch_dynamically:
         batching = _listed(space.dynamic_batching.values)
@@ -59,15 +81,33 @@ def config_axes(
     axes = ConfigAxes(
         baseline=user,
         max_batch_size=batch,
-        instance_count=_instances(space.instance_count, user, fewest=user.instance_count if sequence else 1),
+        instance_count=_instances(
+            space.instance_count, user, fewest=user.instance_count if sequence else 1, manages_itself=manages_itself
+        ),
         instance_kind=_listed(space.instance_kind.values) if space.instance_kind else Axis((user.instance_kind,)),
         dynamic_batching=batching,
         max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user, latency_limit_ms),
         preferred_batch_sizes=_listed(preferred.values) if preferred else Axis((user.preferred_batch_sizes,)),
         fields=_fields(base, space, field),
         sequence_batching=sequence and user.max_batch_size > 0,
+        rows_per_request=rows if rows and not user.max_batch_size else 1,
     )
-    return axes if batch.listed or not user.max_batch_size else _with_floor(axes), notes
+    return axes if batch.listed or batch.values == (0,) else _with_floor(axes), notes
+
+
+def can_batch(base: ModelConfig, field: str) -> str:
+    return (
+        f"{base.name!r} has max_batch_size 0, but all its tensors start with -1. If each row is answered by itself, "
+        "Triton can batch its requests, often for a large gain and with no change for clients. To tune that, set "
+        f"{field}.maxBatchSize, such as {{max: {MAX_BATCH_SIZE}}}. A request with more rows would then be refused."
+    )
+
+
+def _declared_sizes(knob: NumberKnob, least: int) -> Axis[int]:
+    """With 0, which keeps the config undeclared, in case batching gains nothing or changes the answers."""
+    asked = _ladder(knob, least, MAX_BATCH_SIZE)
+    # A batch of one request would only put a limit on its rows.
+    return Axis((0, *(size for size in asked.values if size >= (least if asked.listed else 2 * least))), asked.listed)
 
 
 def _highest_batch(base: ModelConfig) -> int:
@@ -79,11 +119,13 @@ def _highest_batch(base: ModelConfig) -> int:
 def _with_floor(axes: ConfigAxes) -> ConfigAxes:
     """A lower max batch size than the user's would refuse requests, so it is kept wherever the range allows."""
     user, sizes, batching = axes.baseline, axes.max_batch_size.values, axes.dynamic_batching
-    floor = min(max(user.max_batch_size, sizes[0]), sizes[-1])
+    floor = min(max(user.max_batch_size or sizes[-1], sizes[0]), sizes[-1])
     delays = axes.max_queue_delay_microseconds.values
     if True not in batching.values or axes.preferred_batch_sizes.listed or 0 not in delays:
         # Nothing is left with which to hold batches down.
-        return replace(axes, max_batch_size=Axis(tuple(size for size in sizes if size >= floor)), batch_floor=floor)
+        return replace(
+            axes, max_batch_size=Axis(tuple(size for size in sizes if not 0 < size < floor)), batch_floor=floor
+        )
     sizes = tuple(sorted({*sizes, min(user.batch_limit, floor) if user.preferred_batch_sizes else floor}))
     lowest = 2 if user.dynamic_batching or batching.listed else 1
     spare = tuple(2**power for power in range(32) if lowest <= 2**power < sizes[0])
@@ -132,11 +174,11 @@ def _ends(knob: NumberKnob | None, low: int, high: int) -> tuple[int, int]:
     return low, given_high if given_high is not None else max(low, high)
 
 
-def _instances(knob: NumberKnob | None, user: Settings, *, fewest: int) -> Axis[int]:
+def _instances(knob: NumberKnob | None, user: Settings, *, fewest: int, manages_itself: bool) -> Axis[int]:
     """With fewer instances, a sequence model would hold fewer sequences at once."""
     if knob and knob.values:
         return _listed(sorted(knob.values))
-    if knob is None and user.instance_kind == "MODEL":
+    if knob is None and manages_itself:
         return Axis((user.instance_count,))
     low, high = _ends(knob, fewest, max(MAX_INSTANCES, user.instance_count))
     return Axis(tuple(range(low, high + 1)))
@@ -160,7 +202,7 @@ def _fields(base: ModelConfig, space: ConfigSpace, field: str) -> dict[str, Axis
     for path, axis in axes.items():
         for value in axis.values:
             try:
-                set_field(configs.parse(configs.to_text(base)), path, value)
+                set_field(configs.copy_of(base), path, value)
             except ValueError as error:
                 raise Failure(Reason.INVALID_SPEC, f"{field}.fields, at {path}: {error}.") from error
     return axes

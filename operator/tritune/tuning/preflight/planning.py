@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from tritune.api.job import digest
-from tritune.api.knobs import ConfigSpace, Space
+from tritune.api.knobs import BackendOptions, ConfigSpace, Space
 from tritune.api.metrics import LATENCIES, Metric
 from tritune.api.part import Part
 from tritune.api.reasons import Failure, Reason
@@ -14,13 +14,14 @@ from tritune.loadgen.perf_analyzer import flags
 from tritune.loadgen.perf_analyzer.generator import PerfAnalyzer
 from tritune.search.problem import ConfigAxes, Problem, Target
 from tritune.search.space import candidate_count
+from tritune.triton import backends, server_flags
 from tritune.triton import config as configs
-from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.checks import check
 from tritune.triton.inputs.plan import InputPlan
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.preflight import axes, discovery
+from tritune.tuning.preflight.options import Surroundings, with_options
 from tritune.tuning.records.status import OUTSIDE_THE_RUN
 from tritune.tuning.workload import ModelClient, Workload
 
@@ -59,7 +60,7 @@ async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Mode
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
         server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
-    tuned, on_spaces = _config_axes(spec, models, bases)
+    tuned, on_spaces = _config_axes(spec, models, bases, server.facts.cpus)
     targets, clients = [], {}
     for field, model in models.items():
         members = discovery.members_of(model, bases)
@@ -89,7 +90,7 @@ def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelCo
 
 
 def _config_axes(
-    spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]
+    spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig], cpus: int | None = None
 ) -> tuple[dict[str, ConfigAxes], list[Note]]:
     listed: dict[str, tuple[Model | Member, str]] = {
         entry.name: (entry, place)
@@ -110,11 +111,29 @@ def _config_axes(
             callers = (other.max_batch_size for other in bases.values() if name in configs.steps_of(other))
             reaching = (m for m in models.values() if name in (m.name, *discovery.members_of(m, bases)))
             limit = min((_latency_limit(spec, model) for model in reaching), default=math.inf)
-            tuned[name], left_out = axes.config_axes(
-                base, space, field=f"{field}.space", least_batch=max(callers, default=1), latency_limit_ms=limit
+            rows = _rows_of(entry) if isinstance(entry, Model) else 1
+            own, left_out = axes.config_axes(
+                base,
+                space,
+                field=f"{field}.space",
+                least_batch=max(callers, default=1),
+                latency_limit_ms=limit,
+                rows=rows,
             )
+            # Each option would multiply the size of a grid.
+            default: BackendOptions = "Keep" if spec.search.strategy == "Brute" else "SamePrecision"
+            others = [backends.backend_of(other) for other in bases.values() if other is not base]
+            tuned[name] = with_options(own, base, space, Surroundings(default, cpus, spec.server.args or (), others))
             notes += left_out
     return tuned, notes
+
+
+def _rows_of(model: Model) -> int | None:
+    """The first dimension of its requests, if the job gives all inputs the same one. Files are not read here."""
+    given = {entry.shape[0] for entry in model.inputs or () if entry.shape}
+    has_files = model.input_data or any(entry.file for entry in model.inputs or ())
+    rows = given | {1 for entry in model.inputs or () if entry.text and not entry.shape} or ({0} if has_files else {1})
+    return rows.pop() or None if len(rows) == 1 else None
 
 
 def _latency_limit(spec: Spec, model: Model) -> float:
@@ -133,7 +152,9 @@ def _target(
     space, base = model.space or Space(), bases[model.name]
     sizes = (base.max_batch_size, *(tuned[model.name].max_batch_size.values if model.name in tuned else ()))
     stateful = any(configs.is_sequence(bases[name]) for name in (model.name, *members))
-    client_batch = axes.client_batch_axis(space, field=f"{field}.space", largest=1 if stateful else max(1, *sizes))
+    client_batch = axes.client_batch_axis(
+        space, field=f"{field}.space", largest=1 if stateful or not base.max_batch_size else max(1, *sizes)
+    )
     return Target(
         name=model.name,
         path=tuple(name for name in (*members, model.name) if name in tuned),
@@ -218,7 +239,7 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], clients: Mapping[str, M
                 ]
                 for name, client in clients.items()
             },
-            "server": given(facts, without=("node", "args")),
+            "server": given(facts, without=("node", "args", "cpus")),
         }
     )
 
