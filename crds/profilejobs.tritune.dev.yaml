@@ -2543,7 +2543,12 @@ spec:
                           description: Instances, for each GPU. An ensemble has none.
                           type: integer
                         config:
-                          description: The complete config.pbtxt. A best config that breaks a constraint is only in its trial.
+                          description: 'The config.pbtxt: the user''s own text with the tuned fields changed. A best config
+                            that breaks a constraint is only in its trial.'
+                          type: string
+                        file:
+                          description: The config's place in the model's folder, if --model-config-name makes it another than
+                            config.pbtxt.
                           type: string
                         outcome:
                           description: How its tuning ended.
@@ -2834,8 +2839,12 @@ spec:
                                 description: Instances, for each GPU. An ensemble has none.
                                 type: integer
                               config:
-                                description: The complete config.pbtxt. A best config that breaks a constraint is only in
-                                  its trial.
+                                description: 'The config.pbtxt: the user''s own text with the tuned fields changed. A best
+                                  config that breaks a constraint is only in its trial.'
+                                type: string
+                              file:
+                                description: The config's place in the model's folder, if --model-config-name makes it another
+                                  than config.pbtxt.
                                 type: string
                         trial:
                           description: The ProfileTrial with its measurements.
@@ -2872,7 +2881,12 @@ spec:
                           description: Instances, for each GPU. An ensemble has none.
                           type: integer
                         config:
-                          description: The complete config.pbtxt. A best config that breaks a constraint is only in its trial.
+                          description: 'The config.pbtxt: the user''s own text with the tuned fields changed. A best config
+                            that breaks a constraint is only in its trial.'
+                          type: string
+                        file:
+                          description: The config's place in the model's folder, if --model-config-name makes it another than
+                            config.pbtxt.
                           type: string
                         outcome:
                           description: How its tuning ended.
@@ -3163,8 +3177,12 @@ spec:
                                 description: Instances, for each GPU. An ensemble has none.
                                 type: integer
                               config:
-                                description: The complete config.pbtxt. A best config that breaks a constraint is only in
-                                  its trial.
+                                description: 'The config.pbtxt: the user''s own text with the tuned fields changed. A best
+                                  config that breaks a constraint is only in its trial.'
+                                type: string
+                              file:
+                                description: The config's place in the model's folder, if --model-config-name makes it another
+                                  than config.pbtxt.
                                 type: string
                         trial:
                           description: The ProfileTrial with its measurements.

@@ -117,8 +117,8 @@ class SimulatedServer:
         self._scrape(clock())
         return outputs, Observed(self._samples)
 
-    async def config_file(self, model: str) -> str | None:
-        return self._runtime.models[model].config
+    async def config_file(self, model: str, path: str = "config.pbtxt") -> str | None:
+        return self._runtime.models[model].config if path == "config.pbtxt" else None
 
     async def log(self) -> str:
         return ""

@@ -82,7 +82,10 @@ class ConfigResult(Part):
     instance_count: int | None = None
     """Instances, for each GPU. An ensemble has none."""
     config: str | None = None
-    """The complete config.pbtxt. A best config that breaks a constraint is only in its trial."""
+    """The config.pbtxt: the user's own text with the tuned fields changed. A best config that breaks a constraint is
+    only in its trial."""
+    file: str | None = None
+    """The config's place in the model's folder, if --model-config-name makes it another than config.pbtxt."""
 
 
 class AutoscalerTarget(Part):

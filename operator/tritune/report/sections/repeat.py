@@ -80,6 +80,8 @@ def _model(name: str, config: ModelConfig) -> Iterator[str]:
         config, as_one_line=True, as_utf8=False, use_short_repeated_primitives=True, use_index_order=True
     )
     yield f'cp -RL "$repository"/{shlex.quote(name)} tuned/'
+    # With no named config left, --model-config-name falls back to config.pbtxt.
+    yield f"rm -rf {shlex.quote(f'tuned/{name}/configs')}"
     yield f"printf '%s\\n' {shlex.quote(text)} >{shlex.quote(f'tuned/{name}/config.pbtxt')}"
 
 
