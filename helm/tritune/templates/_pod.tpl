@@ -1,7 +1,14 @@
 {{/* What the operator's pod and Prometheus's have in common. */}}
 {{- define "tritune.podSettings" -}}
 enableServiceLinks: false
-securityContext: {{ toJson .Values.podSecurityContext }}
+{{- $security := deepCopy (.Values.podSecurityContext | default dict) }}
+{{- /* OpenShift assigns the ids, and refuses a pod that names others. */}}
+{{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- range $id := list "runAsUser" "runAsGroup" "fsGroup" }}
+{{- if eq (get $security $id | toString) "65532" }}{{ $_ := unset $security $id }}{{ end }}
+{{- end }}
+{{- end }}
+securityContext: {{ toJson $security }}
 {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{ toJson . }}

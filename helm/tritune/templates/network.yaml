@@ -64,6 +64,10 @@ spec:
             matchLabels: {app.kubernetes.io/managed-by: tritune, app.kubernetes.io/component: load}
         - {{- include "tritune.ownPod" (list $ "operator") | nindent 10 }}
       ports: [{port: http}, {port: grpc}]
+    # The sidecar that runs perf_analyzer for a job with load.sharedMemory.
+    - from:
+        - {{- include "tritune.ownPod" (list $ "operator") | nindent 10 }}
+      ports: [{port: load}]
     - {from: {{ toJson $scrapers }}, ports: [{port: metrics}]}
 {{- end }}
 {{- end }}

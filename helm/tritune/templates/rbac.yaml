@@ -10,6 +10,8 @@
 # For the key that locks each server's load API. It goes with its pod, and the operator never reads a Secret.
 - {apiGroups: [""], resources: [secrets], verbs: [create]}
 - {apiGroups: [""], resources: [events], verbs: [create, list]}
+# For the user ids that OpenShift gives a namespace, and for the room that a quota has left.
+- {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [get]}
 {{- if not .Values.watchNamespaces }}
 - {apiGroups: [""], resources: [nodes], verbs: [get]}
 # For ProfilePolicies. A Deployment is only ever read.

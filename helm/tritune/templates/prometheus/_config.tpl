@@ -15,7 +15,10 @@ scrape_configs:
     scrape_timeout: 1s
     kubernetes_sd_configs: {{- include "tritune.serverDiscovery" . | nindent 6 }}
     relabel_configs:
-      - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}
+      # An injected sidecar may have a port of this name too.
+      - source_labels: [__meta_kubernetes_pod_container_name, __meta_kubernetes_pod_container_port_name]
+        regex: triton;metrics
+        action: keep
       # A pod that has ended keeps its address, which the next pod may be given.
       - {source_labels: [__meta_kubernetes_pod_phase], regex: Succeeded|Failed, action: drop}
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
