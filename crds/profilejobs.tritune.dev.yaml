@@ -861,6 +861,20 @@ spec:
                           type: integer
                           minimum: 50
                           maximum: 3600000
+                        sharedMemory:
+                          description: System passes the tensors in system shared memory, as a client on the server's own
+                            machine can. perf_analyzer then runs in the server's pod, from the operator's image. CUDA shared
+                            memory is not supported. Default None.
+                          type: string
+                          enum:
+                          - System
+                          - None
+                        outputSharedMemoryBytes:
+                          description: With sharedMemory, the room for each output whose size varies, for one row of a request.
+                            Default 102400.
+                          type: integer
+                          minimum: 1
+                          maximum: 2147483647
                         args:
                           description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                           type: array
@@ -1756,6 +1770,20 @@ spec:
                     type: integer
                     minimum: 50
                     maximum: 3600000
+                  sharedMemory:
+                    description: System passes the tensors in system shared memory, as a client on the server's own machine
+                      can. perf_analyzer then runs in the server's pod, from the operator's image. CUDA shared memory is not
+                      supported. Default None.
+                    type: string
+                    enum:
+                    - System
+                    - None
+                  outputSharedMemoryBytes:
+                    description: With sharedMemory, the room for each output whose size varies, for one row of a request.
+                      Default 102400.
+                    type: integer
+                    minimum: 1
+                    maximum: 2147483647
                   args:
                     description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                     type: array

@@ -19,11 +19,25 @@ def load_settings(flags: Node, top: Node, model: str) -> dict[str, Any]:
         "stabilityPercentile": None if percentile.text() == "-1" else percentile.integer(1, 99),
         "stabilityPercent": spread and min(max(round(spread), 1), 1000),
         "windowMilliseconds": (flags["measurement-interval"] or top["perf_measurement_window"]).integer(50, 3_600_000),
+        **_shared_memory(flags),
         "args": _passed_on(flags),
     }
     if protocol == "http" and flags["streaming"].switch():
         flags["streaming"].refuse("streams need gRPC. Remove it, or set client_protocol to grpc")
     return {name: value for name, value in settings.items() if value}
+
+
+def _shared_memory(flags: Node) -> dict[str, Any]:
+    kind = flags["shared-memory"].choice("none", "system", "cuda")
+    if kind == "cuda":
+        flags["shared-memory"].refuse(
+            "CUDA shared memory needs perf_analyzer on the server's GPU, which tritune keeps for Triton. "
+            "Set it to system, which adds a copy to and from the GPU"
+        )
+    if kind != "system":
+        return {}
+    size = flags["output-shared-memory-size"].integer(0, 2**31 - 1)
+    return {"sharedMemory": "System", "outputSharedMemoryBytes": size}
 
 
 def _passed_on(flags: Node) -> list[str]:
@@ -38,10 +52,6 @@ def _passed_on(flags: Node) -> list[str]:
 def _check_what_is_measured(flags: Node, model: str) -> None:
     if (called := flags["model-name"] or flags["model-names"]).text() not in (None, model):
         called.refuse("the load must go to the model that is tuned. Remove it")
-    if flags["shared-memory"].choice("none", "system", "cuda") not in (None, "none"):
-        flags["shared-memory"].refuse(
-            "tritune sends tensors in the request, which costs more than shared memory. Remove it to measure that way"
-        )
     kind = flags["service-kind"].text()
     if kind == "triton_c_api":
         flags["service-kind"].warn(IN_PROCESS)

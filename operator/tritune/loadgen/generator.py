@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from tritune.api.metrics import Readings
+from tritune.api.metrics import MEBIBYTE, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.triton.inputs.plan import InputPlan
@@ -16,6 +16,8 @@ MERGED_WINDOWS = 3
 """A report covers three windows, one after another. None is left out for being slow."""
 WINDOW_STRETCH = 1.2
 """perf_analyzer lets each window run this much longer than asked."""
+KILLED = 137
+"""The exit code of a generator that ran out of memory, whether its runtime, the kernel or the kubelet saw to that."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Windows:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What one run of a generator is expected to use."""
+
+    cpus: float = 0.1
+    memory: int = 128 * MEBIBYTE
+    memory_limit: int = 2048 * MEBIBYTE
+    """It is killed if it uses more."""
+
+
+@dataclass(frozen=True)
 class LoadCall:
     """One run of a generator, in a folder where `inputs` is rendered to INPUT_FILE and it writes REPORT_FILE."""
 
@@ -45,6 +57,9 @@ class LoadCall:
     """Whether the program is our own probe, in place of perf_analyzer. Calls that run together agree in this."""
     files: tuple[tuple[str, str], ...] = ()
     """The name and text of further files in that folder, each well under 128 kB."""
+    shared_memory: bool = False
+    """Whether it must see the server's /dev/shm."""
+    needs: Needs = Needs()
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,8 @@ class LoadOutput:
     started: float
     ended: float
     """Both in seconds since the epoch, of the generator itself."""
+    peak_memory: int | None = None
+    """In bytes. None if it ended before it was looked at."""
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,8 @@ class Server(Protocol):
         With no calls, the samples are of the idle server. Host memory is waited for only if it is needed.
         """
 
-    async def config_file(self, model: str) -> str | None:
-        """The model's config.pbtxt as the user wrote it, or None if it has none or is out of reach. An error raises."""
+    async def config_file(self, model: str, path: str = "config.pbtxt") -> str | None:
+        """A file of the model's folder as the user wrote it. None if it is missing or out of reach. An error raises."""
 
     async def log(self) -> str:
         """The end of the server's log, at most about 256 kB. Raises Failure or Interrupted if it cannot be read."""

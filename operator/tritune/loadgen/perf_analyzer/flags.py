@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tritune.api.load import LoadSettings
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
 from tritune.loadgen.generator import INPUT_FILE, MERGED_WINDOWS, REPORT_FILE, Windows
@@ -28,7 +29,8 @@ _FIELDS = {
     "--request-rate-range|--request-intervals": "space.requestRate",
     "-l|--latency-threshold": "spec.constraints",
     "-z|--shape|--input-data|--data-directory|--string-data|--string-length": "spec.models[].inputs",
-    "-u|-f|--service-kind|--shared-memory|--profile-export-file": None,
+    "--shared-memory": "load.sharedMemory",
+    "-u|-f|--service-kind|--profile-export-file": None,
 }
 _UNDER_A_RATE = {"--request-distribution": "space.requestRate.arrivals", "--sync": "space.concurrency"}
 
@@ -41,6 +43,13 @@ class Options:
     http: bool = False
     streaming: bool = False
     args: tuple[str, ...] = ()
+    shared_memory: bool = False
+    output_bytes: int | None = None
+
+    @classmethod
+    def of(cls, settings: LoadSettings, version: int, *, streaming: bool) -> "Options":
+        http, args = settings.protocol == "HTTP", settings.args or ()
+        return cls(version, http, streaming, args, settings.uses_shared_memory, settings.output_shared_memory_bytes)
 
 
 def arguments(options: Options, address: str, traffic: Traffic, windows: Windows, seed: int = 0) -> tuple[str, ...]:
@@ -57,6 +66,8 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
         "-s": ANY_SPREAD,
         "-r": MERGED_WINDOWS,
         "--percentile": windows.percentile,
+        "--shared-memory": "system" if options.shared_memory else None,
+        "--output-shared-memory-size": options.output_bytes if options.shared_memory else None,
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
     # -v prints each window, from which the noise is judged. Without --async a rate waits for its answers.

@@ -18,10 +18,10 @@ class PerfAnalyzer:
     def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
         args = flags.arguments(self.options, address, traffic, windows, seed)
-        if traffic.arrivals != "Poisson":
-            return LoadCall(args, inputs)
-        schedule = arrivals.schedule(traffic.level, windows.seconds, seed)
-        return LoadCall(args, inputs, files=((flags.SCHEDULE_FILE.format(seed), schedule),))
+        files = {}
+        if traffic.arrivals == "Poisson":
+            files[flags.SCHEDULE_FILE.format(seed)] = arrivals.schedule(traffic.level, windows.seconds, seed)
+        return LoadCall(args, inputs, files=tuple(files.items()), shared_memory=self.options.shared_memory)
 
     def read(self, output: LoadOutput) -> Report:
         if report.request_failed(output.log):

@@ -1,17 +1,20 @@
-"""Running perf_analyzer against one server, a Job at a time."""
+"""Running perf_analyzer against one server, a Job at a time, or in the server's sidecar if it needs shared memory."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 
 from tritune.api.job import digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.loadgen.generator import INPUT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, KILLED, LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
+from tritune.runtime.kubernetes.generator_sidecar import Sidecar
 from tritune.runtime.kubernetes.launcher import Launcher
 from tritune.runtime.kubernetes.manifests.generator_inputs import StagedInputs, config_map_data
 from tritune.runtime.kubernetes.manifests.generator_job import CONTAINER, load_job, pod_of
@@ -26,6 +29,11 @@ from tritune.tuning.runtime import Ending
 # Past its deadline by this much, a pod that has said nothing is on a lost node.
 SILENCE_SECONDS = 60
 NOT_RUNNABLE = (126, 127)
+_EVICTED_FOR_MEMORY = re.compile(r"low on resource: \[?memory")
+
+
+class _NoRoom(Exception):
+    """The requests that tritune chose keep the pod from its node."""
 
 
 class Loads:
@@ -36,28 +44,45 @@ class Loads:
         launcher: Launcher,
         server: Json,
         server_ending: Callable[[], Awaitable[Ending | None]],
+        key: str = "",
     ) -> None:
         self._client, self._site, self._launcher = client, site, launcher
         self._server, self._server_ending = server, server_ending
         self._staged: dict[str, StagedInputs] = {}
-        self._admitted = False
+        self._sidecar = Sidecar(client, site, launcher, server, key)
+        self._admitted: list[Json] = []
+        self._has_room = True
         self.throttling: Sequence[Note] = ()
         """Of the last load."""
 
     async def run(self, calls: Sequence[LoadCall], deadline: float) -> list[LoadOutput]:
+        if any(call.shared_memory for call in calls):
+            outputs, self.throttling = await self._sidecar.run(calls, deadline)
+            return outputs
+        try:
+            return await self._run_job(calls, deadline)
+        except _NoRoom:
+            # The pod is tied to a node that this very server may have filled, so to wait would be to wait for ever.
+            self._has_room = False
+            return await self._run_job(calls, deadline)
+
+    async def _run_job(self, calls: Sequence[LoadCall], deadline: float) -> list[LoadOutput]:
         owner = self._site.owner
         name = owner.new_name("load")
         selector = f"{children.LOAD}={name}"
         inputs = [await self._stage(call.inputs) for call in calls]
-        job = load_job(name, self._site, self._server, calls, inputs, deadline)
-        if not self._admitted:
-            # A Job whose pod is refused is accepted all the same, and then only hangs.
-            await self._launcher.create("pods", pod_of(job), dry_run=True)
-            self._admitted = True
+        job_with = partial(load_job, name, self._site, self._server, calls, inputs, deadline)
+        sized, lean = job_with(), job_with(with_needs=False)
+        job = await self._admissible([sized, lean] if self._has_room else [lean, sized])
+        can_ask_less = self._has_room and job != lean
         try:
             await self._launcher.create("jobs", job)
-            pod = await self._launcher.started(selector, exists=False, when_slow=lambda has: self._look_into(job, has))
+            look = partial(self._look_into, job, can_ask_less)
+            pod = await self._launcher.started(selector, exists=False, when_slow=look)
             transcript = await self._follow(pod, deadline)
+            if not transcript.finished:
+                await children.remove(self._client, owner, selector)
+                return [transcript.killed(number) for number in range(len(calls))]
             outputs = self._outputs(transcript, len(calls))
         except BaseException:
             await children.remove(self._client, owner, selector)
@@ -66,11 +91,25 @@ class Loads:
         self.throttling = list(
             throttled(f"perf_analyzer's pod {pod['metadata']['name']}", Periods.parse(transcript.cpu_stat), fix=fix)
         )
-        if any(output.exit_code is None for output in outputs):
+        if any(output.exit_code in (None, KILLED) for output in outputs):
             await children.remove(self._client, owner, selector)
         else:  # nothing of it can send any more, so the next load need not wait
             await self._client.delete(owner.path("jobs", name))
         return outputs
+
+    async def _admissible(self, jobs: Sequence[Json]) -> Json:
+        """The first whose pod the namespace takes: a Job whose pod is refused is accepted, and then only hangs."""
+        for job in jobs:
+            if (resources := _resources(job)) in self._admitted:
+                return job
+            with suppress(Refused):
+                query = {"dryRun": "All", "fieldValidation": "Strict"}
+                await self._client.send("POST", self._site.owner.path("pods"), pod_of(job), query=query)
+                self._admitted.append(resources)
+                return job
+        # It waits for a quota, or says why it never will be taken.
+        await self._launcher.create("pods", pod_of(jobs[0]), dry_run=True)
+        return jobs[0]
 
     async def _stage(self, plan: InputPlan) -> StagedInputs:
         key = digest(plan.to_json())
@@ -85,19 +124,29 @@ class Loads:
             self._staged[key] = StagedInputs(name, rendered=INPUT_FILE in data, needs_files=plan.needs_files)
         return self._staged[key]
 
-    async def _look_into(self, job: Json, has_pod: bool) -> None:
+    async def _look_into(self, job: Json, can_ask_less: bool, has_pod: bool) -> None:
+        owner = self._site.owner
         if await self._server_ending():
             raise Interrupted("The server ended while its load waited to start.")
+        if has_pod and can_ask_less:
+            query = {"labelSelector": f"{children.LOAD}={job['metadata']['name']}"}
+            notes = (pod_state.obstacle(pod, LOAD_ROLE) for pod in await self._client.items(owner.path("pods"), query))
+            if any(note and note.reason == Reason.UNSCHEDULABLE and "Insufficient" in note.message for note in notes):
+                raise _NoRoom
         if not has_pod:
-            state = await self._client.get(self._site.owner.path("jobs", job["metadata"]["name"]))
+            state = await self._client.get(owner.path("jobs", job["metadata"]["name"]))
             if state is None or state["status"].get("failed"):
                 raise Interrupted("perf_analyzer's Job was deleted, or lost its pod.")
             if note := pod_state.suspension(state, LOAD_ROLE):
                 await self._launcher.tell(note)
+            elif can_ask_less:  # a quota has filled up since
+                self._admitted.clear()
+                raise _NoRoom
             else:
                 await self._launcher.create("pods", pod_of(job), dry_run=True)
 
     async def _follow(self, pod: Json, deadline: float) -> Transcript:
+        """An unfinished one is of a pod that was killed or evicted for its memory."""
         path = self._site.owner.path("pods", pod["metadata"]["name"])
         query = {"container": CONTAINER, "follow": "true", "timestamps": "true"}
         give_up = time.monotonic() + deadline + SILENCE_SECONDS
@@ -110,7 +159,14 @@ class Loads:
                         if transcript.finished:
                             return transcript
                 whole = True
-            pod = pod_state.require_present(await self._client.get(path), LOAD_ROLE)
+            try:
+                pod = pod_state.require_present(await self._client.get(path), LOAD_ROLE)
+            except Interrupted as interruption:
+                if _EVICTED_FOR_MEMORY.search(interruption.message):
+                    return transcript
+                raise
+            if ended and ended["exitCode"] == KILLED:
+                return transcript
             if ended and (whole or ended["exitCode"] != 0):
                 raise _died(ended, transcript)
             await asyncio.sleep(0.5)
@@ -124,19 +180,21 @@ class Loads:
                 raise Failure(
                     Reason.LOAD_GENERATOR_FAILED,
                     f"perf_analyzer cannot be run in {self._site.load_image}: {words}\n"
-                    "Set spec.load.image to an image that has it on its PATH, such as NVIDIA's -py3-sdk.",
+                    "Set spec.load.image to an image that has it on its PATH, or remove it.",
                 )
             outputs.append(output)
         return outputs
 
 
+def _resources(job: Json) -> Json:
+    resources: Json = job["spec"]["template"]["spec"]["containers"][0].get("resources", {})
+    return resources
+
+
 def _died(state: Json, transcript: Transcript) -> Failure:
-    if state.get("reason") == "OOMKilled":
-        message = "perf_analyzer ran out of memory. Raise the memory limit in spec.load.resources."
-    else:
-        words = state.get("message") or "\n".join(transcript.stray[-10:])
-        message = (
-            f"perf_analyzer's container ended with code {state['exitCode']}: {words}\n"
-            "spec.load.image needs perf_analyzer and a POSIX shell."
-        )
-    return Failure(Reason.LOAD_GENERATOR_FAILED, message)
+    words = state.get("message") or "\n".join(transcript.stray[-10:])
+    return Failure(
+        Reason.LOAD_GENERATOR_FAILED,
+        f"perf_analyzer's container ended with code {state['exitCode']}: {words}\n"
+        "spec.load.image needs perf_analyzer and a POSIX shell.",
+    )

@@ -1,26 +1,28 @@
 """Starting Triton on this machine."""
 
 import asyncio
+import math
+import os
 import secrets
 import shlex
 import shutil
 import socket
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
+from tritune.loadgen import shared_memory
 from tritune.runtime.local import gpus, processes
 from tritune.runtime.local.folders import Folders
+from tritune.runtime.local.generator import SHARED_MEMORY, with_key
 from tritune.runtime.local.server import LOOPBACK, SCRAPE_SECONDS, LocalServer, RenderedInputs
 from tritune.runtime.local.toolchain import Toolchain
 from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerEnded, ServerRequest
-
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 class LocalRuntime:
@@ -51,6 +53,7 @@ class LocalRuntime:
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[LocalServer]:
         key, region = secrets.token_hex(16), f"tritune_{secrets.token_hex(6)}_"
+        analyzer = self._toolchain.perf_analyzer
         http, grpc, metrics = _free_ports(3)
         args = (
             f"--model-repository={self._repository}",
@@ -71,7 +74,7 @@ class LocalRuntime:
             async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
                 server = LocalServer(
                     process=process,
-                    facts=self.facts.model_copy(update={"args": args, "node": socket.gethostname()}),
+                    facts=self.facts.model_copy(update={"args": args, "node": socket.gethostname(), "cpus": _cpus()}),
                     http=f"{LOOPBACK}:{http}",
                     grpc=f"{LOOPBACK}:{grpc}",
                     metrics_url=f"http://{LOOPBACK}:{metrics}/metrics",
@@ -79,7 +82,7 @@ class LocalRuntime:
                     log_file=log,
                     scratch=Path(folder),
                     repository=self._folders.repository,
-                    perf_analyzer=self._toolchain.perf_analyzer,
+                    perf_analyzer=with_key(analyzer, key) if shared_memory.users_of(self._spec) else analyzer,
                     inputs=self._inputs,
                 )
                 await self._until_listening(server)
@@ -98,6 +101,17 @@ class LocalRuntime:
             await asyncio.sleep(0.05)
 
 
+def _cpus() -> int:
+    """Those that Triton may use. In a container that is its quota, under either version of cgroups."""
+    cpus = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in Path("/sys/fs/cgroup", name).read_text().split())
+            if quota > 0:
+                return min(cpus, math.ceil(quota / period))
+    return cpus
+
+
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as held:
         return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
@@ -105,7 +119,7 @@ def _free_ports(count: int) -> list[int]:
 
 def _remove_regions(prefix: str) -> None:
     """A killed Python backend leaves its shared memory behind."""
-    for region in _SHARED_MEMORY.glob(f"{prefix}*"):
+    for region in SHARED_MEMORY.glob(f"{prefix}*"):
         region.unlink(missing_ok=True)
 
 

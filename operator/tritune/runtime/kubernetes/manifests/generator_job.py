@@ -10,6 +10,7 @@ from tritune.runtime.kubernetes.api.children import LOAD, SERVER
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests import pod
 from tritune.runtime.kubernetes.manifests.generator_inputs import PLAN_FILE, StagedInputs
+from tritune.runtime.kubernetes.manifests.generator_resources import sized
 from tritune.runtime.kubernetes.manifests.generator_script import load_command
 from tritune.runtime.kubernetes.manifests.gpus import named_gpus, without_gpus
 from tritune.runtime.kubernetes.manifests.site import Site
@@ -40,11 +41,23 @@ def check_load(spec: Spec, gpu_resource: str) -> None:
 
 
 def load_job(
-    name: str, site: Site, server: Json, calls: Sequence[LoadCall], inputs: Sequence[StagedInputs], deadline: float
+    name: str,
+    site: Site,
+    server: Json,
+    calls: Sequence[LoadCall],
+    inputs: Sequence[StagedInputs],
+    deadline: float,
+    *,
+    with_needs: bool = True,
 ) -> Json:
-    """`server` is the running pod, with its node and the tolerations that the cluster gave it."""
+    """`server` is the running pod, with its node and the tolerations that the cluster gave it.
+
+    Without `with_needs`, its resources are the job's own alone.
+    """
     load = site.spec.load
     resources = without_gpus(load.resources, site.defaults.gpu_resource)
+    if with_needs:
+        resources = sized(resources, [call.needs for call in calls])
     volumes = pod.Volumes()
     scratch = volumes.scratch("/tmp")
     mounts, paths, files = [scratch], [], None
@@ -70,11 +83,13 @@ def load_job(
         )
         volumes.init_containers.append(render)
     probe = any(call.probe for call in calls)
+    image = site.operator_image if probe else site.load_image
+    own_policy = None if probe else load.image_pull_policy
     main = pod.container(
         CONTAINER,
-        site.operator_image if probe else site.load_image,
+        image,
         resources,
-        imagePullPolicy=site.operator_image_pull_policy if probe else load.image_pull_policy,
+        imagePullPolicy=own_policy or (site.operator_image_pull_policy if image == site.operator_image else None),
         command=pod.command(load_command(calls, paths, deadline)),
         workingDir="/tmp",
         env=[pod.HOME, pod.NO_GPU],

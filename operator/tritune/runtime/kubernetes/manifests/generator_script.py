@@ -4,23 +4,46 @@ The results travel in the pod's log, which can be followed: the pod's status wou
 """
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
 
 MAX_LOG_BYTES = 256 * 1024
+WATCH_SECONDS = 0.2
 
+# The perf_analyzer of NVIDIA's later images is a script that starts the program, so a peak counts children too.
 _FUNCTIONS = f"""\
+peak() {{
+  while read -r name size rest; do
+    if [ "$name" = VmHWM: ]; then kb=$((kb + size)); fi
+  done <"/proc/$1/status"
+  children=
+  read -r children <"/proc/$1/task/$1/children"
+  for child in $children; do peak "$child"; done
+}}
+watch() {{
+  while sleep {WATCH_SECONDS} && kill -0 "$1"; do
+    kb=0
+    peak "$1"
+    if [ "$kb" -gt "${{most:=0}}" ]; then most=$kb && echo "$kb" >>peak; fi
+    if [ "$kb" -gt "$2" ]; then kill -9 "$1"; fi
+  done
+}}
 call() {{
-  n=$1 inputs=$2
-  shift 2
+  n=$1 limit=$2 inputs=$3
+  shift 3
   mkdir -p "call-$n" && cd "call-$n" && ln -s "$inputs" {INPUT_FILE} || exit
   echo "started $n"
-  $program "$@" >log 2>&1
+  $program "$@" >log 2>&1 &
+  pid=$!
+  watch "$pid" "$limit" >/dev/null 2>&1 &
+  wait "$pid" 2>/dev/null
   echo "ended $n $?"
+  if [ -f peak ]; then echo "peak $n $(tail -n 1 peak)"; fi
 }}
 put() {{
   mkdir -p "call-$1" && printf %s "$3" >"call-$1/$2" || exit
@@ -59,7 +82,7 @@ def load_command(calls: Sequence[LoadCall], inputs: Sequence[str], deadline: flo
         first = len(words) + 1
         words += [path, *call.args]
         references = " ".join(f'"${{{position}}}"' for position in range(first, len(words) + 1))
-        lines += [f"call {number} {references} &", 'running="$running $!"']
+        lines += [f"call {number} {call.needs.memory_limit // 1024} {references} &", 'running="$running $!"']
     return ["sh", "-c", _FUNCTIONS + "\n".join([*lines, "wait $running", "finish"]), "sh", *words]
 
 
@@ -78,17 +101,17 @@ class Transcript:
     def read(self, line: str) -> None:
         stamp, _, text = line.partition(" ")
         try:
-            time = datetime.fromisoformat(stamp).timestamp()
+            moment = datetime.fromisoformat(stamp).timestamp()
         except ValueError:  # the kubelet reports its own trouble in the stream
             self.stray.append(line)
             return
         match text.split(" ", 2):
             case ["finished"]:
-                self.finished = time
+                self.finished = moment
             case ["cpu", name, count]:
                 self.cpu_stat += f"{name} {count}\n"
-            case [("started" | "ended" | "log" | "report") as kind, number, *rest] if number.isdecimal():
-                self._times[kind, int(number)] = time
+            case [("started" | "ended" | "log" | "report" | "peak") as kind, number, *rest] if number.isdecimal():
+                self._times[kind, int(number)] = moment
                 self._texts[kind, int(number)] += rest
             case _:
                 self.stray.append(text)
@@ -98,10 +121,17 @@ class Transcript:
         if self.finished is None or ("started", number) not in self._times:
             return None
         codes = [code for code in self._texts["ended", number] if code.isdecimal()]
+        peaks = [1024 * int(size) for size in self._texts["peak", number] if size.isdecimal()]
         return LoadOutput(
             exit_code=int(codes[0]) if codes else None,
             log="\n".join(self._texts["log", number]),
             report="\n".join(self._texts["report", number]),
             started=self._times["started", number],
             ended=self._times.get(("ended", number), self.finished),
+            peak_memory=max(peaks, default=None),
         )
+
+    def killed(self, number: int) -> LoadOutput:
+        """For a call whose whole container was killed."""
+        now = time.time()
+        return LoadOutput(KILLED, "", "", self._times.get(("started", number), now), now)
