@@ -13,8 +13,6 @@ from tritune.api.policy import ProfilePolicy
 from tritune.cli import manifest
 from tritune.cli.yaml_file import MAX_LINES, Document, JobFileError, read_documents
 
-BLANK = manifest.BLANK
-
 
 @dataclass(frozen=True)
 class JobFile:

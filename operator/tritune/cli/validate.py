@@ -15,6 +15,7 @@ from tritune.report import formatting
 from tritune.report.analysis.progress_estimate import SearchSize, search_size
 from tritune.runtime.local.folders import local_folder
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.render import render
 from tritune.tuning.preflight import discovery, planning
@@ -43,7 +44,7 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     spec = file.job.spec
     planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
-    bases, guessed = _bases(models, repository)
+    bases, guessed = _bases(spec, models, repository)
     if guessed:
         why = "has no config.pbtxt that lists inputs" if repository else "is not on this machine"
         said = f"spec.repository {why} for" if repository else f"spec.repository {why}, nor is the config of"
@@ -64,13 +65,16 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     return search_size(spec, workload.problem)
 
 
-def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[str, ModelConfig], list[str]]:
+def _bases(
+    spec: Spec, models: Mapping[str, Model], repository: Path | None
+) -> tuple[dict[str, ModelConfig], list[str]]:
     """The configs that Triton would serve, members first, and the models for which that is a guess."""
     listed = {
         entry.name: (entry, at) for field, model in models.items() for entry, at in discovery.entries(model, field)
     }
     bases: dict[str, ModelConfig] = {}
     guessed: list[str] = []
+    config_name = config_paths.config_name(spec.server.args)
 
     def add(name: str, field: str, clients: tuple[str, ...]) -> None:
         if name in clients:
@@ -80,7 +84,7 @@ def _bases(models: Mapping[str, Model], repository: Path | None) -> tuple[dict[s
         if repository:
             _require_present(name, repository, f"{field}: a step of {clients[-1]!r}" if clients else f"{field}.name")
         config = discovery.base_config(*listed[name]) if name in listed else None
-        config = config or (repository and written_config(repository / name)) or ModelConfig()
+        config = config or (repository and written_config(repository / name, config_name)) or ModelConfig()
         config.name = name
         for group in config.instance_group:
             group.count = group.count or 1

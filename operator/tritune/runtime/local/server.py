@@ -2,22 +2,21 @@
 
 import asyncio
 import errno
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import aiohttp
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
-from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.runtime.local import processes
 from tritune.runtime.local.cpus import CpuUse
+from tritune.runtime.local.generator import Generators
 from tritune.runtime.local.toolchain import Program
+from tritune.triton import config_paths
 from tritune.triton.control import Control
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
@@ -26,8 +25,6 @@ from tritune.tuning.runtime import Ending, Observed
 
 LOOPBACK = "127.0.0.1"
 SCRAPE_SECONDS = 0.5
-# Starting a thread for each core is much of the time that NumPy takes to import.
-_PROBE = Program((sys.executable, "-m", PROBE_MODULE), {"OPENBLAS_NUM_THREADS": "1"})
 
 
 @dataclass
@@ -63,12 +60,7 @@ class DirectServer:
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
         inputs = [await self.inputs.of(call.inputs) for call in calls]
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                runs = [tasks.create_task(self._run(*pair, deadline)) for pair in zip(calls, inputs, strict=True)]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [run.result() for run in runs]
+        return await Generators(self.perf_analyzer, self.scratch, (self.grpc, self.http)).run(calls, inputs, deadline)
 
     async def observe(
         self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
@@ -90,17 +82,17 @@ class DirectServer:
         gap = before.gap or after.gap
         return outputs, Observed(gap=gap) if gap else Observed([*before.samples, *during, *after.samples])
 
-    async def config_file(self, model: str) -> str | None:
+    async def config_file(self, model: str, path: str = config_paths.DEFAULT) -> str | None:
         if self.repository is None:
             return None
-        path = self.repository / model / "config.pbtxt"
+        file = self.repository / model / path
         try:
-            return path.read_text("utf-8", errors="replace")
+            return config_paths.text_of(file)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
                 return None
             fix = "Make it readable, or set the model's baseConfig."
-            raise Failure(Reason.STORAGE_ACCESS, f"{path} could not be read: {error.strerror}. {fix}") from error
+            raise Failure(Reason.STORAGE_ACCESS, f"{file} could not be read: {error.strerror}. {fix}") from error
 
     async def log(self) -> str:
         return ""
@@ -122,23 +114,6 @@ class DirectServer:
                 return Observed(parse_samples(await response.text(), time.time()))
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             return Observed(gap=f"Triton's metrics could not be read: {error!r}.")
-
-    async def _run(self, call: LoadCall, inputs: Path, deadline: float) -> LoadOutput:
-        # gRPC and curl would otherwise measure the user's proxy too.
-        hosts = ",".join(address.rpartition(":")[0].strip("[]") for address in (self.grpc, self.http) if address)
-        direct = {"no_proxy": hosts, "no_grpc_proxy": hosts}
-        with TemporaryDirectory(dir=self.scratch) as name:
-            folder = Path(name)
-            (folder / INPUT_FILE).symlink_to(inputs)
-            for file, content in call.files:
-                (folder / file).write_text(content)
-            log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
-            program = _PROBE if call.probe else self.perf_analyzer
-            async with processes.running(program, call.args, log=log, env=direct) as process:
-                with suppress(TimeoutError):
-                    code = await asyncio.wait_for(process.wait(), deadline)
-            text = report.read_text() if report.exists() else ""
-            return LoadOutput(code, processes.tail(log), text, started, time.time())
 
 
 @dataclass(kw_only=True)
