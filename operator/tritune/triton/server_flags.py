@@ -41,7 +41,7 @@ def check_user_flags(args: Iterable[str]) -> None:
 
 def unknown_flag(log: str) -> str | None:
     """The flag that a program ended on, if it said that it has no such flag."""
-    match = re.search(r"unrecognized option '(--[\w-]+)", log)
+    match = re.search(r"(?:unrecognized option|Invalid long option) '(--[\w-]+)", log)
     return match[1] if match else None
 
 

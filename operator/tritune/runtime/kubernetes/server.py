@@ -13,11 +13,13 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, pat
 from tritune.runtime.kubernetes.cpus import CpuWatch
 from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
+from tritune.runtime.kubernetes.manifests.config_files import key_of
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
+from tritune.triton import config_paths
 from tritune.triton.control import Control
 from tritune.tuning.runtime import Ending, Observed, ServerEnded, ServerRequest
 
@@ -115,8 +117,8 @@ class PodServer:
         contention = [*self._cpus.notes(cpus, quiet_since, started, ended), *self._loads.throttling] if calls else []
         return outputs, Observed([*observed.samples, *memory], observed.gap, contention)
 
-    async def config_file(self, model: str) -> str | None:
-        return self._config_files.get(model)
+    async def config_file(self, model: str, path: str = config_paths.DEFAULT) -> str | None:
+        return self._config_files.get(key_of(model, path))
 
     async def log(self) -> str:
         try:

@@ -53,7 +53,9 @@ def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: 
             site.server_image,
             resources,
             imagePullPolicy=server.image_pull_policy,
-            command=pod.command(config_files.printing_command(spec.repository.path or REPOSITORY, spec.models)),
+            command=pod.command(
+                config_files.printing_command(spec.repository.path or REPOSITORY, spec.models, server.args)
+            ),
             env=[pod.NO_GPU],
             volumeMounts=main["volumeMounts"],
         )
