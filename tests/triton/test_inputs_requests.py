@@ -4,6 +4,7 @@ import base64
 import json
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -196,3 +197,54 @@ def test_any_json_is_read_or_refused(tmp_path_factory, content, datatype):
     folder = tmp_path_factory.getbasetemp()
     with suppress(Failure):
         assert all("x" in step for step in rendered(saved(folder, json.dumps(content), tensor(datatype, -1)), folder))
+
+
+def raw(folder, **files):
+    (folder / "raw").mkdir()
+    for name, data in files.items():
+        (folder / "raw" / name).write_bytes(data)
+    return {"input_data": {"file": "raw"}}
+
+
+@pytest.mark.parametrize("lines", [b"a b\n\n{", b"a b\n\n{\n", b"\xef\xbb\xbfa b\r\n\r\n{\r\n"])
+def test_a_folder_of_raw_inputs_is_one_request(tmp_path, lines):
+    numbers = np.arange(6, dtype="<f4").tobytes()
+    data = raw(tmp_path, x=numbers, derived=numbers, words=lines, output=b"\xff")
+    tensors = tensor("FP32", -1, -1), tensor("FP32", -1, 2, name="derived"), tensor("BYTES", 3, name="words")
+    steps = rendered(plan(*tensors, inputs=[{"name": "x", "shape": [2, 3]}], **data), tmp_path)
+    assert arrays(steps, "FP32") == [[[0, 1, 2], [3, 4, 5]]]
+    assert arrays(steps, "FP32", "derived") == [[[0, 1], [2, 3], [4, 5]]]
+    assert strings(steps, "words") == [[b"a b", b"", b"{"]]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"x": bytes(8)}, 'input "y"): it is missing'),
+        ({"x": bytes(7), "y": b"a"}, "7 bytes are no whole number of FP32"),
+        ({"x": bytes(16), "y": b"a"}, "needs 2 elements, and the data has 4"),
+        ({"x": bytes(8), "y": b""}, "the file is empty"),
+        ({"x.bin": b"\xff"}, 'give it that input\'s name, such as "x"'),
+    ],
+)
+def test_a_wrong_raw_input_is_named(tmp_path, files, words):
+    given = plan(tensor("FP32", 2), tensor("BYTES", 1, name="y"), **raw(tmp_path, **files))
+    assert words in problem(given, tmp_path)
+
+
+def test_a_size_may_be_written_with_a_fraction_of_zero(tmp_path):
+    given = plan(tensor("INT32", -1), input_data={"file": "r.json"})
+    (tmp_path / "r.json").write_text('{"data": [{"x": {"content": [1, 2, 3], "shape": [3.0]}}]}')
+    assert arrays(rendered(given, tmp_path), "INT32") == [[1, 2, 3]]
+    (tmp_path / "r.json").write_text('{"data": [{"x": {"content": [1, 2, 3], "shape": [3.5]}}]}')
+    assert "Give whole numbers" in problem(given, tmp_path)
+
+
+def test_requests_are_cut_into_rows_for_a_config_that_declares_them(tmp_path):
+    tensors = tensor("INT32", -1, 2), tensor("BYTES", -1, name="s")
+    given = plan(*tensors, batched=False, rows=2, input_data={"file": "r.json"})
+    (tmp_path / "r.json").write_text('{"data": [{"x": [1, 2, 3, 4], "s": ["", "long"]}]}')
+    steps = rendered(given, tmp_path)
+    assert (arrays(steps, "INT32"), strings(steps, "s")) == ([[1, 2], [3, 4]], [[b""], [b"long"]])
+    (tmp_path / "r.json").write_text('{"data": [{"x": [1, 2], "s": ["a"]}]}')
+    assert "the files have one of 1" in problem(given, tmp_path)

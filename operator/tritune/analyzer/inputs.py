@@ -85,14 +85,14 @@ def _letters(count: int) -> str:
 
 
 def request_file(flags: Node, home: Path) -> Path | None:
-    """The file of whole requests, or the folder that holds several."""
+    """The file of whole requests, or the folder that holds several, or one as raw inputs."""
     node = flags["input-data"]
     sources = node.texts()
     files = {paths.real(paths.existing(node, home, source)) for source in sources if source not in _MADE_UP}
     if len(set(sources)) > 1 and set(sources) & set(_MADE_UP):
         node.refuse("zero and random stand alone. Keep one source of data")
-    elif any(map(os.path.isdir, files)):
-        node.refuse("tritune does not read a folder with a raw file for each input. Put the requests in a JSON file")
+    elif len(files) > 1 and any(map(os.path.isdir, files)):
+        node.refuse("a folder of raw inputs stands alone. Keep one source of data")
     elif len(files) > 1:
         folder = min(files).parent
         with suppress(OSError):

@@ -162,6 +162,7 @@ PERF = Keys(
             "percentile stability-percentage measurement-interval shared-memory service-kind",
         ),
         **_all("input-data or string-data gives the strings", "string-data string-length"),
+        "output-shared-memory-size": "shared-memory is not system",
         "request-rate-range": "concurrency-range overrides it",
         "request-distribution": "the load is not a request rate",
     },
@@ -175,7 +176,7 @@ PERF = Keys(
         **_all("tritune knows where its server is", "url model-repository triton-server-directory"),
         **_all(
             "it is for a mode of perf_analyzer that tritune does not use",
-            "output-shared-memory-size model-signature-name num-of-sequence",
+            "model-signature-name num-of-sequence",
         ),
         "bls-composing-models": "tritune reports on the models in bls_composing_models",
     },

@@ -55,4 +55,5 @@ class InputData(Part):
     """Whole requests."""
 
     file: InnerPath
-    """A file in `inputFiles`: perf_analyzer's JSON, or KServe v2 request bodies, one or one a line."""
+    """A file in `inputFiles`: perf_analyzer's JSON, or KServe v2 request bodies, one or one a line. Or a folder:
+    of such files, or, as for perf_analyzer, with a file of raw values named after each input."""

@@ -9,6 +9,7 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
+from tritune.loadgen import shared_memory
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote_server import RemoteServer
 from tritune.runtime.local.server import SCRAPE_SECONDS, DirectServer, RenderedInputs
@@ -39,6 +40,7 @@ class RemoteRuntime:
         self, spec: Spec, folders: Folders, triton: RunningTriton, remote: RemoteServer, scratch: Path
     ) -> None:
         """Raises Failure for a job that needs a server of its own."""
+        shared_memory.refuse_for_a_running_server(spec)
         if not triton.http and any(spec.load_settings(model).protocol == "HTTP" for model in spec.models):
             raise Failure(Reason.INVALID_SPEC, "load.protocol is HTTP. Name Triton's HTTP port with --triton-http.")
         if Metric.HOST_MEMORY in _goal_metrics(spec):

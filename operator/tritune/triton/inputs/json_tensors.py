@@ -36,10 +36,7 @@ def from_step(given: Any, tensor: Tensor, job_shape: Shape | None, *, batched: b
         data, count = _encoded(elements.items, tensor.datatype), len(elements.items)
     else:
         raise InputError('the value has no list of elements. Write [...], {"content": [...]} or {"b64": "..."}.')
-    shape = _derived(tensor, count) if shape is None else shape
-    shapes.require_shape(shape, tensor, batched=batched)
-    _require_count(count, shape, tensor)
-    return Value(shape, data)
+    return Value(shapes.settled(shape, count, tensor, batched=batched), data)
 
 
 def from_body(given: dict[str, Any], tensor: Tensor, *, batched: bool) -> list[Value]:
@@ -54,7 +51,7 @@ def from_body(given: dict[str, Any], tensor: Tensor, *, batched: bool) -> list[V
         taken = [-1, *tensor.dims] if batched and not tensor.is_shape_tensor else list(tensor.dims)
         raise InputError(f"the shape {list(whole)} does not fit the model's {taken}. Make it fit.")
     items = _flattened(given["data"]).items
-    _require_count(len(items), whole, tensor)
+    shapes.require_count(len(items), whole, tensor)
     if rows == 0:
         raise InputError("its batch dimension is 0, so it holds no request. Give it a row.")
     require_room(0, rows)
@@ -63,24 +60,10 @@ def from_body(given: dict[str, Any], tensor: Tensor, *, batched: bool) -> list[V
 
 
 def _shape(given: Any) -> Shape:
-    if not isinstance(given, list) or not all(type(size) is int and 0 <= size < 2**31 for size in given):
+    """Some JSON writers give every number a fraction, as in 3.0."""
+    if not isinstance(given, list) or not all(type(n) in (int, float) and 0 <= n < 2**31 and n % 1 == 0 for n in given):
         raise InputError('its "shape" is not a list of sizes. Give whole numbers, and no -1.')
-    return tuple(given)
-
-
-def _derived(tensor: Tensor, count: int) -> Shape:
-    if tensor.dims.count(-1) > 1:
-        raise InputError(
-            f"it has no shape, and the model's is {list(tensor.dims)}. Set shape in the file or in inputs."
-        )
-    known = prod(shapes.smallest(tensor.dims))
-    return tuple(count // max(known, 1) if dim == -1 else dim for dim in tensor.dims)
-
-
-def _require_count(count: int, shape: Shape, tensor: Tensor) -> None:
-    if count != prod(shape):
-        fix = "A BYTES shape counts strings, not bytes." if tensor.datatype == "BYTES" else "Correct one of them."
-        raise InputError(f"the shape {list(shape)} needs {prod(shape)} elements, and the data has {count}. {fix}")
+    return tuple(map(int, given))
 
 
 def _flattened(items: list[Any]) -> Elements:

@@ -31,6 +31,8 @@ class InputPlan(Part):
     largest_client_batch: int = 1
     """Above 1, requests are stacked, so they must all have one shape."""
     seed: int = 0
+    rows: int | None = None
+    """If set, each request is written as this many steps without its first dimension, for a config that declares it."""
 
     @property
     def needs_files(self) -> bool:

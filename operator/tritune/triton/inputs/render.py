@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tritune.api.inputs import Input
-from tritune.triton.inputs import checks, generation, tensor_files
+from tritune.triton.inputs import checks, generation, rows, tensor_files
 from tritune.triton.inputs.plan import InputPlan, Tensor
 from tritune.triton.inputs.problems import MAX_BYTES, InputErrors, place_of, quoted, require_room
 from tritune.triton.inputs.request_files import RequestReader
@@ -44,7 +44,7 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     sources: dict[str, Iterator[Value]] = {name: cycle(found) for name, found in read.items()}
     sources |= {tensor.name: generation.generate(tensor, entry, plan.seed) for tensor, entry in generated}
     with out.open("wb") as file:
-        _write(file, sequences, sources, nested=plan.sequence)
+        _write(file, sequences, sources, plan)
 
 
 def _whole_requests(
@@ -118,21 +118,21 @@ def _size(found: Iterable[Value]) -> int:
 
 
 def _write(
-    file: BinaryIO, sequences: list[list[Request]], sources: dict[str, Iterator[Value]], *, nested: bool
+    file: BinaryIO, sequences: list[list[Request]], sources: dict[str, Iterator[Value]], plan: InputPlan
 ) -> None:
     """Piece by piece, as json.dump would hold several copies of a large file."""
     file.write(b'{"data": [')
     for number, sequence in enumerate(sequences):
-        file.write(b"," * bool(number) + b"[" * nested)
-        for index, request in enumerate(sequence):
+        file.write(b"," * bool(number) + b"[" * plan.sequence)
+        wholes = (request | {name: next(source) for name, source in sources.items()} for request in sequence)
+        for index, step in enumerate(step for whole in wholes for step in rows.steps_of(plan, whole)):
             file.write(b"," * bool(index) + b"\n{")
-            whole = request | {name: next(source) for name, source in sources.items()}
-            for position, (name, value) in enumerate(sorted(whole.items())):
+            for position, (name, value) in enumerate(sorted(step.items())):
                 file.write(b", " * bool(position) + f'{json.dumps(name)}: {{"shape": {list(value.shape)}, '.encode())
                 # perf_analyzer crashes on an empty base64 string.
                 file.writelines(
                     (b'"b64": "', base64.b64encode(value.data), b'"}') if value.data else (b'"content": []}',)
                 )
             file.write(b"}")
-        file.write(b"]" * nested)
+        file.write(b"]" * plan.sequence)
     file.write(b"\n]}\n")

@@ -1,11 +1,11 @@
-"""Reads `inputData`: perf_analyzer's JSON, or KServe v2 request bodies."""
+"""Reads `inputData`: perf_analyzer's JSON or its folder of raw inputs, or KServe v2 request bodies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tritune.triton.inputs import checks, documents, files, json_tensors
+from tritune.triton.inputs import checks, documents, files, json_tensors, raw_folder
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.problems import InputError, InputErrors, quoted, require_room, unknown_input
 from tritune.triton.inputs.values import Request, Value
@@ -35,19 +35,33 @@ class RequestReader:
 
     def read(self, root: Path | None, name: str) -> None:
         with self._problems.at(self._field):
+            if present := raw_folder.inputs_in(root, name, self._plan):
+                self._read_raw(root, name, present)
+                return
             for label, path in files.find(root, name).items():
                 with files.reading(label):
-                    self._read_file(label, path)
+                    self._read_file(label, path, alone=label == name)
             if not self._count and not self._reported:
                 raise InputError(f"{quoted(name)} holds no request. {_FORMATS}")
 
-    def _read_file(self, label: str, path: Path) -> None:
+    def _read_raw(self, root: Path | None, folder: str, present: list[str]) -> None:
+        request, place = {}, f"the folder {quoted(folder)}"
+        for name in self._known(place, present):
+            with self._reporting(place, name):
+                tensor, shape = self._tensors[name], self._shapes.get(name)
+                request[name] = raw_folder.read(root, folder, tensor, shape, batched=self._plan.batched)
+        self.sequences.append([])
+        self._keep(self.sequences[-1], request)
+
+    def _read_file(self, label: str, path: Path, *, alone: bool) -> None:
+        names = ", ".join(map(quoted, list(self._tensors)[:3]))
+        raw = "" if alone else f" If it is a raw input, give it that input's name, such as {names}."
         try:
             found = documents.parse(path.read_text(encoding="utf-8-sig"))
         except UnicodeDecodeError:
-            raise InputError(f"{quoted(label)} is not UTF-8 text. Save it as UTF-8.") from None
+            raise InputError(f"{quoted(label)} is not UTF-8 text. Save it as UTF-8.{raw}") from None
         except InputError as problem:
-            raise InputError(f"{quoted(label)}: {problem}") from None
+            raise InputError(f"{quoted(label)}: {problem}{raw}") from None
         for line, document in found:
             place = f"{quoted(label)}, line {line}" if len(found) > 1 else quoted(label)
             if isinstance(document, list):

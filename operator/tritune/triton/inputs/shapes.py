@@ -1,5 +1,7 @@
 """Whether a shape is one that the model takes, and if not, why."""
 
+from math import prod
+
 from tritune.triton.inputs.plan import Tensor
 from tritune.triton.inputs.problems import InputError
 from tritune.triton.inputs.values import Shape
@@ -29,6 +31,25 @@ def require_shape(shape: Shape, tensor: Tensor, *, batched: bool) -> None:
     else:
         fix = "Make it fit, without the batch dimension." if batched else "Make it fit."
     raise InputError(f"{cause}. {fix}")
+
+
+def settled(shape: Shape | None, count: int, tensor: Tensor, *, batched: bool) -> Shape:
+    """The shape of so many elements. If none is given, the model's may leave only one way."""
+    if shape is None:
+        if tensor.dims.count(-1) > 1:
+            raise InputError(
+                f"it has no shape, and the model's is {list(tensor.dims)}. Set shape in the file or in inputs."
+            )
+        shape = tuple(count // max(prod(smallest(tensor.dims)), 1) if dim == -1 else dim for dim in tensor.dims)
+    require_shape(shape, tensor, batched=batched)
+    require_count(count, shape, tensor)
+    return shape
+
+
+def require_count(count: int, shape: Shape, tensor: Tensor) -> None:
+    if count != prod(shape):
+        fix = "A BYTES shape counts strings, not bytes." if tensor.datatype == "BYTES" else "Correct one of them."
+        raise InputError(f"the shape {list(shape)} needs {prod(shape)} elements, and the data has {count}. {fix}")
 
 
 def smallest(dims: Shape) -> Shape:
