@@ -13,6 +13,7 @@ from tritune.analyzer.repository import ModelRepository
 from tritune.api.job import describe
 from tritune.api.spec import Model, Spec
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 
 Checked = TypeVar("Checked", Model, Spec)
 
@@ -22,10 +23,11 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         top["model_type"].refuse(keys.NO_LLM)
     named = entries.profiled(top)
     repository = ModelRepository.of(top["model_repository"], home, named, remote=launch_mode == "remote")
+    servers, also_loaded = server.settings(top, list(named.values()), launch_mode)
+    repository.config_name = config_paths.config_name(servers.get("args"))
     listed = entries.read(top, named, repository)
     colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
     mode = strategy.mode(top, listed, colocate=colocate)
-    servers, also_loaded = server.settings(top, listed, launch_mode)
     flags = [(entry.node["perf_analyzer_flags"] or top["perf_analyzer_flags"]).flags() for entry in listed]
 
     def config_of(entry: Entry) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from tritune.analyzer import sweeps
 from tritune.analyzer.node import Diagnostics, Node
 from tritune.analyzer.sweeps import MAX_ITEMS, Path
 from tritune.triton.config import ModelConfig
+from tritune.triton.pbtxt.schema import is_list, is_map
 
 _BATCHER = ("dynamic_batching",)
 _KIND = ("instance_group", "kind")
@@ -118,10 +119,10 @@ def _value(config: ModelConfig, path: Path) -> Any:
     if path == _KIND:
         return _text(field, value).removeprefix("KIND_") if value else None
     if path in _KNOBS:
-        return tuple(value) if sweeps.is_list(field) else value or int(path[-1] == "count")
-    if sweeps.is_map(field):
+        return tuple(value) if is_list(field) else value or int(path[-1] == "count")
+    if is_map(field):
         value = [value.GetEntryClass()(key=key, value=value[key]) for key in sorted(value)]
-    if sweeps.is_map(field) or sweeps.is_list(field):
+    if is_map(field) or is_list(field):
         return f"[{', '.join(_text(field, item) for item in value)}]"
     return value if type(value) in (int, str) and not field.enum_type else _text(field, value)
 

@@ -11,6 +11,7 @@ from google.protobuf.text_format import ParseError
 from tritune.analyzer import paths
 from tritune.analyzer.node import Node
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 from tritune.triton.config import ModelConfig
 
 _USUAL_FOLDERS = (".", "models", "model_repository", "model-repository")
@@ -28,6 +29,8 @@ class ModelRepository:
     source: dict[str, Any]
     """As spec.repository."""
     folder: Path | None
+    config_name: str | None = None
+    """The server's --model-config-name."""
     _read: dict[str, ModelConfig | None] = field(default_factory=dict)
 
     @classmethod
@@ -51,8 +54,8 @@ class ModelRepository:
         """None if it cannot be read here. Triton will say what is wrong with a file that does not parse."""
         if self.folder and name not in self._read:
             try:
-                text = (self.folder / name / "config.pbtxt").read_text("utf-8", errors="replace")
-                self._read[name] = configs.parse(text)
+                file = config_paths.config_file(self.folder / name, self.config_name)
+                self._read[name] = configs.parse(config_paths.text_of(file))
             except (OSError, ParseError):
                 self._read[name] = None
         return self._read.get(name)

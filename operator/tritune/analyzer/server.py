@@ -6,7 +6,6 @@ from typing import Any
 
 from tritune.analyzer import keys
 from tritune.analyzer.client import IN_PROCESS
-from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
 from tritune.api.reasons import Failure
 from tritune.triton import server_flags
@@ -35,14 +34,14 @@ def launch_mode(top: Node) -> str:
     return mode
 
 
-def settings(top: Node, models: Sequence[Entry], mode: str) -> tuple[dict[str, Any], list[str]]:
+def settings(top: Node, models: Sequence[Node], mode: str) -> tuple[dict[str, Any], list[str]]:
     """spec.server, and the further models that the server is told to load."""
     if mode == "remote":
         return {}, []
 
     def shared(key: str, read: Callable[[Node], dict[str, Any]]) -> dict[str, Any]:
         """A model's map replaces the file's, and a job has one kind of server."""
-        nodes = [model.node[key] or top[key] for model in models] or [top[key]]
+        nodes = [model[key] or top[key] for model in models] or [top[key]]
         first, *others = map(read, nodes)
         if any(other != first for other in others):
             own = next(node for node in nodes if node.path != key)

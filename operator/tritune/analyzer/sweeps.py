@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 
 from tritune.analyzer.node import Node
+from tritune.triton.pbtxt.schema import is_list, is_map
 
 Path = tuple[str, ...]
 MAX_ITEMS = 1024
@@ -16,16 +17,6 @@ _WHOLE = tuple(getattr(FieldDescriptor, f"CPPTYPE_{name}") for name in ("INT32",
 
 class TooMany(Exception):
     """A field has more than MAX_ITEMS values."""
-
-
-def is_map(field: Any) -> bool:
-    return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
-
-
-def is_list(field: Any) -> bool:
-    # `label` gave way to `is_repeated` in protobuf 7.
-    repeated = field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
-    return bool(repeated) and not is_map(field)
 
 
 def options(node: Node, field: Any) -> list[Any]:

@@ -1,7 +1,9 @@
 """`tritune get`."""
 
 import itertools
+import re
 import shutil
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +15,7 @@ from tritune.report.analysis.study import has_own_result, state
 from tritune.report.formatting import printable
 from tritune.report.record import Record
 from tritune.report.sections import diff
+from tritune.triton import config_paths
 from tritune.tuning.records.status import published_configs
 
 
@@ -25,16 +28,27 @@ def get(address: Address, form: str, *, model: str | None, as_diff: bool, reposi
         return
     configs = _best(record, model)
     if repository:
-        write_configs(configs, repository)
+        write_configs(configs, repository, config_paths.config_name(record.job.spec.server.args))
     elif as_diff:
-        if not (changes := diff.config_diff(record)):
+        if not (changes := diff.patch(record)):
             output.say("The baseline was kept, so nothing differs.")
-        output.emit_diff(printable(changes))
+        output.emit_diff(_harmless(changes))
     elif len(configs) == 1:
-        output.emit(*configs.values())
+        (text,) = configs.values()
+        output.emit(_harmless(text) if sys.stdout.isatty() else text)
     else:
         output.say(f"These are {len(configs)} files. --model prints one, and --write puts each in its place.")
-        output.emit("\n".join(f"# {printable(name)}/config.pbtxt\n{text}" for name, text in configs.items()))
+        paths = diff.paths_of(record.job.status.best.models if record.job.status.best else ())
+        files = (
+            f"# {name}/{paths.get(name, config_paths.DEFAULT)}\n{text.removesuffix(chr(10))}\n"
+            for name, text in configs.items()
+        )
+        output.emit(_harmless("\n".join(files)))
+
+
+def _harmless(text: str) -> str:
+    """Tabs and line ends are the file's layout. Any other control character could drive a terminal."""
+    return "".join(part if part in ("\t", "\r\n") else printable(part) for part in re.split("(\t|\r\n)", text))
 
 
 def _best(record: Record, model: str | None) -> dict[str, str]:
@@ -53,7 +67,7 @@ def _best(record: Record, model: str | None) -> dict[str, str]:
     return configs if model is None else {model: configs[model]}
 
 
-def write_configs(configs: Mapping[str, str], repository: Path) -> None:
+def write_configs(configs: Mapping[str, str], repository: Path, config_name: str | None) -> None:
     """Every file is staged before the first is replaced, since an ensemble's configs only fit each other."""
     present = {entry.name for entry in repository.iterdir() if entry.is_dir()} if repository.is_dir() else set()
     if absent := [name for name in configs if name not in present]:
@@ -62,13 +76,16 @@ def write_configs(configs: Mapping[str, str], repository: Path) -> None:
     staged: dict[Path, Path] = {}
     with ExitStack() as clean_up:
         for name, text in configs.items():
-            file = repository / name / "config.pbtxt"
-            if file.exists() and file.read_bytes() == text.encode():
+            file = config_paths.config_file(repository / name, config_name)
+            if config_name and file.parent == repository / name:
+                output.say(f"{name} has no configs/{config_name}.pbtxt, so Triton reads its {file.name}.")
+            old = file.read_bytes() if file.exists() else None
+            if (new := _encoded(text, like=old or b"")) == old:
                 output.say(f"{file} is already this config.")
                 continue
-            staged[file] = partial = file.with_name(".config.pbtxt.partial")
+            staged[file] = partial = file.with_name(f".{file.name}.partial")
             clean_up.callback(partial.unlink, missing_ok=True)
-            partial.write_bytes(text.encode())
+            partial.write_bytes(new)
             if file.exists():
                 shutil.copymode(file, partial)
         kept = {file: _keep(file) for file in staged if file.exists()}
@@ -77,7 +94,16 @@ def write_configs(configs: Mapping[str, str], repository: Path) -> None:
             output.say(f"Wrote {file}." + (f" The old one is {kept[file].name} beside it." if file in kept else ""))
 
 
+def _encoded(text: str, *, like: bytes) -> bytes:
+    """A status holds only UTF-8, so a comment in another encoding is taken from the old file."""
+    comments = re.findall(rb"#[^\r\n]*", like)
+    originals: dict[bytes, list[bytes]] = {}
+    for comment in comments:
+        originals.setdefault(comment.decode(errors="replace").encode(), []).append(comment)
+    return re.sub(rb"#[^\r\n]*", lambda found: (originals.get(found[0]) or [found[0]]).pop(0), text.encode())
+
+
 def _keep(file: Path) -> Path:
-    """The user's comments are only in the old file."""
+    """It may have changed since the run."""
     names = (file.with_name(f"{file.name}.{number}.bak") for number in itertools.count(1))
     return Path(shutil.copy2(file, next(path for path in names if not path.exists())))

@@ -4,6 +4,7 @@ from typing import Any
 
 from tritune.triton.config import ModelConfig, copy_of
 
+ENVIRONMENT = "EXECUTION_ENV_PATH"
 _DEFAULT_FILES = ("model.py", "model.onnx", "model.plan", "model.pt", "model.savedmodel", "model.graphdef", "model.xml")
 
 
@@ -33,6 +34,20 @@ def without_fill_ins(served: ModelConfig, *, written: ModelConfig | None, gpus: 
         if not getattr(config, name).ListFields():
             config.ClearField(name)
     return config
+
+
+def as_written(config: ModelConfig, written: ModelConfig) -> ModelConfig:
+    """With the user's own parameters. Triton turns the place of a Python environment into a path of its machine."""
+    config = copy_of(config)
+    config.parameters.pop(ENVIRONMENT, None)
+    for key, parameter in written.parameters.items():
+        config.parameters[key].CopyFrom(parameter)
+    return config
+
+
+def serve_alike(one: ModelConfig, other: ModelConfig, *, gpus: int) -> bool:
+    """Whether they differ only in what Triton fills in on any model."""
+    return bool(without_fill_ins(one, written=None, gpus=gpus) == without_fill_ins(other, written=None, gpus=gpus))
 
 
 def _batchers(config: ModelConfig) -> tuple[Any, Any]:

@@ -24,6 +24,7 @@ from tritune.tuning.stages.gate import gate
 from tritune.tuning.stages.preflight import inputs_rejected, preflight
 from tritune.tuning.stages.publish import publish
 from tritune.tuning.stages.search import search
+from tritune.tuning.stages.shorten import shorten
 from tritune.tuning.stages.size import size
 from tritune.tuning.stages.verify import verify
 from tritune.tuning.workload import groups_of, label_of
@@ -36,6 +37,7 @@ STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
     verify,
     conclude,
     gate,
+    shorten,
     size,
 )
 """Each model, or group of colocated ones, goes through these. Then all are published together."""

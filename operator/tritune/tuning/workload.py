@@ -7,9 +7,12 @@ from tritune.api.load import LoadSettings
 from tritune.api.metrics import Metric
 from tritune.api.spec import Model, Spec
 from tritune.loadgen.generator import LoadGenerator
+from tritune.loadgen.rows import InRows
 from tritune.search.problem import Candidate, Problem
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.config_file import ConfigFile
+from tritune.triton.fill_ins import as_written, serve_alike
 from tritune.triton.inputs.plan import InputPlan
 
 _MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
@@ -32,12 +35,12 @@ class ModelClient:
 class Workload:
     problem: Problem
     bases: Mapping[str, ModelConfig]
-    """The user's config of each model and member, in the order of loading."""
+    """The user's config of each model and member as Triton completes it, in the order of loading."""
     clients: Mapping[str, ModelClient]
     basis: str
     """A hash of all that a measurement rests on, apart from the candidate and the load."""
-    files: Mapping[str, str] = field(default_factory=dict)
-    """The text of each config as the user wrote it, where there is one."""
+    files: Mapping[str, ConfigFile] = field(default_factory=dict)
+    """Each config as the user wrote it, where there is one that can be read."""
 
     @property
     def goal_metrics(self) -> set[Metric]:
@@ -45,13 +48,51 @@ class Workload:
 
     @property
     def needs_fresh_servers(self) -> bool:
-        """Backends keep memory from earlier loads, which would count against later candidates."""
-        return bool(self.goal_metrics & _MEMORY)
+        """Backends keep memory from earlier loads, which would count against later candidates.
+
+        Some options also keep their first value until the server ends.
+        """
+        return bool(self.goal_metrics & _MEMORY) or any(config.server_wide_fields for config in self.problem.configs)
+
+    def generator(self, name: str, candidate: Candidate) -> LoadGenerator:
+        """What sends a model the same requests under any candidate."""
+        own = self.clients[name].generator
+        for config, settings in zip(self.problem.configs, candidate, strict=True):
+            if settings.name == name and settings.max_batch_size > 0 == config.baseline.max_batch_size:
+                return InRows(own, config.rows_per_request)
+        return own
+
+    def configs(self, candidate: Candidate) -> dict[str, ModelConfig]:
+        """The complete config of each model and member."""
+        own = self._own()
+        return own | {settings.name: configs.with_settings(own[settings.name], settings) for settings in candidate}
 
     def texts(self, candidate: Candidate) -> dict[str, str]:
-        """The config.pbtxt of each model and member. What is measured and what is published both come from here."""
-        tuned = {settings.name: configs.with_settings(self.bases[settings.name], settings) for settings in candidate}
-        return {name: configs.to_text(tuned.get(name, base)) for name, base in self.bases.items()}
+        """What is measured."""
+        return {name: configs.to_text(config) for name, config in self.configs(candidate).items()}
+
+    def shortest(self, candidate: Candidate) -> dict[str, str]:
+        """The user's texts with only the tuned fields changed. Triton may complete one into another config."""
+        own, tuned = self._own(), self.configs(candidate)
+        return {name: text for name, file in self.files.items() if (text := file.changed(own[name], tuned[name]))}
+
+    def published(self, candidate: Candidate) -> dict[str, str]:
+        """The texts closest to the user's that are known, without a server, to mean what is measured."""
+        own, shortest = self._own(), self.shortest(candidate)
+
+        def text(name: str, tuned: ModelConfig) -> str:
+            if name not in shortest:
+                return configs.to_text(tuned)
+            said = configs.parse(shortest[name])
+            said.name = name
+            if tuned == own[name] or serve_alike(said, tuned, gpus=self.problem.gpus):
+                return shortest[name]
+            return self.files[name].completed(tuned) or configs.to_text(tuned)
+
+        return {name: text(name, tuned) for name, tuned in self.configs(candidate).items()}
+
+    def _own(self) -> dict[str, ModelConfig]:
+        return {**self.bases, **{name: as_written(self.bases[name], file.config) for name, file in self.files.items()}}
 
 
 def groups_of(spec: Spec) -> list[dict[str, Model]]:

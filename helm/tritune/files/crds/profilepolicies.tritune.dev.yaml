@@ -386,7 +386,8 @@ spec:
                               properties:
                                 file:
                                   description: 'A file in `inputFiles`: perf_analyzer''s JSON, or KServe v2 request bodies,
-                                    one or one a line.'
+                                    one or one a line. Or a folder: of such files, or, as for perf_analyzer, with a file of
+                                    raw values named after each input.'
                                   type: string
                                   minLength: 1
                                   maxLength: 1024

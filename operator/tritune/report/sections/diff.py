@@ -1,46 +1,78 @@
 """What tuning changed in the configs, as a unified diff."""
 
 import difflib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 
+from tritune.api.status import ModelResult
 from tritune.report.analysis.history import texts_of
 from tritune.report.analysis.study import Study, has_own_result, state, studies
 from tritune.report.record import NothingToReport, Record
+from tritune.triton import config as configs
+from tritune.triton import config_paths
+from tritune.triton.config_file import ConfigFile
 
 
 def config_diff(record: Record) -> str:
-    """From the baseline to the published configs; empty if every baseline was kept."""
+    """The patch, to be read."""
+    return _legible(patch(record))
+
+
+def patch(record: Record) -> str:
+    """From the baseline to the published configs, as `git apply` takes it; empty if every baseline was kept."""
     status = record.job.status
-    after = texts_of(status.best.models) if status.best else {}
-    if not after:
+    best = status.best.models if status.best else ()
+    if not (after := texts_of(best)):
         raise NothingToReport(f"{record.job.metadata.name} has no best config. {state(record.job)}")
     before = texts_of(status.baseline.models) if status.baseline else {}
-    if has_own_result(record.job):
-        # A baseline that failed has no result, and its trial still has its text.
-        baselines = filter(None, (study.baseline for study in studies(record)))
-        before = {name: text for config in baselines for name, text in config.texts.items()} | before
+    for study in studies(record) if has_own_result(record.job) else ():
+        before = _baseline_texts(study) | before
     if unknown := [name for name in after if name not in before]:
         fix = "Compare the best config with your own file."
         raise NothingToReport(f"The baseline of {unknown[0]} could not be measured, and its trial is gone. {fix}")
-    return _unified(before, after)
+    return _unified(before, after, paths_of(best))
 
 
 def of_study(study: Study) -> str | None:
     """From the baseline to the study's lead; None if either's text is not known."""
-    if study.lead and study.baseline and study.lead.texts and study.baseline.texts:
-        return _unified(study.baseline.texts, study.lead.texts)
-    return None
+    before, after = _baseline_texts(study), texts_of(study.results)
+    if not after and study.lead and study.baseline:
+        before, after = dict(study.baseline.texts), dict(study.lead.texts)
+    return _legible(_unified(before, after, paths_of(study.results))) if before and after else None
 
 
-def _unified(before: Mapping[str, str], after: Mapping[str, str]) -> str:
+def paths_of(results: Iterable[ModelResult]) -> dict[str, str]:
+    """The place in its folder of each config that is not a config.pbtxt."""
+    return {part.name: part.file for model in results for part in (model, *(model.members or ())) if part.file}
+
+
+def _baseline_texts(study: Study) -> dict[str, str]:
+    """One that failed has no result. Its trial has the complete config, which is worded like the published one."""
+    if texts := texts_of(study.baselines):
+        return texts
+    if not (study.baseline and study.lead):
+        return {}
+    own, lead, texts = study.baseline.texts, study.lead.texts, texts_of(study.results)
+    undone = {
+        name: ConfigFile(text).changed(configs.parse(lead[name]), configs.parse(own[name]))
+        for name, text in texts.items()
+        if name in own and name in lead
+    }
+    return {name: undone.get(name) or text for name, text in own.items()}
+
+
+def _unified(before: Mapping[str, str], after: Mapping[str, str], paths: Mapping[str, str]) -> str:
     def lines(text: str) -> list[str]:
         # Not splitlines, which also breaks at characters that a quoted value may hold.
-        return text.removesuffix("\n").split("\n")
+        return re.findall(r"[^\n]*\n|[^\n]+", text)
 
-    return "".join(
-        f"{line}\n"
-        for name, text in after.items()
-        for line in difflib.unified_diff(
-            lines(before[name]), lines(text), f"a/{name}/config.pbtxt", f"b/{name}/config.pbtxt", lineterm=""
-        )
-    )
+    def changes(name: str) -> Iterator[str]:
+        file = f"{name}/{paths.get(name, config_paths.DEFAULT)}"
+        for line in difflib.unified_diff(lines(before[name]), lines(after[name]), f"a/{file}", f"b/{file}"):
+            yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
+
+    return "".join(line for name in after for line in changes(name))
+
+
+def _legible(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\t", "    ")

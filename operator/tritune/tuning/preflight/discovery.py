@@ -9,8 +9,10 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.spec import Member, Model, Spec
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 from tritune.triton.config import ModelConfig
-from tritune.triton.fill_ins import without_fill_ins
+from tritune.triton.config_file import ConfigFile
+from tritune.triton.fill_ins import ENVIRONMENT, without_fill_ins
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.runtime import Server
 
@@ -41,7 +43,7 @@ def base_config(entry: Model | Member, field: str) -> ModelConfig | None:
 
 async def load_as_given(
     session: ServerSession, spec: Spec, models: Mapping[str, Model]
-) -> tuple[dict[str, ModelConfig], dict[str, str], list[Note]]:
+) -> tuple[dict[str, ModelConfig], dict[str, ConfigFile], list[Note]]:
     """Loads the models, by their place in the job. Returns every config in an order that can be loaded."""
     server = await session.server()
     listed = [pair for field, model in models.items() for pair in entries(model, field)]
@@ -50,8 +52,10 @@ async def load_as_given(
     for entry, field in listed:
         _require_present(entry.name, present, f"{field}.name")
     names = [entry.name for entry, _ in listed]
-    given = {entry.name: config for entry, field in listed if (config := base_config(entry, field))}
-    written, marked = await _written(server, names, given)
+    given = {entry.name: entry.base_config or "" for entry, field in listed if base_config(entry, field)}
+    files = await _files(server, names, given, config_paths.config_name(spec.server.args))
+    written = {name: _named(file.config, name) for name, file in files.items()}
+    marked = [name for name, file in files.items() if file.text.startswith(configs.BYTE_ORDER_MARK)]
     bases: dict[str, ModelConfig] = {}
 
     async def add(served: ModelConfig) -> None:
@@ -68,41 +72,73 @@ async def load_as_given(
             async with session.diagnosing(Reason.MODEL_LOAD_FAILED, f"Reading the members of {name!r}"):
                 await add(served)
     await session.note_serving({name: configs.to_text(base) for name, base in bases.items()})
-    message = "{}/config.pbtxt starts with a byte-order mark, which Triton refuses. The published config has none."
     check_config_size(spec, bases)
-    return bases, {}, [Note(reason=Reason.IGNORED, message=message.format(name)) for name in marked]
+    message = "{}/{} starts with a byte-order mark, which Triton refuses. The published config has none."
+    notes = [message.format(name, files[name].path) for name in marked if name not in given]
+    files, doubts = _to_keep(spec, files, bases)
+    return bases, files, [Note(reason=Reason.IGNORED, message=message) for message in (*notes, *doubts)]
 
 
-async def _written(
-    server: Server, names: Sequence[str], given: Mapping[str, ModelConfig]
-) -> tuple[dict[str, ModelConfig], list[str]]:
-    """The user's own configs as far as they can be read, members first, and which have a byte-order mark."""
-    written: dict[str, ModelConfig] = {}
-    marked, seen = [], set()
+async def _files(
+    server: Server, names: Sequence[str], given: Mapping[str, str], config_name: str | None
+) -> dict[str, ConfigFile]:
+    """The user's own configs as far as they can be read, members first."""
+    files: dict[str, ConfigFile] = {}
+    seen = set()
+
+    async def find(name: str) -> ConfigFile | None:
+        for path in config_paths.paths(config_name)[:-1]:
+            if (text := await server.config_file(name, path)) is not None:
+                return ConfigFile(given.get(name, text), path)
+        text = given[name] if name in given else await server.config_file(name)
+        return None if text is None else ConfigFile(text)
 
     async def read(name: str) -> None:
         seen.add(name)
-        text = None if name in given else await server.config_file(name)
-        if config := given.get(name) or _parsed(text):
-            for step in configs.steps_of(config):
+        if (file := await find(name)) and _parses(file):
+            for step in configs.steps_of(file.config):
                 if step not in seen:
                     await read(step)
-            config.name = config.name or name
-            written[name] = config
-            if text and text.startswith(configs.BYTE_ORDER_MARK):
-                marked.append(name)
+            files[name] = file
 
     for name in names:
         if name not in seen:
             await read(name)
-    return written, marked
+    return files
+
+
+def _to_keep(
+    spec: Spec, files: Mapping[str, ConfigFile], bases: Mapping[str, ModelConfig]
+) -> tuple[dict[str, ConfigFile], list[str]]:
+    """The files whose text the published configs keep, and what the user should know of the others."""
+    kept, doubts = {}, []
+    room = _share(spec) - sum(len(configs.to_text(base).encode()) for base in bases.values())
+    for name, base in bases.items():
+        anew = "so the published config is printed anew, without its comments."
+        if (file := files.get(name)) is None:
+            if ENVIRONMENT in base.parameters and (place := base.parameters[ENVIRONMENT].string_value).startswith("/"):
+                doubts.append(
+                    f"The file of {name!r} cannot be read here, and Triton may have rewritten its {ENVIRONMENT} to "
+                    f"{place}. Check that in the published config, or give the file as baseConfig."
+                )
+        elif not file.is_source_of(base):
+            doubts.append(f"Triton serves another config than {name}/{file.path}, {anew}")
+        elif (extra := len(file.text.encode()) - len(configs.to_text(file.config).encode())) > room:
+            doubts.append(f"{name}/{file.path} is too long for the job's status, {anew}")
+        else:
+            kept[name], room = file, room - max(extra, 0)
+    return kept, doubts
+
+
+def _share(spec: Spec) -> int:
+    return MAX_CONFIG_BYTES // (1 if spec.colocate else len(spec.models))
 
 
 def check_config_size(spec: Spec, bases: Mapping[str, ModelConfig]) -> None:
-    shares = 1 if spec.colocate else len(spec.models)
-    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), MAX_CONFIG_BYTES // shares
+    size, limit = sum(len(configs.to_text(base).encode()) for base in bases.values()), _share(spec)
     if size > limit:
-        fix = "Tune fewer models in one job" if shares > 1 else "Move long parameters into files of the model"
+        is_shared = limit < MAX_CONFIG_BYTES
+        fix = "Tune fewer models in one job" if is_shared else "Move long parameters into files of the model"
         raise Failure(Reason.TOO_LARGE, f"The configs of {', '.join(bases)} take {size} bytes, over {limit}. {fix}.")
 
 
@@ -116,12 +152,18 @@ def members_of(model: Model, bases: Mapping[str, ModelConfig]) -> tuple[str, ...
     return tuple(name for name in bases if name in found and name != model.name)
 
 
-def _parsed(text: str | None) -> ModelConfig | None:
+def _parses(file: ConfigFile) -> bool:
     """Triton will say what is wrong with a file that does not parse."""
     try:
-        return configs.parse(text) if text else None
+        return file.config is not None
     except ParseError:
-        return None
+        return False
+
+
+def _named(config: ModelConfig, name: str) -> ModelConfig:
+    named = configs.copy_of(config)
+    named.name = config.name or name
+    return named
 
 
 def _require_present(name: str, present: Sequence[str], field: str) -> None:

@@ -1,6 +1,6 @@
 """From a verdict and a history to what the status shows of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tritune.api import status
@@ -13,6 +13,7 @@ from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints
 from tritune.search.steps import Estimate, Observation, Verdict
 from tritune.triton import config as configs
+from tritune.triton import config_paths
 from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.workload import Workload
 
@@ -61,19 +62,33 @@ def regressed(findings: Findings, gate: GateResult) -> Findings:
     return replace(findings, best=tuple(best))
 
 
+def with_best_texts(findings: Findings, texts: Mapping[str, str]) -> Findings:
+    """With these texts for the best configs."""
+
+    def retold(entry: ConfigResult) -> dict[str, object]:
+        return {"config": texts.get(entry.name, entry.config)}
+
+    best = []
+    for model in findings.best:
+        members = tuple(member.model_copy(update=retold(member)) for member in model.members or ())
+        best.append(model.model_copy(update={**retold(model), "members": members}))
+    return replace(findings, best=tuple(best))
+
+
 def of_configs(
     candidate: Candidate, workload: Workload, trials: TrialHistory, *, with_texts: bool = True
 ) -> list[ModelResult]:
     """Each target's result, without figures."""
-    texts = workload.texts(candidate)
+    tuned, texts = workload.configs(candidate), workload.published(candidate) if with_texts else {}
 
     def config_result(name: str) -> ConfigResult:
-        config = configs.parse(texts[name])
+        config, file = tuned[name], workload.files.get(name)
         return ConfigResult(
             name=name,
             max_batch_size=config.max_batch_size,
             instance_count=None if configs.is_ensemble(config) else configs.settings_of(config).instance_count,
-            config=texts[name] if with_texts else None,
+            config=texts.get(name),
+            file=file.path if file and file.path != config_paths.DEFAULT else None,
         )
 
     return [

@@ -1,0 +1,1 @@
+"""A config's text, changed in place."""

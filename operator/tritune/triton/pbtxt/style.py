@@ -1,0 +1,139 @@
+"""A file's habits of layout, and new fields that are written with them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from io import StringIO
+from typing import Any, Self, TypeVar
+
+from google.protobuf import text_format
+
+from tritune.triton.pbtxt import lines, schema, syntax
+from tritune.triton.pbtxt.syntax import Field
+
+Habit = TypeVar("Habit")
+
+
+@dataclass(frozen=True)
+class Style:
+    newline: str = "\n"
+    indent: str = "  "
+    brackets: str = "{}"
+    quote: str = '"'
+    colon: str = ": "
+    before_message: str = " "
+    """Between a name and its message, or its list of messages."""
+    separator: str = ""
+    """Between the fields of a message."""
+    one_line: bool = False
+    """Whether a message stands on one line."""
+    padding: str = " "
+    """Inside the brackets of such a message."""
+    list_padding: str = ""
+    """Inside the brackets of a list of scalars."""
+    lists: bool = True
+    """Whether messages are repeated in a list, and not by naming their field again."""
+    items_on_own_lines: bool = True
+
+    @classmethod
+    def of(cls, text: str, fields: list[Field]) -> Self:
+        newline = "\r\n" if 2 * text.count("\r\n") > text.count("\n") else "\n"
+        return cls(newline=newline).like(text, fields)
+
+    def like(self, text: str, fields: list[Field]) -> Self:
+        """With the habits that these fields show, and its own for the rest."""
+        every = list(syntax.descendants(fields))
+        holders = [field for field in every if any(value.fields is not None for value in field.values)]
+        scalars = [field for field in every if field.values and field.values[0].fields is None]
+        messages = [value for field in holders for value in field.values]
+        filled = [value for field in fields for value in field.values if value.fields]
+        lists = [field.value for field in holders if field.value.items]
+        short = [value for value in messages if value.fields and "\n" not in text[value.start : value.end]]
+        firsts = [text[value.start] for field in scalars for value in field.values]
+        inner = [field for value in messages for field in (value.fields or [])[:-1]]
+
+        def gaps(named: list[Field]) -> Iterator[str]:
+            found = (text[field.start + len(field.name) : field.value.start] for field in named)
+            return (gap for gap in found if re.fullmatch(" ?:? ?", gap))
+
+        def padded(values: Iterable[syntax.Value]) -> Iterator[str]:
+            return (" " * (text[value.start + 1] == " ") for value in values)
+
+        return replace(
+            self,
+            indent=_usual(_steps(text, holders), self.indent),
+            brackets=_usual((text[value.start] + text[value.end - 1] for value in messages), self.brackets),
+            quote=_usual((first for first in firsts if first in "\"'"), self.quote),
+            colon=_usual((gap for gap in gaps(scalars) if ":" in gap), self.colon),
+            before_message=_usual(gaps(holders), self.before_message),
+            separator=_usual((separator_of(text, field) for field in inner), self.separator),
+            one_line=_usual(("\n" not in text[value.start : value.end] for value in filled), self.one_line),
+            padding=_usual(padded(short), self.padding),
+            list_padding=_usual(padded(field.value for field in scalars if field.value.items), self.list_padding),
+            lists=_usual((f.value.items is not None for f in holders if f.name in schema.LISTS), self.lists),
+            items_on_own_lines=_usual(
+                (lines.starts_line(text, value.items[0].start) for value in lists if value.items),
+                self.items_on_own_lines,
+            ),
+        )
+
+    def fields(self, field: Any, values: Sequence[Any], indent: str) -> list[str]:
+        """The field with these values, as often as it must be named. It is to stand on a line of this indent."""
+        if field.message_type is None:
+            listed = ", ".join(self.value(field, value, indent) for value in values)
+            padded = f"[{self.list_padding}{listed}{self.list_padding}]" if schema.is_list(field) else listed
+            return [f"{field.name}{self.colon}{padded}"]
+        if not (self.lists and schema.is_list(field)):
+            return [f"{field.name}{self.before_message}{self.value(field, value, indent)}" for value in values]
+        if self.items_on_own_lines and not self.one_line:
+            deeper = indent + self.indent
+            items = ",".join(f"{self.newline}{deeper}{self.value(field, value, deeper)}" for value in values)
+            items += self.newline + indent
+        else:
+            items = ", ".join(self.value(field, value, indent) for value in values)
+        return [f"{field.name}{self.before_message}[{items}]"]
+
+    def value(self, field: Any, value: Any, indent: str) -> str:
+        if field.message_type is None:
+            return self._scalar(field, value)
+        (opener, closer), deeper = tuple(self.brackets), indent + self.indent
+        parts = [
+            part
+            for inner in value.DESCRIPTOR.fields
+            if (values := schema.values(value, inner))
+            for part in self.fields(inner, values, deeper)
+        ]
+        if not parts:
+            return f"{opener}{self.padding}{closer}"
+        if self.one_line:
+            return f"{opener}{self.padding}{f'{self.separator} '.join(parts)}{self.padding}{closer}"
+        body = self.separator.join(f"{self.newline}{deeper}{part}" for part in parts)
+        return f"{opener}{body}{self.newline}{indent}{closer}"
+
+    def _scalar(self, field: Any, value: Any) -> str:
+        out = StringIO()
+        text_format.PrintFieldValue(field, value, out, as_utf8=True)
+        # protobuf escapes both kinds of quote.
+        return re.sub(r'^"|"\Z', self.quote, out.getvalue())
+
+
+def separator_of(text: str, field: Field) -> str:
+    return text[field.end - 1] if field.end > field.value.end else ""
+
+
+def _usual(seen: Iterable[Habit], otherwise: Habit) -> Habit:
+    return next((habit for habit, _ in Counter(seen).most_common(1)), otherwise)
+
+
+def _steps(text: str, holders: list[Field]) -> Iterator[str]:
+    """By how much the first thing inside a bracket is indented."""
+    for value in (field.value for field in holders):
+        first = value.items[0] if value.items else None
+        inside: Sequence[Field | syntax.Value] = value.fields or []
+        if first:
+            inside = [first] if lines.starts_line(text, first.start) else first.fields or []
+        if inside and lines.starts_line(text, inside[0].start):
+            outer, inner = lines.indent_at(text, value.start), lines.indent_at(text, inside[0].start)
+            if inner.startswith(outer) and inner != outer:
+                yield inner.removeprefix(outer)
