@@ -13,8 +13,8 @@ from tritune.api.reasons import Failure, Reason
 from tritune.tuning.blame import Blame, Circumstances, Evicted, GaveWay, Interrupted, Step, StepFailure, blame
 
 
-def at(step, reason=Reason.INFERENCE_FAILED):
-    return StepFailure(reason, "", step)
+def at(step, reason=Reason.INFERENCE_FAILED, **more):
+    return StepFailure(reason, "", step, **more)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,8 @@ def at(step, reason=Reason.INFERENCE_FAILED):
         (at(Step.LOADING), Circumstances(0), Blame.CHANCE),
         (at(Step.LOADING), Circumstances(1), Blame.CONFIG),
         (at(Step.LOADING, Reason.ENGINE_BATCH_LIMIT), Circumstances(0), Blame.CONFIG),
-        (at(Step.WARMING), Circumstances(1, in_preflight=True), Blame.INPUTS),
+        (at(Step.WARMING, of_inputs=True), Circumstances(1, in_preflight=True), Blame.INPUTS),
+        (at(Step.WARMING), Circumstances(1, in_preflight=True), Blame.JOB),
         (at(Step.WARMING, Reason.TIMED_OUT), Circumstances(0, in_preflight=True), Blame.JOB),
         (at(Step.MEASURING), Circumstances(1), Blame.CONFIG),
         (at(Step.MEASURING), Circumstances(1, is_baseline=True), Blame.LOAD),

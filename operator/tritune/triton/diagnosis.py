@@ -2,10 +2,13 @@
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tritune.api.reasons import Failure, Reason
 from tritune.triton import log_lines
+from tritune.triton.error_text import cut
+from tritune.triton.load_symptoms import LOAD_SYMPTOMS
+from tritune.triton.request_symptoms import REQUEST_SYMPTOMS
 from tritune.triton.symptoms import (
     DRIVER_MISMATCH,
     GARBLED_STUB_ARGUMENTS,
@@ -18,9 +21,11 @@ from tritune.triton.symptoms import (
 )
 
 _QUOTED_LINES = 6
-_QUOTE_LENGTH = 500
-# The caller knows which inputs were generated, so it gives the advice.
-_QUOTE_ONLY = (Reason.INPUT_REJECTED, Reason.INFERENCE_FAILED)
+# Together they fit a stored message.
+_CAUSE_LENGTH, _QUOTE_LENGTH = 1500, 350
+_OF_A_REQUEST = (Reason.INPUT_REJECTED, Reason.INFERENCE_FAILED)
+# How a line that holds a cause looks, from the surest.
+_TELLING = (re.compile(r"what\(\): |\w(?:Error|Exception): "), re.compile(r"error|fatal|fail|unable|invalid", re.I))
 _UNKNOWN = {
     Reason.MODEL_LOAD_FAILED: (
         "The model did not load",
@@ -29,8 +34,8 @@ _UNKNOWN = {
     ),
     Reason.SERVER_CRASHED: (
         "The server stopped",
-        "Check spec.server.args and spec.server.image. If only larger configs crash it, "
-        "lower space.maxBatchSize or space.instanceCount.",
+        "Check spec.server.args and spec.server.image, and set spec.server.command if the image starts Triton in a way "
+        "of its own. If only larger configs crash it, lower space.maxBatchSize or space.instanceCount.",
     ),
     Reason.LOAD_GENERATOR_FAILED: (
         "perf_analyzer failed",
@@ -44,26 +49,42 @@ _WRONG_DRIVER = re.compile(
 _NO_DRIVER = re.compile(r"NVIDIA Driver was not detected|CudaDriverHelper has not been initialized")
 
 
+class Diagnosis(Failure):
+    def __init__(self, reason: Reason, message: str, *, of_inputs: bool = False) -> None:
+        super().__init__(reason, message)
+        self.of_inputs = of_inputs
+        """Whether other inputs may mend it. The caller knows which were generated, so it gives that advice."""
+
+
 def diagnose(
     error: str, log: str, *, fallback: Reason, exit_code: int | None = None, out_of_memory: bool = False
-) -> Failure:
-    """`error` is the load API's message, perf_analyzer's log or empty; `log` is the server's since the step began.
+) -> Diagnosis:
+    """`error` is the load API's message, a request's, perf_analyzer's log or empty. `log` is the server's.
 
-    `exit_code` and `out_of_memory` say how the server ended, if it did.
+    `exit_code` and `out_of_memory` say how the server ended, if it did. The message's first line holds the cause.
     """
     if out_of_memory:
         return _failure(HOST_OUT_OF_MEMORY, "one of its processes was killed at the memory limit")
-    said, logged = log_lines.of_client(error), log_lines.of_server(log)
-    explained = fallback is not Reason.TIMED_OUT and exit_code is None and not all(map(log_lines.is_summary, said))
-    # The error is about this step for certain, while a warning may be about something that the server got over.
-    for lines in (said, log_lines.of_server(log, errors_only=True) if explained else logged):
-        for symptom in SYMPTOMS:
-            if (proof := _proof(symptom.pattern, lines)) is not None:
-                return _explained(symptom, proof, log)
+    is_request = fallback in _OF_A_REQUEST
+    symptoms = (*SYMPTOMS, *(REQUEST_SYMPTOMS if is_request else LOAD_SYMPTOMS))
+    said = log_lines.of_client(error, by_line=fallback is Reason.LOAD_GENERATOR_FAILED)
+    # The error is about this step for certain, while the log may be about something that the server got over.
+    if found := _first(symptoms, said):
+        return _explained(*found, log)
+    recent = log_lines.since_loading(log) if is_request else log
+    logged = log_lines.of_server(recent)
+    own = [line for line in said if not log_lines.is_summary(line)]
+    speaks = bool(own) and fallback is not Reason.TIMED_OUT and exit_code is None
+    found = _first(symptoms, log_lines.of_server(recent, errors_only=True) if speaks else logged)
+    if speaks and is_request:
+        also = f"\nThe server also logged: {cut(found[1], _QUOTE_LENGTH)}" if found else ""
+        return Diagnosis(fallback, _quote(own[: _QUOTED_LINES - 1]) + also, of_inputs=True)
+    if found:
+        return _explained(*found, log, beside=_new(own, [found[1]]) if speaks else [])
     if _signal(exit_code) == signal.SIGBUS:
         return _failure(SHARED_MEMORY_FULL, "the server was ended by SIGBUS, as when a write to /dev/shm finds no room")
-    if (proof := _proof(PYTHON_PROCESS_DIED.pattern, said + logged)) is not None:
-        return _failure(PYTHON_PROCESS_DIED, proof)
+    if found := _first([PYTHON_PROCESS_DIED], said + logged):
+        return _failure(*found)
     return _unknown(fallback, said, logged, exit_code)
 
 
@@ -72,50 +93,63 @@ def is_hopeless(log: str) -> bool:
     return "Failed to preinitialize Python stub" in log or bool(GARBLED_STUB_ARGUMENTS.pattern.search(log))
 
 
-def _explained(symptom: Symptom, proof: str, log: str) -> Failure:
+def _explained(symptom: Symptom, proof: str, log: str, beside: Sequence[str] = ()) -> Diagnosis:
     if symptom in (NO_GPU, DRIVER_MISMATCH):
         if (cause := _proof(_WRONG_DRIVER, log_lines.with_start_up(log))) is not None:
-            return _failure(DRIVER_MISMATCH, cause)
-        if _NO_DRIVER.search(log) and "driver version is insufficient" in proof:
-            return _failure(NO_GPU, proof)
-    return _failure(symptom, proof)
+            symptom, proof = DRIVER_MISMATCH, cause
+        elif _NO_DRIVER.search(log) and "driver version is insufficient" in proof:
+            symptom = NO_GPU
+    return _failure(symptom, "\n".join([proof, *(cut(line, _CAUSE_LENGTH) for line in beside[:1])]))
 
 
-def _failure(symptom: Symptom, proof: str) -> Failure:
-    return Failure(symptom.reason, f"{symptom.cause}: {proof}\n{symptom.advice}")
+def _failure(symptom: Symptom, proof: str) -> Diagnosis:
+    return Diagnosis(symptom.reason, f"{symptom.cause}: {proof}\n{symptom.advice}", of_inputs=symptom.of_inputs)
+
+
+def _first(symptoms: Iterable[Symptom], lines: Sequence[str]) -> tuple[Symptom, str] | None:
+    proofs = ((symptom, _proof(symptom.pattern, lines)) for symptom in symptoms)
+    return next(((symptom, proof) for symptom, proof in proofs if proof), None)
 
 
 def _proof(pattern: re.Pattern[str], lines: Iterable[str]) -> str | None:
-    for line in lines:
-        if match := pattern.search(line):
-            # The words that matched stay in view, however long the line is.
-            start = max(0, min(match.start() - _QUOTE_LENGTH // 3, len(line) - _QUOTE_LENGTH))
-            return "..." * bool(start) + _cut(line[start:])
-    return None
+    return next((cut(line, _CAUSE_LENGTH, match.span()) for line in lines if (match := pattern.search(line))), None)
 
 
-def _unknown(fallback: Reason, said: list[str], logged: list[str], exit_code: int | None) -> Failure:
-    logged = [line for line in logged if not any(log_lines.core(line) in other for other in said[-_QUOTED_LINES:])]
+def _unknown(fallback: Reason, said: list[str], logged: list[str], exit_code: int | None) -> Diagnosis:
+    said = said[-_QUOTED_LINES:]
+    logged = _new(logged, said)
     if not all(map(log_lines.is_summary, said + logged)):
         said, logged = ([line for line in lines if not log_lines.is_summary(line)] for lines in (said, logged))
-    if fallback in _QUOTE_ONLY:
-        return Failure(fallback, _quote(said or logged))
     half = _QUOTED_LINES // 2
+    if fallback in _OF_A_REQUEST:
+        return Diagnosis(fallback, _quote(_telling_first(said or logged, _QUOTED_LINES)))
     if fallback not in _UNKNOWN:
         # The error is the caller's own sentence, such as which step timed out.
-        ending = f"\nThe server's log ends: {_quote(logged[-half:])}" if said and logged else ""
-        return Failure(fallback, _quote(said or logged) + ending)
+        ending = f"\nThe server's log ends: {_quote(logged[-half:], _QUOTE_LENGTH)}" if said and logged else ""
+        return Diagnosis(fallback, _quote(said[-half:] or _telling_first(logged, _QUOTED_LINES)) + ending)
     cause, advice = _UNKNOWN[fallback]
-    quote = _quote(said[-half:] + logged[-half:] if said and logged else said + logged)
-    return Failure(fallback, f"{cause}{_ending(exit_code)}: {quote}\n{advice}")
+    parts = [_telling_first(lines, half if said and logged else _QUOTED_LINES) for lines in (said, logged)]
+    # A client sees of a crash only that its connection broke.
+    first, second = parts if exit_code is None else reversed(parts)
+    return Diagnosis(fallback, f"{cause}{_ending(exit_code)}: {_quote(first + second)}\n{advice}")
 
 
-def _quote(lines: list[str]) -> str:
-    return "\n".join(map(_cut, lines[-_QUOTED_LINES:])) or "no error was logged"
+def _new(lines: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Without those that repeat a known line, as the load API repeats the log."""
+    cores = [log_lines.core(line) for line in known]
+    return [line for line in lines if not any(log_lines.core(line) in core or core in line for core in cores)]
 
 
-def _cut(line: str) -> str:
-    return line if len(line) <= _QUOTE_LENGTH else f"{line[:_QUOTE_LENGTH]}..."
+def _telling_first(lines: Sequence[str], most: int) -> list[str]:
+    """The last lines, led by the one that most looks like a cause."""
+    near = lines[: -4 * _QUOTED_LINES : -1]
+    lead = next((line for looks in _TELLING for line in near if looks.search(line)), next(iter(near), None))
+    return [] if lead is None else [lead, *[line for line in lines if line != lead][1 - most :]]
+
+
+def _quote(lines: Sequence[str], first_length: int = _CAUSE_LENGTH) -> str:
+    shown = (cut(line, _QUOTE_LENGTH if place else first_length) for place, line in enumerate(lines))
+    return "\n".join(shown) or "no error was logged"
 
 
 def _signal(exit_code: int | None) -> signal.Signals | None:

@@ -3,6 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
+
+from tritune.triton.error_text import cut, folded
 
 # The end says most, and the work must stay bounded.
 _READ_LENGTH = 2**20
@@ -10,16 +13,16 @@ _LINE_LENGTH = 20_000
 
 _ENTRY = re.compile(r"(?:([IWEF])\d{4} [\d:.]+|\d{4}-\d\d-\d\dT[\d:]+Z ([IWEF])) +\d+ [^ \]]+\] ?(.*)")
 _PROTOBUF_PREFIX = re.compile(r"^\[libprotobuf \w+ [^\]]*\] ")
-_THREAD_PREFIX = re.compile(r"^(?:error: )?(?:Thread \[\d+\] had error: )?(?:\[request id: [^\]]*\] )?")
+_THREAD = re.compile(r"Thread \[\d+\] had error: ")
+_NEXT_ERROR = re.compile(r";\n|\n(?=load failed for model )")
+_LOADED = re.compile(r"""\] "?successfully loaded '.*""")
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]")
-_FRAME = re.compile(r"\n\nAt:\n +([^\n]*)(?:\n  [^\n]*)*")
-_INSTANCE = re.compile(r"(for model (?:instance )?'[^']{1,200}?)(?:_\d+){1,2}'")
 _BANNER = re.compile(r"\A\s*=+\n== Triton Inference Server ==\n.*?(?=^[IWEF]\d{4} |\Z)", re.M | re.S)
 _DRIVER_NOTICE = re.compile(r"(or later, but)\n +")
 # The Python backend logs these as mere information.
 _STUB_FAILURE = re.compile(r"Failed to (?:pre)?initialize Python stub|Expected \d+ arguments, found")
 _LOAD_PREFIX = re.compile(
-    r"^(?:failed to load '[^']*' version \d+: |"
+    r"^(?:failed to load '[^']*' version \d+: |\S+ \S+ \[E:onnxruntime:[^\]]*\] |"
     r"ERROR: Failed to create instance: |Failed to initialize Python stub[^:]*: )"
 )
 _TABLE = re.compile(r"^\s*(?:\+-|\|(?!.*UNAVAILABLE))")
@@ -27,19 +30,23 @@ _TABLE = re.compile(r"^\s*(?:\+-|\|(?!.*UNAVAILABLE))")
 # Printed by a healthy server without a GPU, and by one that is told to stop.
 _HARMLESS = re.compile(
     "(?:Unable|failed) to allocate pinned system memory|CudaDriverHelper has not been initialized|"
-    "Failed to initialize NVML|DCGM unable to start|"
+    "Failed to initialize NVML|DCGM unable to start|unable to create stream for .{0,300}(?:driver version|no CUDA-cap)|"
     r"Cannot get CUDA device count|UserWarning: CUDA initialization|Signal \(15\) received"
 )
 _SUMMARY = re.compile(
     r"Failed to maintain requested inference load|Failed to retrieve results from inference request|"
-    r"failed to poll from model repository|failed to load all models|Stub process.{0,300} is not healthy"
+    r"failed to poll from model repository|failed to load all models|Stub process.{0,300} is not healthy|"
+    r"unable to enqueue for inference|unable to execute graph for inference|"
+    r"Socket closed|Connection reset by peer$|failed to connect to all addresses"
 )
 _USAGE = re.compile(r"^Usage: .*?(?=^[Ee]rror: |^Bad option|\Z)", re.M | re.S)
 _PROGRESS = re.compile(
     r"\*\*\* Measurement Settings|Request concurrency: |Request Rate: |Inferences/Second vs|Concurrency: \d|"
     r"WARNING: Pass contained only one request|"
     r" +(?:Successfully read data|Batch size:|Service Kind:|Using |Stabilizing|Measurement window|Minimum number|"
-    r"Latency limit|Concurrency limit|Sending |Pass \[)"
+    r"Latency limit|Concurrency limit|Sending |Pass \[|Client: *$|Server: *$|Composing models: *$|"
+    r"(?:Request|Inference|Execution|Successful request|Delayed Request|Sequence|Cache hit|Cache miss) [cC]ount:|"
+    r"(?:Response )?Throughput: |Avg [\w /]{1,40}: |p\d+ latency: |\S+, version: \d* *$)"
 )
 
 HIDDEN = "[hidden]"
@@ -63,10 +70,25 @@ _CREDENTIALS = (
 )
 
 
-def of_client(text: str) -> list[str]:
-    """From the load API's message or perf_analyzer's log."""
-    lines = _folded(_readable(text)).split("\n")
-    return _distinct(_THREAD_PREFIX.sub("", line) for line in lines if not _PROGRESS.match(line))
+def of_client(text: str, *, by_line: bool = False) -> list[str]:
+    """The errors in the load API's message, a request's or perf_analyzer's log, each on one line.
+
+    If no request failed, each line of perf_analyzer's log stands by itself: that is `by_line`.
+    """
+    rest, *of_requests = _THREAD.split(_USAGE.sub("", _readable(text)))
+    if of_requests:
+        # The report is written to another stream, so it may come after any error.
+        errors = ("\n".join(takewhile(_is_no_progress, folded(error).split("\n"))) for error in of_requests)
+        # At its end perf_analyzer closes each open sequence, which may overtake a request that is in flight.
+        found = _distinct(errors)
+        return [error for error in found if "must specify the START flag" not in error] or found[:1]
+    lines = [line.removeprefix("error: ") for line in folded(rest).split("\n") if _is_no_progress(line)]
+    return _distinct(lines if by_line else _NEXT_ERROR.split("\n".join(lines)))
+
+
+def since_loading(text: str) -> str:
+    """What a load logged and then got over does not explain a request's failure."""
+    return _LOADED.split(text[-_READ_LENGTH:])[-1] if _LOADED.search(text[-_READ_LENGTH:]) else text
 
 
 def of_server(text: str, *, errors_only: bool = False) -> list[str]:
@@ -99,18 +121,17 @@ def without_credentials(text: str) -> str:
 
 def _complaints(text: str) -> Iterator[tuple[str, bool]]:
     """Each line, and whether it is known to be an error."""
-    for line in _folded(text).split("\n"):
+    for line in folded(_USAGE.sub("", text)).split("\n"):
         if entry := _ENTRY.match(line):
             level = "E" if _STUB_FAILURE.search(line) else entry[1] or entry[2]
             if level != "I":
-                yield _folded(_unescaped(entry[3])), level != "W"
+                yield folded(_unescaped(entry[3])), level != "W"
         elif not _TABLE.match(line):
             yield _PROTOBUF_PREFIX.sub("", line), bool(_PROTOBUF_PREFIX.match(line))
 
 
-def _folded(text: str) -> str:
-    """Without usage text, a traceback down to its innermost frame, and every instance under its model's name."""
-    return _INSTANCE.sub(r"\1'", _FRAME.sub(r" (at \1)", _USAGE.sub("", text)))
+def _is_no_progress(line: str) -> bool:
+    return not _PROGRESS.match(line)
 
 
 def _unescaped(message: str) -> str:
@@ -124,10 +145,13 @@ def _unescaped(message: str) -> str:
 def _readable(text: str) -> str:
     if len(text) > _READ_LENGTH:
         # From a line's start, so that no credential loses the name that marks it.
-        text = text[-_READ_LENGTH:].partition("\n")[2] or text[:_READ_LENGTH]
+        if not (lines := text[-_READ_LENGTH:].partition("\n")[2]).strip():
+            head, tail = map(_readable, (text[:_READ_LENGTH], text[-_READ_LENGTH:]))
+            return f"{head[:_LINE_LENGTH]} ... {tail[-_LINE_LENGTH:]}"
+        text = lines
     return without_credentials(_CONTROL.sub("", text))
 
 
 def _distinct(lines: Iterable[str]) -> list[str]:
-    tidy = (" ".join(line[:_LINE_LENGTH].split()).strip("; ") for line in lines)
+    tidy = (" ".join(cut(line, _LINE_LENGTH).split()).strip("; ") for line in lines)
     return list(dict.fromkeys(filter(None, tidy)))

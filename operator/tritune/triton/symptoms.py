@@ -1,4 +1,4 @@
-"""The failures that can be told from a line of a log, in the order in which they are looked for."""
+"""The failures that any step may have, as a line tells them, in the order in which they are looked for."""
 
 import re
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ class Symptom:
     cause: str
     advice: str
     pattern: re.Pattern[str]
+    of_inputs: bool = False
+    """Whether other inputs may mend it."""
 
 
-def _any(*patterns: str) -> re.Pattern[str]:
+def any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
@@ -23,7 +25,7 @@ _SMALLER = "lower space.maxBatchSize or space.instanceCount"
 # TensorRT's, on completing a config and on checking a shape against a profile.
 _MAX_BATCH = re.compile(r"only supports max-batch (\d{1,10})")
 _FIRST_DIMENSION = re.compile(r"shape of dimension 0 to be between \d+ and (\d{1,10}) but received (\d{1,10})")
-_NO_BATCHING = _any(
+_NO_BATCHING = any_of(
     "model does not support batching while non-zero max_batch_size",
     "model signature does not support batching",
     "underlying engine doesn't support batching",
@@ -45,7 +47,7 @@ SHARED_MEMORY_FULL = Symptom(
     Reason.SHARED_MEMORY_FULL,
     "/dev/shm is full",
     f"Raise spec.server.shmSize (for `tritune run`, the machine's /dev/shm), or {_SMALLER}.",
-    _any(
+    any_of(
         "Failed to increase the shared memory pool size",
         "Unable to initialize shared memory key",
         "Failed to create new mapped region for the grown shared memory",
@@ -55,7 +57,7 @@ HOST_OUT_OF_MEMORY = Symptom(
     Reason.HOST_OUT_OF_MEMORY,
     "The server ran out of host memory",
     f"Raise the memory limit in spec.server.resources, or {_SMALLER}.",
-    _any(
+    any_of(
         r"\b(?:_Array)?MemoryError\b",
         "std::bad_alloc",
         "Cannot allocate memory",
@@ -67,7 +69,7 @@ GARBLED_STUB_ARGUMENTS = Symptom(
     Reason.MODEL_LOAD_FAILED,
     "The Python backend could not start the model's process, since it passes the model's path through a shell",
     "Rename the model's folder, or spec.repository.path, without spaces, quotes or any of ( ) < > & | ; $.",
-    _any(
+    any_of(
         r"what\(\): +stol\b",
         r"Expected \d+ arguments, found \d+ arguments",
         r"bash: .*line \d+: .*(?:triton_python_backend_stub|/\d+/model\.py: )",
@@ -78,7 +80,7 @@ DRIVER_MISMATCH = Symptom(
     "The node's NVIDIA driver does not suit the server's CUDA",
     "Set spec.server.image to a release that the driver supports, or choose nodes with a newer driver "
     "in spec.server.nodeSelector.",
-    _any(
+    any_of(
         "CUDA driver version is insufficient",
         "NVIDIA driver on your system is too old",
         "unsupported display driver / cuda driver combination",
@@ -90,7 +92,7 @@ NO_GPU = Symptom(
     "The model needs a GPU that the server does not have",
     "Ask for nvidia.com/gpu in spec.server.resources. If it has one, check spec.server.runtimeClassName and the "
     "node's driver. To tune on the CPU, use KIND_CPU in spec.models[].baseConfig and space.instanceKind.",
-    _any(
+    any_of(
         "has kind KIND_GPU but no GPUs are available",
         "specifies invalid or unsupported gpu id",
         "(?i:no CUDA-capable device is detected)",
@@ -103,7 +105,7 @@ PYTHON_PROCESS_DIED = Symptom(
     "The model's Python process died",
     "Most often it was killed for lack of memory: raise the memory limit in spec.server.resources or "
     f"spec.server.shmSize, or {_SMALLER}. Otherwise native code in the model crashed.",
-    _any("Stub process.{0,300} is not healthy"),
+    any_of("Stub process.{0,300} is not healthy"),
 )
 
 # A cause comes before what it leads to: a failed download also fails the poll, and a bad driver fails an import.
@@ -113,14 +115,14 @@ SYMPTOMS = (
         Reason.STORAGE_ACCESS,
         "This build of Triton cannot read that kind of storage",
         "Set spec.server.image to a build that can, or copy the repository to a volume.",
-        _any(":// file-system not supported"),
+        any_of(":// file-system not supported"),
     ),
     Symptom(
         Reason.STORAGE_ACCESS,
         "The server cannot read the repository's storage",
         "Check spec.repository.uri, and that spec.repository.credentials or spec.server.serviceAccountName "
         "may list and read it.",
-        _any(
+        any_of(
             "Unable to create (?:S3 filesystem|GCS|Azure filesystem) client",
             "Could not get MetaData for (?:bucket|object)",
             "Cannot match credential for path",
@@ -130,27 +132,18 @@ SYMPTOMS = (
             "(?:Could not|Failed to|Unable to|does not exist).{0,80} (?:s3|gs|as)://",
         ),
     ),
-    Symptom(
-        Reason.STORAGE_ACCESS,
-        "The server cannot read the repository",
-        "Check the path in spec.repository, and that its files are readable by a user other than their owner.",
-        _any(
-            "failed to stat file",
-            "failed to open directory",
-            "failed to open text file for read.{0,300}Permission denied",
-        ),
-    ),
     SHARED_MEMORY_FULL,
     HOST_OUT_OF_MEMORY,
     Symptom(
         Reason.GPU_OUT_OF_MEMORY,
         "The GPU ran out of memory",
         f"Choose a GPU with more memory in spec.server.nodeSelector, or {_SMALLER}.",
-        _any(
+        any_of(
             "(?i:cuda).{0,40}out of memory",
             "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",
             "Requested amount of GPU memory.{0,40}could not be",
             "OOM when allocating tensor",
+            r"Error Code 2: OutOfMemory",
             # ONNX Runtime does not name the device. On the host, the kernel kills the process before this.
             "Failed to allocate memory for requested buffer of size",
         ),
@@ -158,17 +151,11 @@ SYMPTOMS = (
     DRIVER_MISMATCH,
     NO_GPU,
     Symptom(
-        Reason.MODEL_LOAD_FAILED,
-        "The TensorRT engine was built for another version or GPU",
-        "Rebuild it with the TensorRT of spec.server.image, on the kind of GPU that serves it.",
-        _any("The engine plan file is (?:not compatible|generated on an incompatible device)"),
-    ),
-    Symptom(
         Reason.ENGINE_BATCH_LIMIT,
         "The model's file does not take this batch size",
         "Keep space.maxBatchSize, and max_batch_size in spec.models[].baseConfig, within its limit, "
         "or export the model again with a larger, dynamic batch dimension.",
-        _any(_MAX_BATCH.pattern, _FIRST_DIMENSION.pattern, _NO_BATCHING.pattern),
+        any_of(_MAX_BATCH.pattern, _FIRST_DIMENSION.pattern, _NO_BATCHING.pattern),
     ),
     Symptom(
         Reason.PYTHON_IMPORT_ERROR,
@@ -176,63 +163,6 @@ SYMPTOMS = (
         "Set spec.server.image to an image that has it (for `tritune run`, install it in the server's Python), "
         "or give the model an environment with EXECUTION_ENV_PATH.",
         # As Triton reports it, and not as a library prints one that it has caught.
-        _any("(?:Internal|message|instance|stub|auto-complete): (?:ModuleNotFound|Import)Error: "),
-    ),
-    Symptom(
-        Reason.BACKEND_MISSING,
-        "The server has no TensorFlow backend",
-        "NVIDIA's images after 25.02 lack it: set spec.server.image to 25.02 or earlier, or to your own build.",
-        _any("unable to find (?:backend library )?(?:for backend )?'(?:libtriton_)?tensorflow"),
-    ),
-    Symptom(
-        Reason.BACKEND_MISSING,
-        "The server lacks the model's backend",
-        "Set spec.server.image to an image that has it (for `tritune run`, name such a server with --tritonserver), "
-        "or correct `backend` in the config.",
-        _any("unable to find backend library", "unable to find 'libtriton_", "unable to load shared library"),
-    ),
-    Symptom(
-        Reason.MODEL_LOAD_FAILED,
-        "The model's version folder lacks its Python file",
-        "Add model.py to it, or set default_model_filename in spec.models[].baseConfig.",
-        _any("Python model file not found in"),
-    ),
-    Symptom(
-        Reason.MODEL_NOT_FOUND,
-        "The repository has no such model",
-        "Check the name, and that spec.repository is the folder that holds the models' folders.",
-        _any("model not found in any model repository"),
-    ),
-    Symptom(
-        Reason.VERSION_MISSING,
-        "The model has no version to load",
-        "Put its files in a numbered folder, such as MODEL/1/, that its version_policy and spec.models[].version "
-        "allow. An ensemble needs one too, though empty.",
-        _any(
-            "but the version directory is not present",
-            "at least one version must be available",
-            "no version is available",
-        ),
-    ),
-    Symptom(
-        Reason.INVALID_CONFIG,
-        "Triton cannot tell the model's backend",
-        "Put the model's file in a numbered folder, such as MODEL/1/model.onnx, "
-        "or name the backend in spec.models[].baseConfig.",
-        _any("Could not determine backend for model"),
-    ),
-    Symptom(
-        Reason.INVALID_CONFIG,
-        "The model's config is not valid",
-        "Correct config.pbtxt, or give a sound one in spec.models[].baseConfig.",
-        _any(
-            "Error parsing text-format inference.ModelConfig",
-            "Poll failed for model directory",
-            "model configuration specifie[sd]",
-            "autofill failed for model|unable to autofill for",
-            "allowed (?:in|out)puts are: ",
-            "ensemble .{0,300}(?:inconsistent (?:data type|shape)|is not used|is not written)",
-            "ensemble .{0,200} allows maximum batch size",
-        ),
+        any_of("(?:Internal|message|instance|stub|auto-complete): (?:ModuleNotFound|Import)Error: "),
     ),
 )

@@ -23,9 +23,13 @@ class Step(Enum):
 class StepFailure(Failure):
     """A server failed at a step, which the config on it may have caused. Any other Failure is not the config's."""
 
-    def __init__(self, reason: Reason, message: str, step: Step, warnings: tuple[Note, ...] = ()) -> None:
+    def __init__(
+        self, reason: Reason, message: str, step: Step, warnings: tuple[Note, ...] = (), *, of_inputs: bool = False
+    ) -> None:
         super().__init__(reason, message)
         self.step, self.warnings = step, warnings
+        self.of_inputs = of_inputs
+        """Whether other inputs may mend it."""
 
 
 class Interrupted(Failure):
@@ -100,8 +104,7 @@ def blame(failure: Failure, circumstances: Circumstances) -> Blame:
     if not (before or is_settled):
         return Blame.CHANCE
     if circumstances.in_preflight:
-        # The user's own config failed its first requests, so what was sent is the likely cause.
-        return Blame.INPUTS if failure.reason is Reason.INFERENCE_FAILED else Blame.JOB
+        return Blame.INPUTS if failure.of_inputs else Blame.JOB
     if failure.step is not Step.MEASURING:
         return Blame.CONFIG
     # A config.pbtxt holds no load, so it must stand any that the user's own config stands.

@@ -28,22 +28,31 @@ def caps(search: Search, shares: int) -> dict[str, float]:
 
 
 class Meter:
-    """Counts the time for which a server is held and not waiting, on top of what an earlier process spent."""
+    """Counts the time for which a server is held, on top of what an earlier process spent."""
 
-    def __init__(self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = clock) -> None:
-        self._caps = caps(search, shares)
+    def __init__(
+        self, search: Search, shares: int, spent: Spent, clock: Callable[[], float] = clock, *, label: str = ""
+    ) -> None:
+        self._caps, self._label = caps(search, shares), f" for {label}" * bool(label)
+        self._shared = search.budget.to_json() if search.budget and shares > 1 else {}
         self._seconds, self._gpu_seconds = spent.seconds, spent.gpu_seconds
         self._clock = clock
         self._since: float | None = None
-        self._gpus = 0
+        self._gpus, self._waits = 0, False
 
     def start(self, gpus: int) -> None:
         self.stop()
-        self._since, self._gpus = self._clock(), gpus
+        self._since, self._gpus, self._waits = self._clock(), gpus, False
+
+    def pause(self) -> None:
+        """Waiting is no time of the search's, but a GPU that is held meanwhile is of no use to others."""
+        if self._since is not None:
+            self.start(self._gpus)
+            self._waits = True
 
     def stop(self) -> None:
         held = self._held()
-        self._seconds += held
+        self._seconds += 0 if self._waits else held
         self._gpu_seconds += held * self._gpus
         self._since = None
 
@@ -51,7 +60,7 @@ class Meter:
         held = self._held()
         return Spent(
             measurements=measurements,
-            seconds=round(self._seconds + held, 1),
+            seconds=round(self._seconds + (0 if self._waits else held), 1),
             gpu_seconds=round(self._gpu_seconds + held * self._gpus, 1),
         )
 
@@ -63,7 +72,10 @@ class Meter:
         spent = self.spent(measurements).to_json()
         for name, cap in self._caps.items():
             if spent[name] >= int(cap):
-                message = f"The search reached its budget of {cap:.0f} {name}. Raise spec.search.budget.{name}."
+                budget = f"its budget of {int(cap)} {name}"
+                if whole := self._shared.get(name):
+                    budget = f"its share, {int(cap)}, of the job's budget of {whole} {name}"
+                message = f"The search{self._label} reached {budget}. Raise spec.search.budget.{name}."
                 return Note(reason=Reason.BUDGET_SPENT, message=message)
         return None
 

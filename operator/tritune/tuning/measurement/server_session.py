@@ -12,7 +12,7 @@ from tritune.triton import config as configs
 from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import ControlError
-from tritune.triton.diagnosis import diagnose, is_hopeless
+from tritune.triton.diagnosis import Diagnosis, diagnose, is_hopeless
 from tritune.tuning.blame import Evicted, Interrupted, Step, StepFailure
 from tritune.tuning.budget import Meter, clock
 from tritune.tuning.records.progress import SearchProgress
@@ -136,7 +136,7 @@ class ServerSession:
         if ending is None and await held.server.lost_a_process_for_memory():
             ending = Ending(None, out_of_memory=True)
         cause = self._cause(error, log, fallback, ending)
-        return StepFailure(cause.reason, cause.message, step)
+        return StepFailure(cause.reason, cause.message, step, of_inputs=cause.of_inputs)
 
     async def timed_out(self, doing: str, seconds: float, step: Step) -> StepFailure:
         advice = "" if step is Step.MEASURING else " If it needs longer, raise spec.server.loadTimeoutSeconds."
@@ -203,12 +203,13 @@ class ServerSession:
 
     async def _waiting(self, note: Note | None) -> None:
         if note:
-            self._meter.stop()
+            self._meter.pause()
         elif self._held:
             self._meter.start(self._held.server.facts.gpus)
+        self._progress.record(spent=self._meter.spent(self._progress.status.spent.measurements))
         await self._progress.wait(note)
 
-    def _cause(self, error: str, log: str, fallback: Reason, ending: Ending | None) -> Failure:
+    def _cause(self, error: str, log: str, fallback: Reason, ending: Ending | None) -> Diagnosis:
         error, log = self._redactor.hide(error), self._redactor.hide(log)
         if ending is None:
             return diagnose(error, log, fallback=fallback)

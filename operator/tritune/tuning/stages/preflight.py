@@ -41,6 +41,9 @@ async def preflight(context: Context) -> Next:
 
 def inputs_rejected(context: Context, failure: Failure) -> Failure:
     fields = " or ".join(f"{field}.inputs" for field in context.models)
-    fix = f"Give values that it accepts in {fields}: a shape, and one of constant, range, text or file."
+    fix = (
+        f"If it needs other values, give them in {fields}: a shape, and one of constant, range, text or file. "
+        "If it fails on any, correct the model."
+    )
     said = f"{context.progress.label} refused its first requests. {failure.message}\n{fix}"
     return Failure(Reason.INPUT_REJECTED, said)
