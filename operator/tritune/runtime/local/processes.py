@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from tritune.runtime.local import sweeper
 from tritune.runtime.local.toolchain import Program
 
 _PR_SET_PDEATHSIG = 1
@@ -37,13 +38,14 @@ async def running(
             start_new_session=True,
             preexec_fn=_die_with_parent,
         )
-    try:
-        yield process
-    finally:
-        # Nothing here has state to save, and a polite exit takes Triton a second for each instance.
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+    with sweeper.guarding_group(process.pid):
+        try:
+            yield process
+        finally:
+            # Nothing here has state to save, and a polite exit takes Triton a second for each instance.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
 
 
 def tree_memory(pid: int) -> float | None:
@@ -65,5 +67,6 @@ def tail(log: Path) -> str:
 
 
 def _die_with_parent() -> None:
+    """This frees a GPU even if the sweeper is killed too. It does not reach what the process starts."""
     if sys.platform == "linux":
         _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

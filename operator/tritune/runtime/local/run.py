@@ -1,7 +1,7 @@
 """One job on this machine, resumed from its checkpoint."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from tritune.api.job import ProfileJob, digest
 from tritune.api.spec import Spec
 from tritune.api.status import Phase, Status
+from tritune.runtime.local import sweeper
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote import RemoteRuntime, RunningTriton
 from tritune.runtime.local.remote_server import RemoteServer
@@ -53,7 +54,8 @@ async def run_locally(
 async def _runtime(
     spec: Spec, folders: Folders, tools: Toolchain | RunningTriton, checkpoint: Path, listener: Listener
 ) -> AsyncIterator[LocalRuntime | RemoteRuntime]:
-    with TemporaryDirectory(prefix="tritune-") as scratch:
+    with sweeper.standing_by(), ExitStack() as guard, TemporaryDirectory(prefix="tritune-") as scratch:
+        guard.enter_context(sweeper.guarding_path(Path(scratch)))
         if isinstance(tools, Toolchain):
             yield LocalRuntime(spec, folders, tools, Path(scratch))
             return
