@@ -44,6 +44,10 @@ def address_of(
         raise Stop(f"{job!r} is neither a file nor a job's name, which has only a-z, 0-9, '-' and '.'.")
     if checkpoint:
         raise Stop(f"--checkpoint-dir is for a local run, and {job} is no file. Give the job's FILE.")
+    return OnCluster(name, checked_namespace(namespace, "--namespace"), context, kubeconfig)
+
+
+def checked_namespace(namespace: str | None, source: str) -> str | None:
     if namespace and not _NAME.fullmatch(namespace):
-        raise Stop(f"{namespace!r} is not a namespace's name. Correct --namespace.")
-    return OnCluster(name, namespace, context, kubeconfig)
+        raise Stop(f"{namespace!r} is not a namespace's name. Correct {source}.")
+    return namespace

@@ -1,4 +1,4 @@
-"""Reading jobs from a cluster, with the user's kubeconfig."""
+"""Reading jobs from a cluster, with the user's kubeconfig or a pod's service account."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 from kubernetes.aio.client import ApiClient, Configuration
-from kubernetes.aio.config import ConfigException, load_kube_config
+from kubernetes.aio.config import ConfigException, load_incluster_config, load_kube_config
 from pydantic import ValidationError
 
 from tritune.api.job import ProfileJob, describe
@@ -22,12 +22,13 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Una
 
 _POLL_SECONDS = 2
 _COMPLETION_SECONDS = 3
+_POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _NOT_INSTALLED = "This cluster does not know ProfileJobs. Install tritune's chart, or choose another with --context."
 
 
 async def records(address: OnCluster) -> AsyncGenerator[Record]:
     """The job now, and again at each change."""
-    async with _connected(address) as (client, namespace):
+    async with connected(address) as (client, namespace):
         path, first, version = path_of("profilejobs", namespace, address.name), None, None
         while True:
             try:
@@ -48,13 +49,13 @@ async def records(address: OnCluster) -> AsyncGenerator[Record]:
 
 
 async def job_names(address: OnCluster) -> list[str]:
-    async with asyncio.timeout(_COMPLETION_SECONDS), _connected(address) as (client, namespace):
+    async with asyncio.timeout(_COMPLETION_SECONDS), connected(address) as (client, namespace):
         return [entry["name"] for entry in await client.identities(path_of("profilejobs", namespace), "")]
 
 
 async def jobs_and_policies(address: OnCluster) -> tuple[list[Json], list[Json] | None]:
     """Of all namespaces. The policies are None if the user may not list them."""
-    async with _connected(address) as (client, _):
+    async with connected(address) as (client, _):
         try:
             # A wrong address fails at once.
             await client.send("GET", path_of("profilejobs", None), query={"limit": 1}, retry=False)
@@ -86,26 +87,13 @@ def _record(job: Json, trials: list[Json]) -> Record:
 
 
 @asynccontextmanager
-async def _connected(address: OnCluster) -> AsyncIterator[tuple[KubeClient, str]]:
-    files = _kubeconfigs(address)
+async def connected(address: OnCluster) -> AsyncIterator[tuple[KubeClient, str]]:
+    """A client, and the namespace to work in."""
     configuration = Configuration(host="")
-    try:
-        context = address.context or _current_context(files)
-        joined = os.pathsep.join(map(str, files))
-        loader = await load_kube_config(joined, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
-        namespace = address.namespace or loader.current_context["context"].get("namespace") or "default"
-        if not configuration.host:
-            raise ConfigException(f"the cluster of the context {context} has no server")
-        # A login plugin's token may expire during a watch.
-        configuration.refresh_api_key_hook = loader.load_and_set
-        api = ApiClient(configuration)
-    # The library does not check the file's shape, and fails in whichever way follows from it.
-    except (ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
-        listed = ", ".join(map(str, files))
-        raise Stop(f"Cannot use the kubeconfig {listed}: {error}. Check --kubeconfig and --context.") from error
+    api, namespace = _as_the_pod(configuration) if _is_in_a_pod(address) else await _as_the_user(address, configuration)
     try:
         async with api:
-            yield KubeClient(api), namespace
+            yield KubeClient(api), address.namespace or namespace
     except Refused as refusal:
         raise Stop(f"The cluster refused: {refusal}") from refusal
     except (Unavailable, OSError, ValueError) as error:
@@ -113,6 +101,39 @@ async def _connected(address: OnCluster) -> AsyncIterator[tuple[KubeClient, str]
         raise Stop(
             f"Cannot read from the cluster at {configuration.host}: {error.__cause__ or error}. {fix}"
         ) from error
+
+
+def _is_in_a_pod(address: OnCluster) -> bool:
+    """As for kubectl, any kubeconfig comes first."""
+    named = address.kubeconfig or address.context or os.environ.get("KUBECONFIG")
+    has_account = "KUBERNETES_SERVICE_HOST" in os.environ and (_POD_ACCOUNT / "token").exists()
+    return has_account and not named and not (Path.home() / ".kube/config").exists()
+
+
+def _as_the_pod(configuration: Configuration) -> tuple[ApiClient, str]:
+    try:
+        load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+    except ConfigException as error:
+        raise Stop(f"Cannot use the pod's service account: {error} Set --kubeconfig or KUBECONFIG.") from error
+    return ApiClient(configuration), (_POD_ACCOUNT / "namespace").read_text(encoding="utf-8").strip()
+
+
+async def _as_the_user(address: OnCluster, configuration: Configuration) -> tuple[ApiClient, str]:
+    files = _kubeconfigs(address)
+    try:
+        context = address.context or _current_context(files)
+        joined = os.pathsep.join(map(str, files))
+        loader = await load_kube_config(joined, context, configuration, persist_config=False)  # type: ignore[no-untyped-call]
+        namespace = loader.current_context["context"].get("namespace") or "default"
+        if not configuration.host:
+            raise ConfigException(f"the cluster of the context {context} has no server")
+        # A login plugin's token may expire during a watch.
+        configuration.refresh_api_key_hook = loader.load_and_set
+        return ApiClient(configuration), namespace
+    # The library does not check the file's shape, and fails in whichever way follows from it.
+    except (ConfigException, yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, LookupError) as error:
+        listed = ", ".join(map(str, files))
+        raise Stop(f"Cannot use the kubeconfig {listed}: {error}. Check --kubeconfig and --context.") from error
 
 
 def _kubeconfigs(address: OnCluster) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tritune.cli import options
-from tritune.cli.address import OnCluster, address_of
+from tritune.cli.address import OnCluster, address_of, checked_namespace
 from tritune.cli.exits import Stop
 from tritune.cli.group import Commands
 from tritune.cli.options import ManifestForm, Output, ReportForm
@@ -22,8 +22,8 @@ app = typer.Typer(
     # Plain help, as kubectl's is. Rich would double the time that it takes.
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-    epilog="Exit codes: 0 success, 1 the job failed, 2 a mistake to mend, 3 constraints not met, 4 no result to show, "
-    "5 a running Triton was not put back, 130 interrupted.",
+    epilog="Exit codes: 0 success, 1 the job or a check failed, 2 a mistake to mend, 3 constraints not met, "
+    "4 no result to show, 5 a running Triton was not put back, 130 interrupted.",
 )
 
 
@@ -205,6 +205,38 @@ def convert(
     from tritune.cli.convert import convert_file
 
     convert_file(file, output)
+
+
+@app.command()
+def doctor(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="A job whose image, nodes and resources to check for.")
+    ] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Give the test job a GPU, and see that CUDA starts.")] = False,
+    no_job: Annotated[bool, typer.Option("--no-job", help="Only read the cluster, and start no test job.")] = False,
+    timeout: Annotated[
+        int, typer.Option(metavar="SECONDS", min=1, max=86_400, help="How long the test job may take.")
+    ] = 900,
+    operator_namespace: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Where the operator is, if you may not search the cluster.")
+    ] = None,
+    output: options.Form = Output.TEXT,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Check an install with a tiny job, and say how to mend each finding.
+
+    Exits 0 if no check failed, 1 if one did, 2 if the cluster cannot be reached, 4 if none failed but the test job
+    gave no answer, 130 if interrupted.
+    """
+    address = OnCluster("", checked_namespace(namespace, "--namespace"), context, kubeconfig)
+    home = checked_namespace(operator_namespace, "--operator-namespace")
+    from tritune.cli.doctor import doctor
+
+    raise typer.Exit(
+        doctor(file, address, output, operator_namespace=home, run_job=not no_job, on_gpu=gpu, timeout=timeout)
+    )
 
 
 def complete_for_kubectl() -> None:
