@@ -21,13 +21,14 @@ test-all: ## Run every test
 chaos: cluster-up ## Inject random faults into running jobs; SEED=N for another order
 	$(VENV)/python -m benchmarks.cluster.chaos $(SEED)
 
-lint: venv ## Check style, types, layers and the chart
-	@hack/programs.sh client
+lint: venv ## Check style, types, layers, the chart and the workflows
+	@hack/programs.sh client lint
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
 	$(VENV)/mypy
 	$(VENV)/lint-imports
 	.tools/bin/helm lint --strict helm/tritune
+	.tools/bin/actionlint -shellcheck .tools/bin/shellcheck .github/workflows/*.yaml examples/gitops/ci/workflow.yaml
 
 crds: venv ## Generate the CRDs from operator/tritune/api
 	$(VENV)/python -m tritune.api.crds crds helm/tritune/files/crds

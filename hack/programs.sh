@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: hack/programs.sh SET...
-# Links the programs of each set (client, prometheus, lua, kind, embedded) into .tools/bin.
+# Links the programs of each set (client, lint, prometheus, lua, kind, embedded) into .tools/bin.
 # They come from conda-forge where micromamba is installed, and otherwise from PATH.
 # The set `browser` comes from Debian, and is installed only as root.
 source "$(dirname "$0")/environment.sh"
@@ -9,6 +9,7 @@ PATH=${PATH//"$ROOT/.tools/bin:"/}
 describe() {
   case $1 in
   client) programs=(kubectl helm) packages=(kubernetes-client=1.34 kubernetes-helm=4) ;;
+  lint) programs=(actionlint shellcheck) packages=(actionlint shellcheck) ;; # the one runs the other on each step
   prometheus) programs=(prometheus) packages=(prometheus) ;;
   lua) programs=(lua) packages=(lua=5.1) ;; # the version that Argo CD runs
   kind) programs=(kind) packages=(kubernetes-kind) ;;
