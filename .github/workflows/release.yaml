@@ -15,7 +15,7 @@ jobs:
   # It runs code from PyPI, so it has no right to publish.
   build:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
     permissions:
       contents: read
     outputs:
@@ -28,6 +28,8 @@ jobs:
         with:
           python-version: "3.11"
       - uses: azure/setup-helm@v4
+      - uses: docker/setup-qemu-action@v3
+      - uses: docker/setup-buildx-action@v3
       - name: Name the registry
         id: names
         env:
@@ -40,11 +42,15 @@ jobs:
         run: hack/package.sh "$GITHUB_REF_NAME" "$REGISTRY/tritune" dist
       - name: Build the image, and see that it starts
         run: |
-          docker build --tag tritune:release \
-            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" \
-            --label "org.opencontainers.image.revision=$GITHUB_SHA" .
+          docker buildx build --load --tag tritune:release .
           test "v$(docker run --rm tritune:release tritune --version)" = "$GITHUB_REF_NAME"
-          docker save --output dist/image.tar tritune:release
+      # Load pods run it on the GPU nodes, which may be Arm.
+      - name: Build it for both architectures
+        run: |
+          docker buildx build --platform linux/amd64,linux/arm64 --provenance=false \
+            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" \
+            --label "org.opencontainers.image.revision=$GITHUB_SHA" \
+            --output type=oci,dest=dist/image.tar .
       - uses: actions/upload-artifact@v4
         with:
           name: dist
@@ -60,6 +66,7 @@ jobs:
       packages: write
     env:
       REGISTRY: ${{ needs.build.outputs.registry }}
+      REGISTRY_AUTH_FILE: ${{ github.workspace }}/auth.json
     steps:
       - uses: actions/download-artifact@v4
         with:
@@ -72,14 +79,12 @@ jobs:
           PASSWORD: ${{ secrets.REGISTRY_PASSWORD || (startsWith(env.REGISTRY, 'ghcr.io/') && github.token) || '' }}
         run: |
           : "${PASSWORD:?Set the secret REGISTRY_PASSWORD for $REGISTRY}"
-          docker login "${REGISTRY%%/*}" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
+          skopeo login "${REGISTRY%%/*}" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
           helm registry login "${REGISTRY%%/*}" --username "$USERNAME" --password-stdin <<<"$PASSWORD"
       - name: Push the image, and then the chart that names it
         run: |
           version=${GITHUB_REF_NAME#v}
-          docker load --input image.tar
-          docker tag tritune:release "$REGISTRY/tritune:$version"
-          docker push "$REGISTRY/tritune:$version"
+          skopeo copy --all oci-archive:image.tar "docker://$REGISTRY/tritune:$version"
           helm push "tritune-$version.tgz" "oci://$REGISTRY/charts"
 
   release:

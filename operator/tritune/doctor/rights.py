@@ -34,6 +34,8 @@ OPERATOR_NEEDS = _rights(
         ("batch", "jobs"): "get list watch create delete",
         ("", "secrets"): "create",
         ("", "events"): "create list",
+        ("", "namespaces"): "get",
+        ("", "resourcequotas"): "get",
     }
 )
 
