@@ -153,3 +153,47 @@ def test_the_names_of_old_releases(folder):
     assert (spec["models"], spec["load"]) == ([{"name": "m"}], {"windowMilliseconds": 5000})
     assert spec["objectives"] == [{"metric": "latencyP99"}]
     assert spec["constraints"] == [{"metric": "throughput", "min": "7/s"}]
+
+
+@pytest.mark.parametrize("form", ["[{model_name: m}]", "[{name: m, cpu_only: true}]", "{model_name: m}"])
+def test_a_model_that_is_named_by_a_key_is_shown_the_right_form(folder, form):
+    (line,) = folder.refusal(f"profile_models: {form}").split("\n")
+    assert "Write `- m`, or `- m:`" in line
+
+
+def test_parameters_in_the_form_of_a_config_are_shown_the_right_form(folder):
+    text = "profile_models: {m: {model_config_parameters: {parameters: {key: THREADS, value: {string_value: [1]}}}}}"
+    assert "{'THREADS': {string_value: [...]}}" in folder.refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("own", "knob", "values"),
+    [
+        ("parameters: {batch_sizes: 0}", "clientBatchSize", None),
+        ("parameters: {batch_sizes: [0, 1, 2]}", "clientBatchSize", {"values": [1, 2]}),
+        ("perf_analyzer_flags: {batch-size: 0}", "clientBatchSize", None),
+        ("parameters: {concurrency: 0}", "concurrency", {"values": [1]}),
+        ("parameters: {concurrency: []}", "concurrency", None),
+        ("parameters: {concurrency: }", "concurrency", {"values": [8]}),
+    ],
+)
+def test_a_models_zero_or_empty_list_replaces_the_files_list(folder, own, knob, values):
+    conversion = folder.convert(f"{{batch_sizes: 4, concurrency: 8, profile_models: {{m: {{{own}}}}}}}")
+    assert conversion.manifest["spec"]["models"][0].get("space", {}).get(knob) == values
+
+
+@pytest.mark.parametrize(("name", "size"), [("wide", 16), ("absent", 4)])
+def test_a_manual_search_keeps_the_values_of_the_config_that_triton_reads(own_folder, name, size):
+    (configs := own_folder.home / "models/m/configs").mkdir()
+    (configs / "wide.pbtxt").write_text((configs.parent / "config.pbtxt").read_text().replace("size: 4", "size: 16"))
+    model = own_folder.model(f"{{run_config_search_disable: true, triton_server_flags: {{model_config_name: {name}}}}}")
+    assert model["space"]["maxBatchSize"] == {"values": [size]}
+
+
+def test_fixed_groups_are_written_into_the_users_own_text(own_folder):
+    file = own_folder.home / "models/m/config.pbtxt"
+    file.write_text(f"# mine\n{file.read_text()}")
+    groups = "[{kind: KIND_CPU, count: 2}, {kind: KIND_GPU, count: 1}]"
+    text = f"profile_models: {{m: {{model_config_parameters: {{instance_group: {groups}}}}}}}"
+    expected = file.read_text().replace("KIND_CPU }", "KIND_CPU }, { kind: KIND_GPU count: 1 }")
+    assert own_folder.model(text, "several groups")["baseConfig"] == expected

@@ -32,6 +32,10 @@ def listed(node: Node, known: Keys) -> dict[str, Node]:
     """Names with commas, a map from name to settings, or a list that holds either."""
     found: dict[str, Node] = {}
     for item in (part for line in node.items() for part in line.items(commas=True)):
+        if key := _naming_key(item):
+            form = f"Write `- {item.value[key]}`, or `- {item.value[key]}:` with its settings indented below"
+            item[key].refuse(f"a model goes by its own name. {form}")
+            continue
         if isinstance(item.value, dict):
             named = [(child.holding(key).name(), child) for key, child in item.entries().items()]
         else:
@@ -46,6 +50,13 @@ def listed(node: Node, known: Keys) -> dict[str, Node]:
     if len(found) > _MOST_MODELS:
         node.refuse(f"has {len(found)} models, and a job takes {_MOST_MODELS}. Split the file")
     return dict(islice(found.items(), _MOST_MODELS))
+
+
+def _naming_key(item: Node) -> str | None:
+    """Of a model that is written as other tools list things: `- model_name: resnet`."""
+    given = item.value if isinstance(item.value, dict) else {}
+    names = (key for key in ("model_name", "model-name", "name", "model") if isinstance(given.get(key), str))
+    return next((key for key in names if given[key].isprintable()), None)
 
 
 def _settings(model: Node, known: Keys) -> Node:

@@ -33,7 +33,13 @@ def described(flags: Node, model: str, base: ModelConfig | None) -> list[dict[st
         return list(inputs.values())
     given = flags["string-data"]
     strings = given if given.value is not None else flags["string-length"]
-    for tensor in _tensors(flags["input-data"], base) if "zero" in sources else ():
+    zeros = "zero" in sources
+    if zeros and not (base and base.input):
+        zeros = False
+        flags["input-data"].warn(
+            "no config.pbtxt that can be read here lists the inputs, so they get small random values and not zeros"
+        )
+    for tensor in _tensors(flags["input-data"], base) if zeros else ():
         if tensor.datatype != "BYTES":
             inputs.setdefault(tensor.name, {"name": tensor.name})["constant"] = 0
     for tensor in _tensors(strings, base) if strings.value is not None else ():

@@ -31,8 +31,8 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
     flags = [(entry.node["perf_analyzer_flags"] or top["perf_analyzer_flags"]).flags() for entry in listed]
 
     def config_of(entry: Entry) -> dict[str, Any]:
-        base, completed = repository.config(entry.name), server.completes_configs(servers)
-        return space.of_config(entry, top, base, brute=mode == "brute", completed=completed)
+        file, completed = repository.file(entry.name), server.completes_configs(servers)
+        return space.of_config(entry, top, file, brute=mode == "brute", completed=completed)
 
     models = [
         _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of)

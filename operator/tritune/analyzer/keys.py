@@ -93,6 +93,7 @@ TOP = Keys(
         "triton_docker_mounts": "`tritune run` sees this machine's files. On a cluster, use spec.server.volumes",
         "triton_docker_labels": "tritune labels its pods itself",
         "triton_version": "the releases that had this key are too old for tritune. Use triton_docker_image",
+        "batch_size": "no release has read it, though the first ones let it pass. Use batch_sizes",
         "config_file": "only the file that you name is read",
     },
     refused={

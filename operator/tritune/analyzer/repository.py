@@ -13,6 +13,7 @@ from tritune.analyzer.node import Node
 from tritune.triton import config as configs
 from tritune.triton import config_paths
 from tritune.triton.config import ModelConfig
+from tritune.triton.config_file import ConfigFile
 
 _USUAL_FOLDERS = (".", "models", "model_repository", "model-repository")
 
@@ -31,7 +32,7 @@ class ModelRepository:
     folder: Path | None
     config_name: str | None = None
     """The server's --model-config-name."""
-    _read: dict[str, ModelConfig | None] = field(default_factory=dict)
+    _read: dict[str, ConfigFile | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, node: Node, home: Path, models: Collection[str], *, remote: bool) -> "ModelRepository":
@@ -50,15 +51,19 @@ class ModelRepository:
         folder = paths.existing(node, home, text)
         return cls({"path": text if folder == paths.beside(home, text) else paths.written(folder, home)}, folder)
 
-    def config(self, name: str) -> ModelConfig | None:
+    def file(self, name: str) -> ConfigFile | None:
         """None if it cannot be read here. Triton will say what is wrong with a file that does not parse."""
         if self.folder and name not in self._read:
             try:
-                file = config_paths.config_file(self.folder / name, self.config_name)
-                self._read[name] = configs.parse(config_paths.text_of(file))
+                text = config_paths.text_of(config_paths.config_file(self.folder / name, self.config_name))
+                configs.parse(text)
+                self._read[name] = ConfigFile(text)
             except (OSError, ParseError):
                 self._read[name] = None
         return self._read.get(name)
+
+    def config(self, name: str) -> ModelConfig | None:
+        return file.config if (file := self.file(name)) else None
 
     def is_ensemble(self, name: str) -> bool:
         config = self.config(name)

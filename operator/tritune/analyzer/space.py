@@ -8,6 +8,8 @@ from tritune.analyzer.node import Node
 from tritune.api.knobs import HIGHEST_RATE, LIMITS, LOWEST_RATE, Space
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.config_file import ConfigFile
+from tritune.triton.pbtxt.editing import edited
 
 _MOST_VALUES = 64
 _BOUNDED = {
@@ -22,9 +24,9 @@ _RATE_WITHOUT_A_SEARCH = 16
 _BATCH_UNASKED = ("tensorrt", "tensorflow", "onnxruntime")
 
 
-def of_config(entry: Entry, top: Node, base: ModelConfig | None, *, brute: bool, completed: bool) -> dict[str, Any]:
+def of_config(entry: Entry, top: Node, file: ConfigFile | None, *, brute: bool, completed: bool) -> dict[str, Any]:
     """The `space` and `baseConfig` of a model or a member. `completed` is whether Triton completes configs."""
-    disabled = top["run_config_search_disable"].switch()
+    disabled, base = top["run_config_search_disable"].switch(), file.config if file else None
     if entry.ensemble:
         return {"space": {}}
     parameters = entry.node["model_config_parameters"]
@@ -46,7 +48,8 @@ def of_config(entry: Entry, top: Node, base: ModelConfig | None, *, brute: bool,
             if knob not in space and (bounds := _bounds(top, knob)):
                 space[knob] = bounds
     in_order = {field.alias: space[field.alias] for field in Space.model_fields.values() if field.alias in space}
-    return {"baseConfig": grouped and configs.to_text(grouped), "space": in_order}
+    text = file and grouped and (edited(file.text, grouped) or configs.to_text(grouped))
+    return {"baseConfig": text, "space": in_order}
 
 
 def _as_it_is(entry: Entry, base: ModelConfig | None, named: dict[str, Any], *, completed: bool) -> dict[str, Any]:
@@ -81,7 +84,7 @@ def of_load(entry: Entry, top: Node, flags: Node) -> dict[str, Any]:
     """perf_analyzer's flags come first, then the model's parameters, then the file's."""
     own = entry.node["parameters"].section(keys.PARAMETERS)
     space = {}
-    sizes = _numbers(flags["batch-size"] or own["batch_sizes"] or top["batch_sizes"], "clientBatchSize")
+    sizes = _loads(flags["batch-size"], own["batch_sizes"], top["batch_sizes"], knob="clientBatchSize")
     if sizes and sizes != {"values": [1]}:
         space["clientBatchSize"] = sizes
     if flags["concurrency-range"]:
@@ -90,9 +93,24 @@ def of_load(entry: Entry, top: Node, flags: Node) -> dict[str, Any]:
         arrivals = flags["request-distribution"].choice("constant", "poisson") or "constant"
         return space | {"requestRate": rates | {"arrivals": arrivals.capitalize()}}
     else:
-        loads = _numbers(own["concurrency"] or top["concurrency"], "concurrency")
+        loads = _loads(own["concurrency"], top["concurrency"], knob="concurrency")
     loads = loads or ({"values": [1]} if top["run_config_search_disable"].switch() else _bounds(top, "concurrency"))
     return space | ({"concurrency": loads} if loads else {})
+
+
+def _loads(*nodes: Node, knob: str) -> dict[str, Any]:
+    """From the first that is given, even if it is empty or 0. The last is the file's own, where 0 is not set.
+
+    Model Analyzer leaves out a flag whose value is 0, and perf_analyzer then takes 1.
+    """
+    node = next((node for node in nodes[:-1] if node.value is not None), nodes[-1])
+    if node is nodes[-1] and not node:
+        return {}
+
+    def sent(value: Any) -> Any:
+        return list(map(sent, value)) if isinstance(value, list) else 1 if str(value) == "0" else value
+
+    return _numbers(node.holding(sent(node.value)), knob)
 
 
 def _rates(own: Node, top: Node, flags: Node) -> dict[str, Any] | None:

@@ -49,6 +49,10 @@ def _one(node: Node, field: Any) -> list[Any]:
     if not isinstance(node.value, dict):
         node.expected("a map, which may be the empty {}")
         return []
+    if is_map(field) and node.value.keys() == {"key", "value"} and isinstance(node.value["key"], str):
+        inside = "{string_value: [...]}" if field.message_type.fields_by_name["value"].message_type else "..."
+        node.refuse(f"is written as in a config.pbtxt. Here the name is the key: {{{node.value['key']!r}: {inside}}}")
+        return []
     fields = field.message_type.fields_by_name
     inner = {}
     for key, child in node.entries().items():
