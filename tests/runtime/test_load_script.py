@@ -3,18 +3,19 @@
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from tritune.loadgen.generator import LoadCall
+from tritune.loadgen.generator import KILLED, LoadCall, Needs
 from tritune.runtime.kubernetes.manifests.generator_script import Transcript, load_command
 
 
-def run(folder, program, *argument_lists, deadline=600, files=()):
+def run(folder, program, *argument_lists, deadline=600, files=(), needs=None):
     (folder / "perf_analyzer").write_text(f"#!/bin/sh\n{program}\n")
     (folder / "perf_analyzer").chmod(0o755)
     (folder / "data").write_text("the inputs")
-    calls = [LoadCall(tuple(args), None, files=files) for args in argument_lists]
+    calls = [LoadCall(tuple(args), None, files=files, needs=needs or Needs()) for args in argument_lists]
     command = load_command(calls, [str(folder / "data")] * len(calls), deadline)
     environment = {"PATH": f"{folder}:{os.environ['PATH']}"}
     transcript = Transcript()
@@ -57,6 +58,13 @@ def test_a_call_that_outlives_the_deadline_has_its_log_and_no_exit_code(tmp_path
     (output,) = run(tmp_path, "echo so far; sleep 600", [], deadline=2)
     assert (output.exit_code, output.log) == (None, "so far\n")
     assert output.ended > output.started
+
+
+def test_the_peak_memory_counts_a_wrappers_child_and_a_call_past_its_limit_is_killed(tmp_path):
+    program = f"""{sys.executable} -c "import time; held = b'x' * $1 * 2**20; time.sleep($2)"; echo done"""
+    small, large = run(tmp_path, program, ["60", "2"], ["300", "600"], needs=Needs(memory_limit=200 * 2**20))
+    assert (small.exit_code, small.log, large.exit_code) == (0, "done\n", KILLED)
+    assert 60 < small.peak_memory / 2**20 < 100
 
 
 def test_times_are_the_kubelets():

@@ -39,6 +39,9 @@ class ModelMeasurement(Traffic):
     """Requests that the figures rest on."""
     seconds: float | None = None
     """Length of the windows that the figures rest on."""
+    runs: int | None = None
+    """Set if perf_analyzer's memory would not have held them, so that they were spread over this many runs of it.
+    The latency percentiles are then estimated from those of the runs."""
     noise: float | None = None
     """Standard error of the throughput as a share of it, judged from the windows."""
     windows: tuple[Figures, ...] | None = None

@@ -1,5 +1,7 @@
 """perf_analyzer behind the LoadGenerator protocol."""
 
+import re
+import signal
 from dataclasses import dataclass
 
 from tritune.api.reasons import Failure, Reason
@@ -9,6 +11,15 @@ from tritune.loadgen.generator import Endpoints, GeneratorError, LoadCall, LoadO
 from tritune.loadgen.perf_analyzer import flags, report
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.server_flags import unknown_flag
+
+# What Triton or perf_analyzer says of shared memory, with the fix. No config would fare better.
+_SHARED_MEMORY_TROUBLE = {
+    r"shared memory size specified with the request for output.*": "Raise load.outputSharedMemoryBytes.",
+    r"Shared memory support in Perf Analyzer does not support optional inputs": (
+        "Give every optional input a value in the model's inputs."
+    ),
+    r".*allow-client-shm.*": "Add --allow-client-shm=true to spec.server.args, as production must.",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class PerfAnalyzer:
         return LoadCall(args, inputs, files=tuple(files.items()), shared_memory=self.options.shared_memory)
 
     def read(self, output: LoadOutput) -> Report:
+        if self.options.shared_memory:
+            _check_shared_memory(output)
         if report.request_failed(output.log):
             raise GeneratorError(Reason.INFERENCE_FAILED, output.log)
         if output.exit_code is None:
@@ -37,3 +50,12 @@ class PerfAnalyzer:
             raise Failure(Reason.UNSUPPORTED_VERSION, f"This perf_analyzer has no flag {flag}. {fix}")
         said = output.log.strip() or f"perf_analyzer exited with code {output.exit_code} and no output."
         raise GeneratorError(Reason.LOAD_GENERATOR_FAILED, said)
+
+
+def _check_shared_memory(output: LoadOutput) -> None:
+    for pattern, fix in _SHARED_MEMORY_TROUBLE.items():
+        if found := re.search(pattern, output.log):
+            raise Failure(Reason.INVALID_SPEC, f"With load.sharedMemory: {found[0].strip().rstrip('.')}. {fix}")
+    if output.exit_code == 128 + signal.SIGBUS:
+        message = "The inputs do not fit in /dev/shm, which holds them all at once."
+        raise GeneratorError(Reason.LOAD_GENERATOR_FAILED, f"{message} Use fewer, or raise spec.server.shmSize.")

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Literal, TypeVar
 
+from tritune.api.metrics import MEBIBYTE
 from tritune.api.reasons import Failure
-from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, LoadCall
+from tritune.loadgen.generator import INPUT_FILE, KILLED, REPORT_FILE, LoadCall, Needs
 from tritune.loadgen.probe.task import Task
 from tritune.search.problem import Candidate, Target
 from tritune.triton import config as configs
@@ -16,6 +17,8 @@ from tritune.tuning.runtime import Server
 from tritune.tuning.workload import Workload
 
 Report = TypeVar("Report")
+# It holds all the inputs as Python's objects.
+_NEEDS = Needs(memory=192 * MEBIBYTE, memory_limit=4096 * MEBIBYTE)
 _CORRELATION_ID, _STRING = 3, 13  # CONTROL_SEQUENCE_CORRID and TYPE_STRING
 
 
@@ -70,7 +73,12 @@ async def run_probe(
 ) -> list[Report]:
     """All at once. Raises ProbeError and Interrupted."""
     calls = [
-        LoadCall((json.dumps(asdict(task)), INPUT_FILE, REPORT_FILE), workload.clients[task.model].inputs, probe=True)
+        LoadCall(
+            (json.dumps(asdict(task)), INPUT_FILE, REPORT_FILE),
+            workload.clients[task.model].inputs,
+            probe=True,
+            needs=_NEEDS,
+        )
         for task in tasks
     ]
     try:
@@ -82,6 +90,8 @@ async def run_probe(
     for output in outputs:
         if output.exit_code is None:
             raise ProbeTimedOut(f"It took more than {deadline:.0f} s.")
+        if output.exit_code == KILLED:
+            raise ProbeError("It ran out of memory. Use fewer inputs, or raise the limit in spec.load.resources.")
         if output.exit_code:
             last_line = output.log.strip().rpartition("\n")[2][:300]
             raise ProbeError(f"It exited with code {output.exit_code}. {last_line}".strip())

@@ -69,14 +69,14 @@ class Timing:
         latency = max((window.latency_ms / 1000 for window in report.windows), default=output.ended - output.started)
         return cls(burst=max(latency, windows.seconds_each / 3), latency=latency)
 
-    def window(self, traffic: Traffic, effort: Effort) -> float:
+    def window(self, traffic: Traffic, effort: Effort, shortest: float = SHORTEST_WINDOW) -> float:
         if traffic.request_rate:
             gap = 1 / traffic.request_rate
             enough = max(BURSTS_UNDER_A_RATE * self.burst, REQUESTS_UNDER_A_RATE * gap / _MEASURED)
             least = max(FEWEST_GAPS * gap, FEWEST_BURSTS * self.burst)
-            return max(effort * max(SHORTEST_WINDOW, min(enough, LONG_WINDOW)), least)
+            return max(effort * max(shortest, min(enough, LONG_WINDOW)), least)
         bursts = max(min(BURSTS * self.burst, LONG_WINDOW), FEWEST_BURSTS * self.burst)
-        seconds = max(SHORTEST_WINDOW, bursts, self.latency)
+        seconds = max(shortest, bursts, self.latency)
         if effort is Effort.SEARCH:
             return seconds
         # A fifth to spare, since the rate is itself a reading.

@@ -32,7 +32,8 @@ async def preflight(context: Context) -> Next:
     workload = replace(workload, problem=problem)
     trials = TrialHistory(context.store, await context.store.trials(), workload, job=job.metadata.name, run=context.run)
     context.workload, context.trials = workload, trials
-    context.runner, context.measurer = TrialRunner(session, trials), Measurer(session, workload)
+    context.runner = TrialRunner(session, trials)
+    context.measurer = Measurer(session, workload, job.spec.load.resources)
     tolerance = job.spec.verification.output_tolerance_percent
     context.outputs = OutputChecker(session, workload, context.measurer, tolerance)
     await context.measurer.warm(problem.baseline)

@@ -39,7 +39,8 @@ async def check_soak(context: Context, winner: Point) -> Finding:
         return await _degrades(context, winner, found)
     point, last = Point(winner.candidate, load_of(soaks[-1])), soaks[-1].models[0]
     short = [entry for entry in context.trials.of(point.candidate) if load_of(entry) == point.load and not entry.check]
-    lead = f"In {last.seconds:.0f} s at {last.in_words}"
+    broken = f" ({last.runs} runs, with pauses between them)" if last.runs else ""
+    lead = f"In {last.seconds:.0f} s{broken} at {last.in_words}"
     if stall := next(filter(None, (trends.stall(each, short) for each in reversed(soaks))), None):
         worst, usual = (show(Metric.LATENCY_P99, value) for value in stall)
         message = f"{lead} it stalled: the p99 of one window was {worst}, against {usual} at other times."

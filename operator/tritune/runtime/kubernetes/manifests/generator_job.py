@@ -56,8 +56,6 @@ def load_job(
     """
     load = site.spec.load
     resources = without_gpus(load.resources, site.defaults.gpu_resource)
-    if with_needs:
-        resources = sized(resources, [call.needs for call in calls])
     volumes = pod.Volumes()
     scratch = volumes.scratch("/tmp")
     mounts, paths, files = [scratch], [], None
@@ -88,7 +86,7 @@ def load_job(
     main = pod.container(
         CONTAINER,
         image,
-        resources,
+        sized(resources, [call.needs for call in calls]) if with_needs else resources,
         imagePullPolicy=own_policy or (site.operator_image_pull_policy if image == site.operator_image else None),
         command=pod.command(load_command(calls, paths, deadline)),
         workingDir="/tmp",

@@ -1,0 +1,49 @@
+"""perf_analyzer's memory, and tensors in shared memory."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.models import one_point, sleeper
+from tests.shared_memory import WITNESS
+
+pytestmark = pytest.mark.long
+MEGABYTE = "262144"
+"""Of FP32."""
+
+
+@pytest.mark.parametrize("protocol", ["gRPC", "HTTP"])
+def test_tensors_go_through_shared_memory(project, protocol):
+    project.add(sleeper("m", 5, on_call=WITNESS))
+    ended = project.run(one_point("m", 2), load={"sharedMemory": "System", "protocol": protocol}).succeeded()
+    assert ended.best["metrics"]["throughput"] > 0
+    assert not any(entry.get("failure") for entry in project.measurements())
+    assert not [path for path in Path("/dev/shm").glob("*") if path.name in ("y", "x_0_0")]
+
+
+def test_the_witness_fails_requests_that_carry_their_tensors(project):
+    project.add(sleeper("m", 5, on_call=WITNESS))
+    assert project.run(one_point("m", 2)).status["reason"] == "InferenceFailed"
+
+
+def test_too_little_room_for_an_output_names_the_field(project):
+    project.add(sleeper("m", 5, dims="-1"))
+    model = one_point("m", inputs=[{"name": "x", "shape": [64]}])
+    status = project.run(model, load={"sharedMemory": "System", "outputSharedMemoryBytes": 16}).status
+    assert status["reason"] == "InvalidSpec"
+    assert "at least 256 bytes" in status["message"]
+    assert "load.outputSharedMemoryBytes" in status["message"]
+
+
+def test_a_soak_whose_windows_would_not_fit_in_memory_passes_in_several_runs(project):
+    project.add(sleeper("m", 5, 0, dims=MEGABYTE))
+    model = one_point("m", 2, inputs=[{"name": "x", "constant": 1}])
+    load, verify = {"resources": {"limits": {"memory": "400Mi"}}}, {"soakSeconds": 30, "outputs": "Off"}
+    ended = project.run(model, load=load, verify=verify).succeeded()
+    soak = next(entry["models"][0] for entry in project.measurements() if entry.get("check") == "Soak")
+    # Each request and its answer hold 2 MiB, and a window is a third of the soak.
+    assert 2 * soak["requests"] / 3 > 400
+    assert soak["runs"] > 1
+    assert soak["seconds"] >= 30
+    assert "runs" in ended.checks["Soak"]["message"]
+    assert not any(entry.get("failure") for entry in project.measurements())
