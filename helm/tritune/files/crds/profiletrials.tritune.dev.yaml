@@ -369,6 +369,10 @@ spec:
                   seconds:
                     description: Length of the windows that the figures rest on.
                     type: number
+                  runs:
+                    description: Set if perf_analyzer's memory would not have held them, so that they were spread over this
+                      many runs of it. The latency percentiles are then estimated from those of the runs.
+                    type: integer
                   noise:
                     description: Standard error of the throughput as a share of it, judged from the windows.
                     type: number
@@ -662,6 +666,10 @@ spec:
                           seconds:
                             description: Length of the windows that the figures rest on.
                             type: number
+                          runs:
+                            description: Set if perf_analyzer's memory would not have held them, so that they were spread
+                              over this many runs of it. The latency percentiles are then estimated from those of the runs.
+                            type: integer
                           noise:
                             description: Standard error of the throughput as a share of it, judged from the windows.
                             type: number

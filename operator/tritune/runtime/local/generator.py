@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
-from tritune.runtime.local import processes
+from tritune.runtime.local import processes, sweeper
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.server_flags import KEY_HEADER
 
@@ -76,6 +76,7 @@ class _Watch:
     call: LoadCall
     peak: int | None = None
     _regions: set[Path] = field(default_factory=set)
+    _guards: ExitStack = field(default_factory=ExitStack)
 
     async def until_it_ends(self, process: asyncio.subprocess.Process) -> int:
         """Its exit code as a shell gives it. Past its memory limit it counts as killed, and the caller kills it."""
@@ -93,14 +94,16 @@ class _Watch:
         for region in self._regions:
             with suppress(OSError):
                 region.unlink()
+        self._guards.close()
 
     def _look_at(self, process: psutil.Process) -> None:
         self.peak = max(self.peak or 0, process.memory_info().rss)
         if self.call.shared_memory and sys.platform == "linux":
             for descriptor in Path(f"/proc/{process.pid}/fd").glob("*"):
                 with suppress(OSError):
-                    if (path := descriptor.readlink()).parent == SHARED_MEMORY:
+                    if (path := descriptor.readlink()).parent == SHARED_MEMORY and path not in self._regions:
                         self._regions.add(path)
+                        self._guards.enter_context(sweeper.guarding_path(path))
 
 
 @asynccontextmanager

@@ -16,7 +16,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.loadgen import shared_memory
-from tritune.runtime.local import gpus, processes
+from tritune.runtime.local import gpus, processes, sweeper
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.generator import SHARED_MEMORY, with_key
 from tritune.runtime.local.server import LOOPBACK, SCRAPE_SECONDS, LocalServer, RenderedInputs
@@ -64,6 +64,7 @@ class LocalRuntime:
             *request.args,
         )
         with TemporaryDirectory(dir=self._scratch) as folder, ExitStack() as clean_up:
+            clean_up.enter_context(sweeper.guarding_path(SHARED_MEMORY / region, as_prefix=True))
             clean_up.callback(_remove_regions, region)
             # One for the whole run, so that what a model compiles and caches there serves the next server too.
             (temporary := self._scratch / "tmp").mkdir(exist_ok=True)
