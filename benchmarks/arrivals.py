@@ -150,7 +150,7 @@ def main() -> None:
     # The odd ones have a latency limit.
     seeds = range(FIRST_SEED + 1, FIRST_SEED + 2 * parser.parse_args().seeds, 2)
     with ProcessPoolExecutor() as pool:
-        scores = {kind: list(pool.map(partial(_score_member, kind), seeds)) for kind in KINDS}
+        scores = {kind: list(pool.map(partial(_score_member, kind), seeds)) for kind in KINDS if kind != "threads"}
     scores["all"] = list(chain(*scores.values()))
     for kind, own in scores.items():
         figures = (f"{key} {fmean(each[key] for each in own):.3f}" for key in own[0])

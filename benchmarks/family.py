@@ -11,12 +11,15 @@ from typing import Any
 
 from benchmarks.simulation import Model, Server, tune
 from tritune.api.goals import Constraint, Objective
+from tritune.api.knobs import ConfigSpace
 from tritune.api.metrics import Metric
 from tritune.api.results import Settings, Traffic
 from tritune.api.status import Outcome
 from tritune.search import space
 from tritune.search.problem import Axis, ConfigAxes, Point, Problem, Target
 from tritune.search.ranking import bounds, rank_key
+from tritune.triton.config import ModelConfig
+from tritune.tuning.preflight.options import Surroundings, with_options
 
 FIRST_SEED = 1000
 """The search's constants were set on seeds below this."""
@@ -64,6 +67,20 @@ def _gpu_model(rng: random.Random) -> Model:
     return Model(fixed, item, device_share=rng.uniform(0.4, 1), switching=rng.uniform(0, 0.12), roughness=0.04)
 
 
+def _threaded_model(rng: random.Random) -> Model:
+    """By default it starts a thread for each core of a node that may be larger than its pod."""
+    fixed, cores = _between(rng, 1, 30), rng.choice((2, 4, 8, 16))
+    threads, share = cores * rng.choice((1, 1, 2, 4)), rng.uniform(0.5, 0.98)
+    return Model(fixed, fixed * _between(rng, 0.1, 2), cores, switching=0.02, threads=threads, parallel_share=share)
+
+
+def _with_threads(axes: ConfigAxes, cpus: int) -> ConfigAxes:
+    """The default space of an ONNX model on the CPU."""
+    base, on_cpu = ModelConfig(backend="onnxruntime"), axes.baseline.model_copy(update={"instance_kind": "CPU"})
+    axes = replace(axes, baseline=on_cpu, instance_kind=Axis(("CPU",)))
+    return with_options(axes, base, ConfigSpace(), Surroundings("SamePrecision", cpus))
+
+
 def _single(model: Model, **changes: Any) -> Server:
     return Server({"model": model}, overhead_ms=0.05 * model.fixed_ms, **changes)
 
@@ -82,6 +99,7 @@ KINDS: dict[str, Callable[[random.Random], Server]] = {
     ),
     "engine wall": lambda rng: _single(replace(_gpu_model(rng), engine_limit=rng.choice((8, 16, 32)))),
     "noisy": lambda rng: _single(_gpu_model(rng), noise=0.05, reports_noise=rng.random() < 0.5),
+    "threads": lambda rng: _single(_threaded_model(rng)),
 }
 
 
@@ -92,6 +110,8 @@ def member(kind: str, seed: int) -> tuple[Problem, Server]:
     problem = Problem(
         (config(baseline=rng.choice(((8, 1, False), (1, 1, False), (4, 2, True)))),), (target(),), seed=seed
     )
+    if (model := server.models["model"]).parallel_share:
+        problem = replace(problem, configs=(_with_threads(problem.configs[0], int(model.cores)),))
     if seed % 2:
         lowest = server.truth(problem, Point(problem.baseline, space.lowest_load(problem))).readings[0]
         limit = p99_limit(lowest[Metric.LATENCY_P99] * _between(rng, 2, 10))

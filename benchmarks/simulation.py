@@ -14,6 +14,7 @@ from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Confirm, Observation, Verdict
 
 TAIL_NOISE = 0.04
+THREADS = "parameters.intra_op_thread_count"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Model:
     """Each config is off the formula by a fixed random factor with this deviation."""
     effects: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """A factor on the time, by a field's path and value."""
+    threads: int = 1
+    """Of each instance, unless the field THREADS is set. Each takes a core, and idle ones spin."""
+    parallel_share: float = 0
+    """The share of the work that threads divide."""
     lanes: int = 1
     """Requests that one instance runs at once, unknown to its config."""
     engine_limit: float = math.inf
@@ -45,7 +50,9 @@ class Model:
 
     def batch_ms(self, settings: Settings, batch: float, busy: float) -> float:
         alone = (self.fixed_ms + self.item_ms * batch) * (self.cliff[1] if batch > self.cliff[0] else 1)
-        together = max(alone * max(1, busy / self.cores), busy * self.device_share * self.item_ms * batch)
+        threads = next((int(each.value) for each in settings.fields if each.path == THREADS), self.threads)
+        alone *= 1 - self.parallel_share + self.parallel_share / threads
+        together = max(alone * max(1, busy * threads / self.cores), busy * self.device_share * self.item_ms * batch)
         for each in settings.fields:
             together *= self.effects.get((each.path, each.value), 1)
         return together * (1 + self.switching * (busy - 1)) * self._quirk(batch, settings.instance_count)

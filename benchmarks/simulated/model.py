@@ -2,11 +2,12 @@
 
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tritune.api.results import Settings
+from tritune.triton.config import ModelConfig
 
 # A request's way to the server and back, and the client's time to send one.
 ROUND_TRIP = 0.0008
@@ -35,6 +36,8 @@ class Model:
     instance_mib: float = 100
     answer_drift: Callable[[int], float] = lambda items: 0
     """The share of its norm by which an answer moves in a batch of so many items."""
+    variant: Callable[[ModelConfig], Mapping[str, Any]] = lambda config: {}
+    """The fields of this class that differ under a config, as a backend's options make them."""
 
 
 @dataclass

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from benchmarks.simulated import perf_analyzer, probe
@@ -33,6 +33,7 @@ class SimulatedRuntime:
     slowdown: Callable[[float], float] = lambda moment: 1
     """The factor by which the machine stretches a batch that begins at this moment."""
     gpus: int = 0
+    cpus: int | None = None
     parallel_servers: int = 1
     reuses_servers: bool = True
     memory_sample_seconds: float = SCRAPE_SECONDS
@@ -46,7 +47,8 @@ class SimulatedRuntime:
         try:
             await self.faults.at("start", Interrupted("The server's pod was deleted."))
             await asyncio.sleep(START_SECONDS)
-            yield SimulatedServer(self, ServerFacts(image="simulated", node="node", gpus=self.gpus, args=request.args))
+            facts = ServerFacts(image="simulated", node="node", gpus=self.gpus, cpus=self.cpus, args=request.args)
+            yield SimulatedServer(self, facts)
         finally:
             self.running -= 1
 
@@ -70,6 +72,7 @@ class SimulatedControl(Control):
         await asyncio.sleep(LOAD_SECONDS)
         model = self._runtime.models[name]
         served = configs.parse(configs.to_text(config) if config else model.config)
+        model = replace(model, **model.variant(served))
         if error := model.load_error(settings := configs.settings_of(served)):
             raise ControlError(f"load failed for model '{name}': version 1 is at UNAVAILABLE state: Internal: {error}")
         if settings.dynamic_batching and not settings.preferred_batch_sizes:

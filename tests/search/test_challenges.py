@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from benchmarks.family import config, doubling, target
-from benchmarks.simulation import run
+from benchmarks.family import config, doubling, member, target
+from benchmarks.simulation import run, tune
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
 from tritune.search.evidence import Evidence
@@ -54,3 +54,12 @@ def test_a_knob_that_no_measurement_varied_is_raised_once():
     (point,) = challenges(seen(), seen(instance_count=2))
     assert (point.candidate, point.load[0].concurrency) == (seen(instance_count=2, max_batch_size=4).point.candidate, 8)
     assert challenges(seen(), seen(instance_count=2), seen(instance_count=2, max_batch_size=4)) == []
+
+
+def test_with_no_latency_limit_a_winner_is_not_stated_far_past_saturation():
+    for seed in (4, 18):
+        problem, server = member("GPU-bound", seed)
+        point = tune(problem, server)[0].best.point
+        halved = Point(point.candidate, (point.load[0].at(point.load[0].concurrency // 2),))
+        stated, lower = (server.truth(problem, each).readings[0][Metric.THROUGHPUT] for each in (point, halved))
+        assert lower < 0.99 * stated

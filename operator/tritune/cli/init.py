@@ -10,10 +10,12 @@ import yaml
 
 from tritune.api import API_VERSION
 from tritune.cli import output
+from tritune.cli.completed_config import completed_config
 from tritune.cli.exits import Stop
 from tritune.cli.manifest import BLANK
 from tritune.cli.repository import is_model, model_names, written_config
 from tritune.search.problem import MAX_CONCURRENCY
+from tritune.triton import backends, batch_dimension
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import Tensor
@@ -31,6 +33,10 @@ def init(given: Path, file: Path | None) -> None:
     # Not resolved: a model's folder may be a link into the repository.
     folder = Path(os.path.abspath(given))  # noqa: PTH100
     repository, models = _models(folder, given)
+    models = {
+        name: config if config and config.input else completed_config(repository / name, config)
+        for name, config in models.items()
+    }
     name = folder.name if len(models) > 1 else next(iter(models))
     text = "\n".join(_job(name, _path_from(file.parent if file else Path(), repository), models)) + "\n" + _GOAL
     if file is None:
@@ -40,6 +46,9 @@ def init(given: Path, file: Path | None) -> None:
     else:
         file.write_bytes(text.encode())
         output.say(f"Wrote {file}.")
+    for index, config in enumerate(models.values()):
+        if config and batch_dimension.is_undeclared(config):
+            output.say(axes.can_batch(config.name or list(models)[index], f"spec.models[{index}].space"))
     if BLANK in text:
         output.say(f"Replace each {BLANK} with the size that your clients send.", warning=True)
 
@@ -109,11 +118,18 @@ def _space(config: ModelConfig | None) -> Iterator[str]:
     if config and configs.is_ensemble(config):
         yield "# Its members are found, and tuned with it."
         return
+    if config and batch_dimension.is_undeclared(config):
+        yield "# Its tensors all start with -1. If each row is answered by itself, this lets Triton batch requests,"
+        yield "# often for a large gain. A request with more rows than that is then refused."
+        yield f"# space: {{maxBatchSize: {{max: {axes.MAX_BATCH_SIZE}}}}}"
     yield "# What is searched, unless you say otherwise:"
     yield "# space:"
     if config is None or (config.max_batch_size > 0 and not configs.is_sequence(config)):
         yield f"#   maxBatchSize: {{min: 1, max: {max(axes.MAX_BATCH_SIZE, config.max_batch_size if config else 0)}}}"
-    yield f"#   instanceCount: {{min: 1, max: {axes.MAX_INSTANCES}}}"
+    if not (config and backends.is_engine(config)):
+        yield f"#   instanceCount: {{min: 1, max: {axes.MAX_INSTANCES}}}"
+    if config and backends.options_of(config):
+        yield "#   backendOptions: SamePrecision  # AnyPrecision also tries those that lower the precision."
     yield f"#   concurrency: {{min: 1, max: {MAX_CONCURRENCY}}}"
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
+from tritune.search.ceilings import up_to_the_ceilings
 from tritune.search.disturbance import hint_at_other_work, is_a_stall, odd_ones
 from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.steps import Observation
@@ -15,8 +16,8 @@ from tritune.search.steps import Observation
 
 class Evidence:
     def __init__(self, problem: Problem, history: Iterable[Observation]) -> None:
-        self.problem = problem
         history = list(history)
+        self.problem = up_to_the_ceilings(problem, history)
         self.history = [observation for observation in history if space.has_shape(problem, observation.point)]
         self._of_this_run = [each for each in history if not (each.failed or each.inherited)]
         self.repeats: dict[Point, list[Observation]] = {}

@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tritune.api.goals import Constraint
-from tritune.api.metrics import Metric, Readings
+from tritune.api.metrics import GROWS_WITH_LOAD, Metric, Readings
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Problem
 from tritune.search.steps import Observation
 
 SMALLEST_FIGURE = 1e-3
 """Status rounds to this, so anything less counts as this much."""
+MUCH_LESS_LOAD = 0.75
+"""A share of the load, and so of the latency, for which a little throughput is given up."""
 
 
 class Rank(NamedTuple):
@@ -63,6 +65,11 @@ def bounds(problem: Problem) -> list[Bound]:
         for constraint in target.constraints
         for bound in _sides(index, constraint)
     ]
+
+
+def limits_the_load(problem: Problem) -> bool:
+    """Whether the goal itself keeps a result from being stated at any load past saturation."""
+    return problem.is_open_loop or any(metric in GROWS_WITH_LOAD for metric in problem.metrics)
 
 
 @lru_cache(maxsize=1024)

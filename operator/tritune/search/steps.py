@@ -39,6 +39,8 @@ class Observation:
     """Whether an earlier run made it."""
     from_batch_size: int | None = None
     """For a failed config: every config that forms batches this large would fail like it."""
+    batch_ceilings: Mapping[str, int] = field(default_factory=dict)
+    """For a failed config: the largest batch that a model's file takes, where the failure says so."""
 
     @property
     def fell_behind(self) -> bool:

@@ -42,12 +42,18 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
         return None
     server = config.trial.status.server or ServerFacts()
     configs = {name: pbtxt.parse(text) for name, text in config.texts.items()}
+    # The job's shapes are those of the user's own config, which may leave the batch dimension undeclared.
+    own = {
+        name: pbtxt.parse(text)
+        for name, text in (study.baseline or config).texts.items()
+        if study.baseline and study.baseline.trial
+    }
     ports = _PORTS | {name_of(arg): arg.partition("=")[2] for arg in server.args if name_of(arg) in _PORTS}
     lines = [
         *_folders(spec),
         'cd "$(mktemp -d)" && mkdir tuned',
         *(line for name, parsed in configs.items() for line in _model(name, parsed)),
-        *(_inputs(spec, *pair, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
+        *(_inputs(spec, *pair, configs | own, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
         *(line for model in taken[-1].models for line in _arrivals(model)),
         f"{_server(spec, server, list(configs), programs)} >triton.log 2>&1 & server=$!",
         # Its own log, and not its port, on which another Triton may answer.
@@ -89,10 +95,17 @@ def _file(spec: Spec, model: str, ending: str) -> str:
     return f"{[entry.name for entry in spec.models].index(model)}-{ending}"
 
 
-def _inputs(spec: Spec, model: Model, taken: ModelMeasurement, configs: Mapping[str, ModelConfig]) -> str:
+def _inputs(
+    spec: Spec,
+    model: Model,
+    taken: ModelMeasurement,
+    configs: Mapping[str, ModelConfig],
+    tuned: Mapping[str, ModelConfig],
+) -> str:
     def has_sequences(name: str) -> bool:
         return pbtxt.is_sequence(configs[name]) or any(map(has_sequences, pbtxt.steps_of(configs[name])))
 
+    is_declared = tuned[model.name].max_batch_size > 0 == configs[model.name].max_batch_size
     plan = InputPlan(
         model=model.name,
         field=f"spec.models[{spec.models.index(model)}]",
@@ -103,15 +116,20 @@ def _inputs(spec: Spec, model: Model, taken: ModelMeasurement, configs: Mapping[
         input_data=model.input_data,
         largest_client_batch=taken.client_batch_size,
         seed=spec.search.seed,
+        rows=int(_flags(taken)["-b"]) if is_declared else None,
     )
     described = shlex.quote(json.dumps(plan.model_dump(mode="json", exclude_defaults=True), separators=(",", ":")))
     render = [sys.executable, "-m", "tritune.triton.inputs", "/dev/stdin", _file(spec, model.name, "inputs.json")]
     return f"printf %s {described} | {shlex.join(render)}" + ' "$files"' * plan.needs_files
 
 
+def _flags(taken: ModelMeasurement) -> dict[str, str]:
+    return dict(reversed(list(pairwise(taken.argv or ()))))
+
+
 def _arrivals(taken: ModelMeasurement) -> Iterator[str]:
     """The very schedule that was sent."""
-    values = dict(reversed(list(pairwise(taken.argv or ()))))
+    values = _flags(taken)
     if named := re.fullmatch(SCHEDULE_FILE.format(r"(\d+)"), values.get("--request-intervals", "")):
         draw = map(str, (taken.level, Windows(int(values["-p"])).seconds, named[1]))
         yield f"{shlex.join([sys.executable, '-m', 'tritune.loadgen.arrivals', *draw])} >{shlex.quote(named[0])}"

@@ -9,11 +9,13 @@ from tritune.api.metrics import GROWS_WITH_LOAD, Metric
 from tritune.search import space
 from tritune.search.evidence import averaged
 from tritune.search.problem import OptionType, Point, Problem, Target
-from tritune.search.ranking import Rank, bounds, rank_key
+from tritune.search.ranking import MUCH_LESS_LOAD, Rank, bounds, limits_the_load, rank_key
 from tritune.search.steps import Observation
 
 BACK_OFF = 0.03
 """The share of load given up beyond what a broken limit calls for. It grows with each point that fell before."""
+HALF_THE_LOAD = 0.035
+"""The score that is given up for it where no limit bounds the load. It halves the latency past saturation."""
 WIDE_MISS = math.log(2)
 LONGEST_DROP = math.log(1.6)
 """A stall leaves the p99 at once when it hits under 1 % of the requests, so its size does not say how far to go."""
@@ -50,10 +52,16 @@ def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
         return options, instances, delay, sum(map(space.batch_size_of, problem.configs, candidate)), contender.memory
 
     cheapest = min(ties, key=lambda contender: (cost(contender), -contender.rank.score)).point.candidate
-    return min(
-        (contender for contender in ties if contender.point.candidate == cheapest),
-        key=lambda contender: sum(t.level * t.client_batch_size for t in contender.point.load),
-    )
+    lowest = min((contender for contender in ties if contender.point.candidate == cheapest), key=_load)
+    if limits_the_load(problem):
+        return lowest
+    own = (c for c in contenders if c.point.candidate == cheapest and c.rank[:3] == lowest.rank[:3])
+    lower = (c for c in own if c is lowest or _load(c) <= MUCH_LESS_LOAD * _load(lowest))
+    return max(lower, key=lambda c: c.rank.score - HALF_THE_LOAD * math.log2(_load(c)))
+
+
+def _load(contender: Contender) -> float:
+    return sum(traffic.level * traffic.client_batch_size for traffic in contender.point.load)
 
 
 def successors(

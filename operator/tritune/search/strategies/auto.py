@@ -11,7 +11,7 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
-from tritune.search.confirmation.contenders import Contender
+from tritune.search.confirmation.contenders import Contender, favourite
 from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
@@ -76,6 +76,7 @@ class Auto:
             challenges.below_a_rejection(self.evidence, best),
             challenges.of_untried_options(self.evidence, best),
             challenges.of_unmoved_knobs(self.evidence, best),
+            challenges.of_a_lower_load(self.evidence, self._favourite()),
         )
         if (point := self._more_load(best) or next(untested, None)) or not own:
             return point
@@ -111,6 +112,10 @@ class Auto:
         own = [mean for mean in ranked if mean.point.candidate == self.problem.baseline]
         kept = [*own[:tenth], *means[-4 * tenth :], *ranked[: 3 * tenth], *means[:: len(means) // (2 * tenth)]]
         return list({mean.point: mean for mean in kept}.values())
+
+    def _favourite(self) -> Observation:
+        point = favourite(self.problem, self.contenders()).point
+        return next(each for each in self.estimates if each.point == point)
 
     def _lead(self, own: Sequence[Observation]) -> float:
         """The best point's score over the baseline's, if both keep the constraints."""

@@ -6,10 +6,11 @@ from typing import Any
 from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point, Problem, Target
-from tritune.search.ranking import beats, bounds, rank_key
+from tritune.search.ranking import MUCH_LESS_LOAD, beats, bounds, limits_the_load, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.feasibility import Feasibility
+from tritune.search.strategies.load_grid import queued_share
 
 AMPLE_ROOM = 0.2
 """More load is worth a try while every upper bound is this far away, in logs."""
@@ -17,6 +18,8 @@ LOAD_LEAP = 4
 """The baseline is measured at this multiple of the lowest load of its plateau, or above."""
 PLATEAU = 0.1
 RUNGS = 2
+SATURATING = 2
+"""A server is saturated when about as many requests wait as run."""
 
 
 def has_room(problem: Problem, best: Observation, target: int) -> bool:
@@ -41,6 +44,20 @@ def of_the_baselines_load(evidence: Evidence, own: Sequence[Observation]) -> Ite
             load[index] = traffic.at(space.nearest_concurrency(target, LOAD_LEAP * traffic.concurrency))
     if tuple(load) not in tried and not evidence.has_failed(point := Point(problem.baseline, tuple(load))):
         yield point
+
+
+def of_a_lower_load(evidence: Evidence, best: Observation) -> Iterator[Point]:
+    """With no limit on latency, the best point may be far past saturation, where requests only wait longer."""
+    problem, load = evidence.problem, list(best.point.load)
+    own = [seen.point.load for seen in evidence.history if seen.point.candidate == best.point.candidate]
+    for index, (target, traffic) in enumerate(zip(problem.targets, best.point.load, strict=True)):
+        running = (1 - queued_share(traffic, best.readings[index])) * traffic.concurrency
+        wanted = space.nearest_concurrency(target, SATURATING * running)
+        is_known = any(MUCH_LESS_LOAD * wanted <= other[index].concurrency <= wanted / MUCH_LESS_LOAD for other in own)
+        if not (is_known or limits_the_load(problem)) and wanted <= MUCH_LESS_LOAD * traffic.concurrency:
+            load[index] = traffic.at(wanted)
+    if tuple(load) not in own:
+        yield Point(best.point.candidate, tuple(load))
 
 
 def of_unmoved_knobs(evidence: Evidence, best: Observation) -> Iterator[Point]:

@@ -25,6 +25,8 @@ class Cause(Enum):
     ANSWERS = auto()
     """Its instances or fields change the answers, whatever the batches."""
     DELAY = auto()
+    CEILING = auto()
+    """The model's file takes no larger batch than the failure says."""
     OPTION = auto()
     """A backend's option fails or changes the answers, whatever the rest."""
 
@@ -87,6 +89,8 @@ class Failures:
         return replace(self.problem, configs=tuple(configs))
 
     def _lesson(self, failure: Observation) -> Lesson:
+        if failure.batch_ceilings:
+            return Lesson(failure, Cause.CEILING, ())
         if blamed := self._options_to_blame(failure):
             return Lesson(failure, Cause.OPTION, (), frozenset(blamed))
         return replace(self._of_the_size(failure), options=frozenset(self._risky_options(failure.point.candidate)))
@@ -136,6 +140,14 @@ class Failures:
     def _follows(self, lesson: Lesson, candidate: Candidate, spare_listed: bool) -> bool:
         if lesson.cause is Cause.REFUSED or (lesson.options and not lesson.options <= self._risky_options(candidate)):
             return False
+        if lesson.cause is Cause.CEILING:
+            ceilings, pairs = lesson.failure.batch_ceilings, zip(self.problem.baseline, candidate, strict=True)
+            # The user's own max batch size may be above it, and harmless while no such batch forms.
+            sizes = {
+                new.name: new.batch_limit if new.max_batch_size == own.max_batch_size else new.max_batch_size
+                for own, new in pairs
+            }
+            return any(sizes[name] > ceiling for name, ceiling in ceilings.items())
         if lesson.cause is Cause.OPTION:
             return True
         rows = list(zip(self.problem.configs, lesson.candidate, lesson.batches, candidate, strict=True))

@@ -46,7 +46,7 @@ class Feasibility:
         return math.prod(1 - CERTAINTY * risk for risk in risks)
 
     def _suspects(self, lesson: Lesson) -> Iterator[Suspicion]:
-        if lesson.cause is Cause.DELAY:
+        if lesson.cause in (Cause.DELAY, Cause.OPTION, Cause.CEILING):
             return
         batch_only = lesson.cause is Cause.BATCHING or lesson.failure.reason == Reason.ENGINE_BATCH_LIMIT
         powers = ((1, 0),) if batch_only else ((0, 1),) if lesson.cause is Cause.ANSWERS else ((1, 0), (0, 1), (1, 1))

@@ -106,7 +106,8 @@ def batch_times(problem: Problem, observations: Sequence[Observation], seen: Fea
             time, batch = own.get(Metric.COMPUTE_TIME, 0), own.get(Metric.MEAN_BATCH_SIZE, unbatched) or 0
             if time > 0 and batch > 0:
                 busy = min(seen.instances[index, place, 0], sum(traffic.concurrency for traffic in each.point.load))
-                rows.append((batch, busy, log(time * calls)))
+                requests = max(batch / problem.configs[index].rows_per_request, 1)
+                rows.append((requests, busy, log(time * calls)))
         if rows and settings.instance_kind != "MODEL":
             found.append(BatchTimes(index, *np.array(rows, dtype=np.float32).T[..., None]))
     return found

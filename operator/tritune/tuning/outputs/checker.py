@@ -25,6 +25,8 @@ class OutputComparison:
     check: Check
     from_batch_size: int | None
     """If it failed and batching is the cause, the smallest batch size that showed it."""
+    mixed: bool = False
+    """Whether different requests were compared in one batch."""
 
 
 class _Skipped(Failure):
@@ -55,7 +57,8 @@ class OutputChecker:
                 Check(name="Outputs", result="Skipped", message=message, reason=skipped.reason), None
             )
         pairs = zip(self._workload.problem.targets, self._baseline, answers, strict=True)
-        return _joined({t.name: comparison.compare(own, new, self._tolerance_percent) for t, own, new in pairs})
+        found = _joined({t.name: comparison.compare(own, new, self._tolerance_percent) for t, own, new in pairs})
+        return replace(found, mixed=all(each.mixed for each in answers))
 
     async def _of_the_baseline(self) -> list[Answers]:
         baseline, workload = self._workload.problem.baseline, self._workload

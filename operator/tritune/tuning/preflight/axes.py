@@ -46,9 +46,8 @@ def config_axes(
     batch = Axis((user.max_batch_size,))
     if user.max_batch_size == 0:
         if space.max_batch_size is None or space.max_batch_size.values == (0,):
-            notes += [Note(reason=Reason.CAN_BATCH, message=can_batch(base, field))] * (
-                undeclared and not space.max_batch_size
-            )
+            if undeclared and space.max_batch_size is None:
+                notes.append(Note(reason=Reason.CAN_BATCH, message=can_batch(base.name, field)))
         elif not undeclared:
             ignore(
                 "maxBatchSize", "has max_batch_size 0, and its tensors have no first dimension that could be a batch"
@@ -95,9 +94,9 @@ def config_axes(
     return axes if batch.listed or batch.values == (0,) else _with_floor(axes), notes
 
 
-def can_batch(base: ModelConfig, field: str) -> str:
+def can_batch(name: str, field: str) -> str:
     return (
-        f"{base.name!r} has max_batch_size 0, but all its tensors start with -1. If each row is answered by itself, "
+        f"{name!r} has max_batch_size 0, but all its tensors start with -1. If each row is answered by itself, "
         "Triton can batch its requests, often for a large gain and with no change for clients. To tune that, set "
         f"{field}.maxBatchSize, such as {{max: {MAX_BATCH_SIZE}}}. A request with more rows would then be refused."
     )

@@ -10,6 +10,7 @@ from tritune.api.part import Part
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Member, Model, Spec
+from tritune.loadgen import shared_memory
 from tritune.loadgen.perf_analyzer import flags
 from tritune.loadgen.perf_analyzer.generator import PerfAnalyzer
 from tritune.search.problem import ConfigAxes, Problem, Target
@@ -45,6 +46,7 @@ _OUTSIDE_THE_BASIS = (
 
 def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
     """Finds the mistakes for which no server is needed."""
+    shared_memory.check(spec)
     server_flags.check_user_flags(spec.server.args or ())
     for field, model in models.items():
         open_loop = bool(model.request_rate or spec.capacity_of(model))
@@ -196,7 +198,7 @@ def _client(
     )
     if not plan.needs_files:
         check(plan)
-    generator = PerfAnalyzer(flags.Options(version, settings.protocol == "HTTP", streaming, settings.args or ()))
+    generator = PerfAnalyzer(flags.Options.of(settings, version, streaming=streaming))
     return ModelClient(generator, version, streaming, plan, settings, members)
 
 

@@ -10,6 +10,7 @@ from tritune.api.results import Traffic
 from tritune.api.trial import CheckRecord, Measurement, TrialStatus
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation
+from tritune.triton.symptoms import batch_ceiling
 from tritune.tuning.blame import CERTAIN, Blame, Circumstances, Step, StepFailure, blame
 
 
@@ -23,6 +24,15 @@ def readings_of(entry: Measurement) -> tuple[Readings, ...]:
 
 def _worst_p99(windows: Sequence[Mapping[str, float]]) -> float:
     return max(to_readings(window).get(Metric.LATENCY_P99, 0) for window in windows)
+
+
+def _ceilings(candidate: Candidate, message: str) -> dict[str, int]:
+    """Empty unless it is plain which model the message speaks of."""
+    if (ceiling := batch_ceiling(message)) is None:
+        return {}
+    above = [settings.name for settings in candidate if settings.max_batch_size > ceiling]
+    named = above if len(above) == 1 else [name for name in above if f"'{name}'" in message]
+    return {named[0]: ceiling} if len(named) == 1 else {}
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,8 @@ class Observations:
         )
         if entry.failure:
             is_config = self.rules_out_the_config(candidate, entry)
-            return replace(seen, failed="config" if is_config else "load", reason=Reason(entry.failure.reason))
+            seen = replace(seen, failed="config" if is_config else "load", reason=Reason(entry.failure.reason))
+            return replace(seen, batch_ceilings=_ceilings(candidate, entry.failure.message)) if is_config else seen
         return replace(
             seen,
             readings=readings_of(entry),

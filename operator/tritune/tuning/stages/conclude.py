@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
-from tritune.search.problem import Candidate
+from tritune.search.problem import Candidate, Problem
 from tritune.tuning.context import Context, Next
 from tritune.tuning.records import rejections, results
 from tritune.tuning.records.trial_history import TrialHistory
@@ -27,11 +27,22 @@ async def conclude(context: Context) -> Next:
             *rejections.warnings(rejections.rejections(trials)),
             *([cap] if cap else []),
             *verdict.warnings,
+            *_server_wide(context.workload.problem, verdict.best.point.candidate),
             *_doubts(trials, (each.point.candidate for each in (verdict.best, verdict.baseline) if each)),
         ]
     )
     context.findings = results.of_verdict(verdict, verdict.best, context.workload, trials)
     return Next.STAGE if verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE) else Next.END
+
+
+def _server_wide(problem: Problem, winner: Candidate) -> Iterable[Note]:
+    for config, settings in zip(problem.configs, winner, strict=True):
+        for field in (field for field in settings.fields if field.path in config.server_wide_fields):
+            message = (
+                f"{field.path} of {settings.name!r} holds for every model of that backend on the server, and the first "
+                "value holds until Triton restarts. Deploy it with a restart, and check the server's other models."
+            )
+            yield Note(reason=Reason.SERVER_WIDE, message=message)
 
 
 def _doubts(trials: TrialHistory, published: Iterable[Candidate]) -> Iterable[Note]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tritune.api.reasons import Reason
 from tritune.search.problem import Point
+from tritune.triton import batch_dimension
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.tuning.context import Context
@@ -24,6 +25,9 @@ async def check_requests(context: Context, winner: Point) -> Finding:
 
 
 def _refusals(base: ModelConfig, tuned: ModelConfig) -> Iterator[str]:
+    if tuned.max_batch_size > 0 == base.max_batch_size:
+        yield f"{base.name!r} refuses requests of more than {tuned.max_batch_size} rows, which your own config accepts."
+        batch_dimension.declare(base := configs.copy_of(base))
     if tuned.max_batch_size < base.max_batch_size:
         yield (
             f"{base.name!r} refuses requests of {tuned.max_batch_size + 1} to {base.max_batch_size} rows, "
