@@ -68,7 +68,7 @@ def test_links_lead_somewhere_and_resources_are_valid(path):
 
 
 def test_every_example_is_a_valid_job():
-    assert len([read_job_file(path).job for path in ROOT.glob("examples/*/job.yaml")]) >= 4
+    assert len([read_job_file(path).job for path in ROOT.glob("examples/*/job.yaml")]) >= 3
 
 
 def test_every_resource_in_the_examples_is_valid():

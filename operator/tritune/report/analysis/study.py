@@ -152,7 +152,7 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
         if results and (name := results[0].trial):
             texts.setdefault(name, history.texts_of(results))
             if name in settings or texts[name]:
-                settings.setdefault(name, _settings_in(texts[name], like=next(iter(settings.values()), None)))
+                settings.setdefault(name, _settings_in(results, like=next(iter(settings.values()), None)))
                 if results[0].metrics:
                     confirmed[name] = history.summarised(settings[name], results)
 
@@ -202,12 +202,16 @@ def _in_order(configs: list[ConfigRecord], goal: Problem, *, first: Sequence[str
     return tuple(replace(config, number=number) for number, config in enumerate(configs, 1))
 
 
-def _settings_in(texts: Mapping[str, str], *, like: Candidate | None) -> Candidate:
-    parsed = {name: pbtxt.parse(text) for name, text in texts.items()}
-    names = (
-        [part.name for part in like] if like else [n for n, config in parsed.items() if not pbtxt.is_ensemble(config)]
+def _settings_in(results: Sequence[ModelResult], *, like: Candidate | None) -> Candidate:
+    """A text may leave to Triton what its result states."""
+    parts = {part.name: part for model in results for part in (*(model.members or ()), model) if part.config}
+    names = [part.name for part in like] if like else [name for name, part in parts.items() if part.instance_count]
+    return tuple(
+        pbtxt.settings_of(pbtxt.parse(str(part.config))).model_copy(
+            update=part.model_dump(include={"name", "max_batch_size", "instance_count"}, exclude_none=True)
+        )
+        for part in (parts[name] for name in names if name in parts)
     )
-    return tuple(pbtxt.settings_of(parsed[name]) for name in names if name in parsed)
 
 
 def _size(seen: Observation) -> list[tuple[int, float]]:
