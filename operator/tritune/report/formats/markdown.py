@@ -11,11 +11,17 @@ from tritune.report.record import Record
 from tritune.report.sections import capacity, checks, diff, summary, tables
 from tritune.report.sections.tables import Table
 
+_MARK_UP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+_WORD = re.compile(r"([^\s`|\\]+)")
+# GitHub finds mentions, references, links and emoji after it has read the escapes, and leaves only code alone.
+_LIVE = re.compile(r"@\w|#\d|\bGH-\d|://|\bwww\.|:(?!\d\d:)[\w+-]{1,50}:", re.I)
+_LIST_MARK = re.compile(r"^(\d{0,9})([-+.)])(?= |-- *$|$)")
+
 
 def text(record: Record) -> str:
     job, found = record.job, studies(record)
     blocks = [f"## tritune: {_escaped(job.metadata.name)}"]
-    blocks += (f"> {_escaped(notice)}" for notice in summary.notices(job, found))
+    blocks += (f"> {_paragraph(notice)}" for notice in summary.notices(job, found))
     for study in found:
         blocks += _blocks(job, study)
     if job.status.warnings:
@@ -28,14 +34,14 @@ def _blocks(job: ProfileJob, study: Study) -> Iterator[str]:
     sentence, _, log = summary.verdict(job, study).partition("\n")
     yield f"**{_escaped(sentence.strip())}**"
     yield log and _fenced(log, "text")
-    yield _escaped(summary.passed_gate(study))
+    yield _paragraph(summary.passed_gate(study))
     yield "\n".join(_item(f"Goal for {target.name}", formatting.goal(target)) for target in study.goal.targets)
     if study.lead:
         yield _table(tables.top(study))
         members = tables.members_at_best(study.lead)
         yield _table(members) if members else ""
         if plans := capacity.table(study):
-            yield from (_escaped(capacity.caption(job.spec, study)), _table(plans))
+            yield from (_paragraph(capacity.caption(job.spec, study)), _table(plans))
         changes = diff.of_study(study)
         yield _fenced(changes, "diff") if changes else ""
     for title, entries in (("Checks:", checks.made(study)), ("Rejected configs:", checks.rejected(study))):
@@ -52,11 +58,18 @@ def _blocks(job: ProfileJob, study: Study) -> Iterator[str]:
 
 def _escaped(text: str) -> str:
     """On one line. An underscore inside a word is no mark-up."""
-    return re.sub(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text).replace("\n", "<br>")
+    parts = _WORD.split(text.strip(" "))
+    shown = (f"`{part}`" if _LIVE.search(part) else _MARK_UP.sub(r"\\\g<0>", part) for part in parts)
+    return "".join(shown).replace("\n", "<br>")
+
+
+def _paragraph(text: str) -> str:
+    """At the start of a block, more is mark-up."""
+    return _LIST_MARK.sub(r"\1\\\2", _escaped(text))
 
 
 def _item(name: str, value: str) -> str:
-    return f"- {_escaped(name)}: {_escaped(value)}"
+    return f"- {_paragraph(name)}: {_escaped(value)}"
 
 
 def _fenced(text: str, language: str) -> str:
