@@ -101,3 +101,8 @@ def test_limits_hold_for_the_whole_file_and_errors_stay_short(tmp_path, saved, s
     with pytest.raises(JobFileError, match=said) as caught:
         read(tmp_path, saved)
     assert len(str(caught.value)) < 25_000
+
+
+@pytest.mark.parametrize("text", ["1:16:1", "12:30.5"])
+def test_no_number_is_in_base_60(tmp_path, text):
+    assert read(tmp_path, JOB.replace('"2026-01-31"', text)).spec.revision == text

@@ -67,8 +67,15 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _number(loader: _Loader, node: yaml.Node) -> Any:
+    return node.value if ":" in node.value else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+
+
 # As for kubectl, `revision: 2026-01-31` is text.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+# Nor has kubectl numbers in base 60, so `1:16:1` is text.
+for _tag in ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float"):
+    _Loader.add_constructor(_tag, _number)
 
 
 def parse(content: bytes) -> list[tuple[Any, dict[str, yaml.Node]]]:
