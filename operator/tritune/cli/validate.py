@@ -1,16 +1,22 @@
 """`tritune validate`: all of preflight that needs no server."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tritune.api.job import ProfileJob
+from tritune.api.policy import ProfilePolicy
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model, Spec
-from tritune.cli import output
+from tritune.cli import manifest, model_folder, output
 from tritune.cli.exits import Stop
-from tritune.cli.job_file import JobFile, read_job_file
+from tritune.cli.job_file import JobFile, job_in
 from tritune.cli.repository import model_names, written_config
+from tritune.cli.yaml_file import Document, read_documents
+from tritune.policy.schedule import schedule_of
 from tritune.report import formatting
 from tritune.report.analysis.progress_estimate import SearchSize, search_size
 from tritune.runtime.local.folders import local_folder
@@ -23,7 +29,43 @@ from tritune.tuning.workload import groups_of, label_of
 
 
 def validate(path: Path, form: str) -> None:
-    file = read_job_file(path)
+    documents = read_documents(path)
+    policies = [_policy(document) for document in manifest.of_kind(ProfilePolicy, documents)]
+    lines = [
+        f"{path} is valid.",
+        *(f"{name}: a policy, whose Deployments only a cluster can check." for name in policies),
+    ]
+    sizes = {}
+    if not policies or manifest.of_kind(ProfileJob, documents):
+        file = job_in(path, documents)
+        sizes = _searches(file)
+        lines += _described(file.job.spec, sizes)
+    if form == "text":
+        output.emit(formatting.printable("\n".join(lines)) + "\n")
+    else:
+        found = {"searches": [_entry(*pair) for pair in sizes.items()], **({"policies": policies} if policies else {})}
+        output.emit(output.serialised(found, form))
+
+
+def _policy(document: Document) -> str:
+    """Its name."""
+    policy, warnings = manifest.read(ProfilePolicy, document)
+    for line in warnings:
+        output.say(line, warning=True)
+    template = policy.spec.template.spec
+    # A model of no settings of its own still gets those of the template.
+    models = {f"spec.models[{index}]": model for index, model in enumerate(template.models or [Model(name="any")])}
+    try:
+        schedule_of(policy.spec, None, datetime.now(UTC))
+        planning.check_spec(template, models)
+    except ValueError as error:
+        raise Stop(document.located(str(error))) from error
+    except Failure as failure:
+        raise Stop(document.located(re.sub(r"\bspec\.", "spec.template.spec.", failure.message))) from failure
+    return policy.metadata.name
+
+
+def _searches(file: JobFile) -> dict[str, SearchSize]:
     for line in file.warnings:
         output.say(line, warning=True)
     sizes, mistakes = {}, []
@@ -32,19 +74,18 @@ def validate(path: Path, form: str) -> None:
             sizes[label_of(models)] = _check(file, models)
         except Failure as failure:
             mistakes.append(file.document.located(failure.message))
+        except OSError as error:
+            mistakes.append(file.document.located(f"spec.repository: cannot read {error.filename}: {error.strerror}."))
     if mistakes:
         raise Stop("\n".join(dict.fromkeys(mistakes)))
-    if form == "text":
-        output.emit(formatting.printable("\n".join([f"{path} is valid.", *_described(file.job.spec, sizes)])) + "\n")
-    else:
-        output.emit(output.serialised({"searches": [_entry(*pair) for pair in sizes.items()]}, form))
+    return sizes
 
 
 def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     spec = file.job.spec
     planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
-    bases, guessed = _bases(spec, models, repository)
+    bases, guessed = _bases(file, models, repository)
     if guessed:
         why = "has no config.pbtxt that lists inputs" if repository else "is not on this machine"
         said = f"spec.repository {why} for" if repository else f"spec.repository {why}, nor is the config of"
@@ -66,7 +107,7 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
 
 
 def _bases(
-    spec: Spec, models: Mapping[str, Model], repository: Path | None
+    file: JobFile, models: Mapping[str, Model], repository: Path | None
 ) -> tuple[dict[str, ModelConfig], list[str]]:
     """The configs that Triton would serve, members first, and the models for which that is a guess."""
     listed = {
@@ -74,7 +115,7 @@ def _bases(
     }
     bases: dict[str, ModelConfig] = {}
     guessed: list[str] = []
-    config_name = config_paths.config_name(spec.server.args)
+    config_name = config_paths.config_name(file.job.spec.server.args)
 
     def add(name: str, field: str, clients: tuple[str, ...]) -> None:
         if name in clients:
@@ -85,6 +126,10 @@ def _bases(
             _require_present(name, repository, f"{field}: a step of {clients[-1]!r}" if clients else f"{field}.name")
         config = discovery.base_config(*listed[name]) if name in listed else None
         config = config or (repository and written_config(repository / name, config_name)) or ModelConfig()
+        if repository:
+            version = getattr(listed[name][0], "version", None) if name in listed else None
+            for line in model_folder.check(repository / name, config, version, field):
+                output.say(file.document.located(line), warning=True)
         config.name = name
         for group in config.instance_group:
             group.count = group.count or 1
