@@ -26,7 +26,7 @@ def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
     """`policy` is its owner reference."""
     name, repository = site.owner.new_name("listing"), site.spec.repository
     spec = server_pod(name, site, ServerRequest((), (), None, _unheard), print_configs=False)["spec"]
-    (main,) = spec["containers"]
+    (main,) = spec["containers"] = spec["containers"][:1]
     place = repository.uri or repository.path or REPOSITORY
     # As arguments, since the entrypoint of NVIDIA's image sets up what tritonserver needs.
     main["args"] = pod.command(listing_command(place, is_uri=bool(repository.uri)))

@@ -44,7 +44,7 @@ class PodServer:
         self._client, self._site, self._pod, self._scrapes = client, site, pod, scrapes
         self._config_files = config_files
         self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck)
-        self._loads = Loads(client, site, self._launcher, pod, self.ending)
+        self._loads = Loads(client, site, self._launcher, pod, self.ending, key)
         self._cpus = CpuWatch(pod["spec"]["nodeName"], pod["metadata"]["name"])
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
         self._address: str = pod["status"].get("podIP", "")

@@ -5,6 +5,7 @@ from tritune.api.spec import Spec
 from tritune.runtime.kubernetes.api.children import SERVER, Owner
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests import config_files, pod
+from tritune.runtime.kubernetes.manifests.generator_sidecar import sidecars
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, held_gpus, without_gpus
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.tuning.runtime import ServerRequest
@@ -60,7 +61,9 @@ def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: 
             volumeMounts=main["volumeMounts"],
         )
         volumes.init_containers.append(printer)
+    beside = sidecars(site, main, volumes)
     body = pod.pod_spec(main, volumes, server, server, seconds=_lifetime(spec))
+    body["containers"] += beside
     product = {PRODUCT: request.gpu_product} if gpus and request.gpu_product else {}
     # Only some clusters add these by themselves.
     gpu_taints = [{"key": resource, "operator": "Exists", "effect": "NoSchedule"} for resource in gpus]
@@ -89,7 +92,8 @@ def key_secret(owner: Owner, server: Json, key: str) -> Json:
 def _lifetime(spec: Spec) -> int:
     """Long enough for the slowest single step, or that step would be interrupted for ever."""
     window = max(spec.load_settings(model).window_milliseconds or 0 for model in spec.models)
-    return BASE_LIFETIME_SECONDS + 2 * spec.server.load_timeout_seconds + 50 * window // 1000
+    soak = 3 * spec.verification.soak_seconds + 600
+    return BASE_LIFETIME_SECONDS + 2 * spec.server.load_timeout_seconds + 50 * window // 1000 + soak
 
 
 def _variables(name: str, spec: Spec, *, has_gpu: bool) -> list[Json]:
