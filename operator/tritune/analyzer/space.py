@@ -144,8 +144,6 @@ def _rate_range(node: Node) -> dict[str, Any]:
 
 
 def _range_parts(node: Node) -> list[str]:
-    if isinstance(node.value, int) and node.value > 60:
-        node.warn(f"is the one load {node.value}. YAML reads an unquoted 1:16 in base 60, so quote a range")
     parts = (node.text() or "1").split(":")
     if len(parts) > 3:
         node.expected("start:end:step")

@@ -23,6 +23,8 @@ class ConfigFile:
 
     def changed(self, base: ModelConfig, tuned: ModelConfig) -> str | None:
         """With only what differs between the two changed. It leaves to Triton what the user did."""
+        if base == tuned:
+            return self.text.removeprefix(configs.BYTE_ORDER_MARK)
         return edited(self.text, with_changes(self.config, base, tuned))
 
     def completed(self, tuned: ModelConfig) -> str | None:

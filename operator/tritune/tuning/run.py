@@ -65,7 +65,7 @@ async def run_job(
     async def tune(models: Mapping[str, Model]) -> Findings:
         async with slots:
             own = progress.searches[label_of(models)]
-            meter = Meter(job.spec.search, len(groups), own.status.spent)
+            meter = Meter(job.spec.search, len(groups), own.status.spent, label=own.label)
             session = ServerSession(runtime, job.spec, meter, own)
             try:
                 return await _tune(Context(job, models, run.number, store, own, meter, session, reference))

@@ -83,9 +83,11 @@ class Workload:
         def text(name: str, tuned: ModelConfig) -> str:
             if name not in shortest:
                 return configs.to_text(tuned)
+            if tuned == own[name]:
+                return shortest[name]
             said = configs.parse(shortest[name])
             said.name = name
-            if tuned == own[name] or serve_alike(said, tuned, gpus=self.problem.gpus):
+            if serve_alike(said, tuned, gpus=self.problem.gpus):
                 return shortest[name]
             return self.files[name].completed(tuned) or configs.to_text(tuned)
 

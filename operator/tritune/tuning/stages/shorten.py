@@ -1,5 +1,6 @@
 """Leave to Triton what the user's file leaves to it, if Triton then serves what was measured."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -18,8 +19,8 @@ async def shorten(context: Context) -> Next:
     if context.verdict.best is None:
         return Next.STAGE
     workload, winner = context.workload, context.verdict.best.point.candidate
-    sure = workload.published(winner)
-    short = {name: text for name, text in workload.shortest(winner).items() if text != sure[name]}
+    sure, shortest = await asyncio.to_thread(lambda: (workload.published(winner), workload.shortest(winner)))
+    short = {name: text for name, text in shortest.items() if text != sure[name]}
     if not short:
         return Next.STAGE
     proven = await _served_as_measured(context.session, short, workload.configs(winner))
