@@ -95,6 +95,11 @@ def test_files_of_requests(own_folder, written, file, files):
     assert (spec["models"][0]["inputData"], spec.get("inputFiles")) == ({"file": file}, files)
 
 
+def test_files_from_several_folders_are_all_sent(folder):
+    data = folder.model("perf_analyzer_flags: {input-data: [b.json, data/a.json, b.json]}")["inputData"]
+    assert data == {"file": "b.json", "moreFiles": ["data/a.json"]}
+
+
 def test_a_path_that_is_not_beside_the_file_is_read_from_the_current_folder(own_folder, monkeypatch):
     monkeypatch.chdir(own_folder.home)
     (own_folder.home / "requests.json").write_text("{}")

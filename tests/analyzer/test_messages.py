@@ -110,7 +110,6 @@ def test_warnings(folder, text, words):
         ("perf_analyzer_flags: {shape: 'x:-1,3'}", "perf_analyzer_flags.shape", "NAME:SIZE"),
         ("perf_analyzer_flags: {shape: '3,640,640'}", "perf_analyzer_flags.shape", "NAME:SIZE"),
         ("perf_analyzer_flags: {input-data: [models, a]}", "perf_analyzer_flags.input-data", "stands alone"),
-        ("perf_analyzer_flags: {input-data: [a.json, b.json]}", "perf_analyzer_flags.input-data", "one folder"),
         ("perf_analyzer_flags: {shared-memory: cuda}", "perf_analyzer_flags.shared-memory", "CUDA shared memory"),
         ("perf_analyzer_flags: {model-name: n}", "perf_analyzer_flags.model-name", "the model that is tuned"),
         ("perf_analyzer_flags: {sync: true, async: true}", "perf_analyzer_flags.sync", "Keep one"),

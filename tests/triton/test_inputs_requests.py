@@ -248,3 +248,12 @@ def test_requests_are_cut_into_rows_for_a_config_that_declares_them(tmp_path):
     assert (arrays(steps, "INT32"), strings(steps, "s")) == ([[1, 2], [3, 4]], [[b""], [b"long"]])
     (tmp_path / "r.json").write_text('{"data": [{"x": [1, 2], "s": ["a"]}]}')
     assert "the files have one of 1" in problem(given, tmp_path)
+
+
+def test_further_files_follow_the_first_and_none_may_be_empty(tmp_path):
+    given = plan(PAIR, input_data={"file": "b.json", "moreFiles": ["a.json"]})
+    (tmp_path / "b.json").write_text('{"data": [{"x": [1, 2]}]}')
+    (tmp_path / "a.json").write_text('{"data": [{"x": [3, 4]}]}')
+    assert arrays(rendered(given, tmp_path), "INT32") == [[1, 2], [3, 4]]
+    (tmp_path / "a.json").write_text('{"data": []}')
+    assert '"a.json" holds no request' in problem(given, tmp_path)

@@ -90,31 +90,30 @@ def _letters(count: int) -> str:
     return "".join(random.Random(0).choices(string.ascii_lowercase, k=count))
 
 
-def request_file(flags: Node, home: Path) -> Path | None:
-    """The file of whole requests, or the folder that holds several, or one as raw inputs."""
+def request_files(flags: Node, home: Path) -> list[Path]:
+    """The files of whole requests, or the folder of raw inputs. All files of one folder are named by that."""
     node = flags["input-data"]
     sources = node.texts()
-    files = {paths.real(paths.existing(node, home, source)) for source in sources if source not in _MADE_UP}
+    found = (paths.real(paths.existing(node, home, source)) for source in sources if source not in _MADE_UP)
+    files = list(dict.fromkeys(found))
     if len(set(sources)) > 1 and set(sources) & set(_MADE_UP):
         node.refuse("zero and random stand alone. Keep one source of data")
     elif len(files) > 1 and any(map(os.path.isdir, files)):
         node.refuse("a folder of raw inputs stands alone. Keep one source of data")
     elif len(files) > 1:
-        folder = min(files).parent
+        folder = files[0].parent
         with suppress(OSError):
-            if files == {file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")}:
-                return folder
-        node.refuse("tritune reads one file, or all files of one folder. Put these in a folder with no other file")
-    elif files:
-        return files.pop()
-    return None
+            if set(files) == {file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")}:
+                return [folder]
+    return files
 
 
-def place_files(models: Sequence[dict[str, Any]], files: Sequence[Path | None], home: Path) -> dict[str, Any]:
+def place_files(models: Sequence[dict[str, Any]], files: Sequence[list[Path]], home: Path) -> dict[str, Any]:
     """Gives each model its inputData, and returns the part of the spec that says where the files are."""
-    home, folders = paths.real(home), [file.parent for file in files if file]
+    home, folders = paths.real(home), [file.parent for own in files for file in own]
     root = home if all(folder.is_relative_to(home) for folder in folders) else Path(os.path.commonpath(folders))
-    for model, file in zip(models, files, strict=True):
-        if file:
-            model["inputData"] = {"file": file.relative_to(root).as_posix()}
+    for model, own in zip(models, files, strict=True):
+        if own:
+            first, *more = (file.relative_to(root).as_posix() for file in own)
+            model["inputData"] = {"file": first} | ({"moreFiles": more} if more else {})
     return {} if root == home else {"inputFiles": {"path": paths.written(root, home)}}

@@ -38,7 +38,7 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of)
         for entry, own in zip(listed, flags, strict=True)
     ]
-    files = inputs.place_files(models, [inputs.request_file(own, home) for own in flags], home)
+    files = inputs.place_files(models, [inputs.request_files(own, home) for own in flags], home)
     _add_goals(models, listed, top, colocate=colocate)
     if listed and all(_needs_no_gpu(entry, repository) for entry in listed) and launch_mode != "remote":
         servers.setdefault("resources", server.NO_GPU)

@@ -57,3 +57,9 @@ class InputData(Part):
     file: InnerPath
     """A file in `inputFiles`: perf_analyzer's JSON, or KServe v2 request bodies, one or one a line. Or a folder:
     of such files, or, as for perf_analyzer, with a file of raw values named after each input."""
+    more_files: Annotated[tuple[InnerPath, ...], Field(min_length=1, max_length=64)] | None = None
+    """Further files of requests, which are sent after those of `file`."""
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.file, *(self.more_files or ()))

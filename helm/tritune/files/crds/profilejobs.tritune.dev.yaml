@@ -284,6 +284,15 @@ spec:
                           - rule: self != '..' && !self.startsWith('/') && !self.startsWith('../') && !self.endsWith('/..')
                               && !self.contains('/../')
                             message: must be a relative path without '..'
+                        moreFiles:
+                          description: Further files of requests, which are sent after those of `file`.
+                          type: array
+                          minItems: 1
+                          maxItems: 64
+                          items:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
                     space:
                       description: The configs and the loads that may be tried.
                       type: object

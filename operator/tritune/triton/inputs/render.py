@@ -29,7 +29,7 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     named = checks.sound_inputs(plan, problems)
     sequences: list[list[Request]] = []
     if plan.input_data is not None:
-        sequences, named = _whole_requests(plan, plan.input_data.file, files, named, problems)
+        sequences, named = _whole_requests(plan, plan.input_data.files, files, named, problems)
     read = _read_files(plan, files, named, problems)
     generated = [(t, entry) for t, entry in named if not entry.file and checks.can_generate(plan, t, entry, problems)]
     _check_stackable(plan, list(chain(*sequences)), read, problems)
@@ -48,14 +48,15 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
 
 
 def _whole_requests(
-    plan: InputPlan, name: str, files: Path | None, named: Named, problems: InputErrors
+    plan: InputPlan, names: Iterable[str], files: Path | None, named: Named, problems: InputErrors
 ) -> tuple[list[list[Request]], Named]:
     """The requests of `inputData`, and the inputs that the job adds to each."""
     listed = {entry.name for entry in plan.inputs}
     with_values = {entry.name for entry in plan.inputs if entry.to_json().keys() - {"name", "shape"}}
     reader = RequestReader(plan, {tensor.name for tensor, _ in named} - listed, problems)
     before = len(problems)
-    reader.read(files, name)
+    for name in names:
+        reader.read(files, name)
     sequences = [sequence for sequence in reader.sequences if sequence]
     intact = len(problems) == before
     for tensor in (tensor for tensor, _ in named if tensor.name in reader.mentioned):

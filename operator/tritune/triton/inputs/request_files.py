@@ -34,6 +34,7 @@ class RequestReader:
         self._size = self._count = 0
 
     def read(self, root: Path | None, name: str) -> None:
+        before = self._count
         with self._problems.at(self._field):
             if present := raw_folder.inputs_in(root, name, self._plan):
                 self._read_raw(root, name, present)
@@ -41,7 +42,7 @@ class RequestReader:
             for label, path in files.find(root, name).items():
                 with files.reading(label):
                     self._read_file(label, path, alone=label == name)
-            if not self._count and not self._reported:
+            if self._count == before and not self._reported:
                 raise InputError(f"{quoted(name)} holds no request. {_FORMATS}")
 
     def _read_raw(self, root: Path | None, folder: str, present: list[str]) -> None:
