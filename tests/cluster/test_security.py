@@ -31,7 +31,8 @@ RIGHTS = {
     "profilepolicies.tritune.dev": "get list watch",
     "profilepolicies/status.tritune.dev": "update",
     "deployments.apps": "list watch",
-    "namespaces": "list watch",
+    "namespaces": "get list watch",
+    "resourcequotas": "get",
     "persistentvolumeclaims": "list watch",
 }
 UNLOAD_WITHOUT_KEY = """

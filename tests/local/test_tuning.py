@@ -35,7 +35,7 @@ def test_the_best_config_is_found_confirmed_and_published(project):
     ]
     rates = [entry["metrics"]["throughput"] for entry in confirmed]
     assert min(rates) - 0.01 <= best["metrics"]["throughput"] <= max(rates) + 0.01
-    assert (project.folder / ".tritune/job/best/m.pbtxt").read_text() == best["config"]
+    assert (project.folder / ".tritune/job/best/m.pbtxt").read_bytes() == best["config"].encode()
     assert set(project.folder.glob("models/**/*")) == files
     for stage in ("Preflight", "Baseline", "Searching", "Confirming", "Verifying", "Published"):
         assert f"\n{stage}: " in f"\n{ended.stderr}"
