@@ -4,7 +4,6 @@ image:
   tag: test
 defaults:
   serverImage: localhost/tritune-triton:test
-  loadImage: localhost/tritune-triton:test
 prometheus:
   bundled:
     image: localhost/tritune-prometheus:test

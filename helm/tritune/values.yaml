@@ -35,7 +35,8 @@ networkPolicy:
 # What a ProfileJob gets when it does not say.
 defaults:
   serverImage: nvcr.io/nvidia/tritonserver:25.08-py3
-  loadImage: nvcr.io/nvidia/tritonserver:25.08-py3-sdk
+  # Any image with perf_analyzer and a POSIX shell. Empty means the operator's, which has both.
+  loadImage: ""
   gpuResource: nvidia.com/gpu
 
 # The GPUs that tuning may hold at once. Jobs past a cap wait in line. null is no cap.
@@ -51,7 +52,7 @@ resources:
   requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}
 podAnnotations: {}
-# These four apply to the bundled Prometheus too. On OpenShift, set the three ids to null.
+# These four apply to the bundled Prometheus too. On OpenShift an id of 65532 is left out.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -9,7 +9,7 @@
   "leaseName" (include "tritune.name" .)
   "operatorImage" (include "tritune.image" .)
   "operatorImagePullPolicy" .Values.image.pullPolicy
-  "defaults" .Values.defaults
+  "defaults" (set (deepCopy .Values.defaults) "loadImage" (.Values.defaults.loadImage | default (include "tritune.image" .)))
   "gpuCap" (.Values.gpuCap | default dict)
   "prometheus" (dict
     "url" ($prometheus.url | default $bundled)
