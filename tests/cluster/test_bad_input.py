@@ -35,7 +35,7 @@ MISTAKES = {
         *("Failed", "StorageAccess", ["No such file", "spec.repository.image.path"]),
     ),
     "no-perf-analyzer": (
-        {"load": {"image": "localhost/tritune-operator:test"}},
+        {"load": {"image": "localhost/tritune-prometheus:test"}},
         *("Failed", "LoadGeneratorFailed", ["not found", "spec.load.image"]),
     ),
     "invalid-spec": (

@@ -6,6 +6,8 @@ import pytest
 import yaml
 
 from tests.cluster.cluster import CHART, ENDLESS, RELEASE, ROOT, SYSTEM, Namespace, tool
+from tritune.runtime import sidecar
+from tritune.runtime.kubernetes.manifests import generator_sidecar
 
 pytestmark = [pytest.mark.long, pytest.mark.alone]
 
@@ -70,6 +72,7 @@ def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, ins
 
     (server,) = selected(policy["spec"])
     numbers = {port["name"]: port["containerPort"] for port in server["spec"]["containers"][0]["ports"]}
+    numbers[generator_sidecar.CONTAINER] = sidecar.PORT  # of a pod for shared memory
     allowed = {
         (pod["metadata"]["labels"]["app.kubernetes.io/component"], numbers[port["port"]])
         for rule in policy["spec"]["ingress"]
@@ -77,4 +80,5 @@ def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, ins
         for pod in selected(peer)
         for port in rule["ports"]
     }
-    assert allowed == {("load", 8000), ("load", 8001), ("operator", 8000), ("operator", 8001), ("prometheus", 8002)}
+    operators = {("operator", 8000), ("operator", 8001), ("operator", 8003)}
+    assert allowed == {("load", 8000), ("load", 8001), ("prometheus", 8002), *operators}
