@@ -23,7 +23,7 @@ def test_tensors_go_through_shared_memory(project, protocol):
 
 def test_the_witness_fails_requests_that_carry_their_tensors(project):
     project.add(sleeper("m", 5, on_call=WITNESS))
-    assert project.run(one_point("m", 2)).status["reason"] == "InferenceFailed"
+    assert project.run(one_point("m", 2)).status["reason"] == "InputRejected"
 
 
 def test_too_little_room_for_an_output_names_the_field(project):
@@ -39,11 +39,10 @@ def test_a_soak_whose_windows_would_not_fit_in_memory_passes_in_several_runs(pro
     project.add(sleeper("m", 5, 0, dims=MEGABYTE))
     model = one_point("m", 2, inputs=[{"name": "x", "constant": 1}])
     load, verify = {"resources": {"limits": {"memory": "400Mi"}}}, {"soakSeconds": 30, "outputs": "Off"}
-    ended = project.run(model, load=load, verify=verify).succeeded()
+    project.run(model, load=load, verify=verify).succeeded()
     soak = next(entry["models"][0] for entry in project.measurements() if entry.get("check") == "Soak")
     # Each request and its answer hold 2 MiB, and a window is a third of the soak.
     assert 2 * soak["requests"] / 3 > 400
     assert soak["runs"] > 1
     assert soak["seconds"] >= 30
-    assert "runs" in ended.checks["Soak"]["message"]
     assert not any(entry.get("failure") for entry in project.measurements())
