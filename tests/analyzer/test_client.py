@@ -117,3 +117,9 @@ def test_a_missing_repository_is_found_only_if_one_usual_folder_has_the_models(o
     assert own_folder.spec("model_repository: ", "so 'models' is used")["repository"] == {"path": "models"}
     (own_folder.home / "model_repository/m").mkdir(parents=True)
     assert own_folder.refusal("model_repository: ").startswith("model_repository: is missing")
+
+
+def test_system_shared_memory_carries_over_with_the_room_for_outputs(folder):
+    model = folder.model("perf_analyzer_flags: {shared-memory: system, output-shared-memory-size: 1024}")
+    assert model["load"] == {"sharedMemory": "System", "outputSharedMemoryBytes": 1024}
+    assert "load" not in folder.model("perf_analyzer_flags: {shared-memory: none}")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.models import ensemble, sleeper, space
+from tests.models import ensemble, one_point, sleeper, space
 
 pytestmark = pytest.mark.long
 WHEELS = {"nvidia-pytriton==0.1.4": "manylinux_2_31_x86_64", "tritonclient==2.22.4": "manylinux1_x86_64"}
@@ -48,3 +48,11 @@ def test_an_ensemble_is_refused_by_the_release_that_it_needs(project, old):
     ended = project.add(sleeper("m"), ensemble("pipeline", ["m"])).run({"name": "pipeline"}, **old)
     assert ended.status["reason"] == "UnsupportedVersion"
     assert "24.01" in ended.status["message"]
+
+
+@pytest.mark.parametrize("load", [{"protocol": "HTTP"}, {"sharedMemory": "System"}])
+def test_an_old_release_takes_the_load_of_the_perf_analyzer_in_the_operators_image(project, old, load):
+    only_the_server = old | {"flags": old["flags"][:1]}
+    ended = project.add(sleeper("m")).run(one_point("m"), load=load, **only_the_server).succeeded()
+    assert ended.status["searches"][0]["server"]["tritonVersion"] == "2.28.0"
+    assert ended.best["metrics"]["throughput"] > 0

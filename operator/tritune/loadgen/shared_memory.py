@@ -9,6 +9,10 @@ def users_of(spec: Spec) -> list[str]:
     return [model.name for model in spec.models if spec.load_settings(model).uses_shared_memory]
 
 
+def is_for_all(spec: Spec) -> bool:
+    return len(users_of(spec)) == len(spec.models)
+
+
 def check(spec: Spec) -> None:
     if spec.colocate and len(users := users_of(spec)) > 1:
         raise Failure(

@@ -6,6 +6,7 @@ It takes orders only with the server's key, whose holder can already have Triton
 import asyncio
 import hmac
 import os
+import signal
 import socket
 from pathlib import Path
 from tempfile import gettempdir
@@ -74,7 +75,9 @@ async def _serve() -> None:
     both = socket.has_dualstack_ipv6()
     listener = socket.create_server(("", PORT), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
     await web.SockSite(runner, listener).start()
-    await asyncio.Event().wait()
+    stopped = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopped.set)
+    await stopped.wait()
 
 
 if __name__ == "__main__":

@@ -74,10 +74,10 @@ class Loads:
         job_with = partial(load_job, name, self._site, self._server, calls, inputs, deadline)
         sized, lean = job_with(), job_with(with_needs=False)
         job = await self._admissible([sized, lean] if self._has_room else [lean, sized])
-        can_ask_less = self._has_room and job != lean
+        smaller = lean if self._has_room and job != lean else None
         try:
             await self._launcher.create("jobs", job)
-            look = partial(self._look_into, job, can_ask_less)
+            look = partial(self._look_into, job, smaller)
             pod = await self._launcher.started(selector, exists=False, when_slow=look)
             transcript = await self._follow(pod, deadline)
             if not transcript.finished:
@@ -124,11 +124,11 @@ class Loads:
             self._staged[key] = StagedInputs(name, rendered=INPUT_FILE in data, needs_files=plan.needs_files)
         return self._staged[key]
 
-    async def _look_into(self, job: Json, can_ask_less: bool, has_pod: bool) -> None:
+    async def _look_into(self, job: Json, smaller: Json | None, has_pod: bool) -> None:
         owner = self._site.owner
         if await self._server_ending():
             raise Interrupted("The server ended while its load waited to start.")
-        if has_pod and can_ask_less:
+        if has_pod and smaller:
             query = {"labelSelector": f"{children.LOAD}={job['metadata']['name']}"}
             notes = (pod_state.obstacle(pod, LOAD_ROLE) for pod in await self._client.items(owner.path("pods"), query))
             if any(note and note.reason == Reason.UNSCHEDULABLE and "Insufficient" in note.message for note in notes):
@@ -139,9 +139,10 @@ class Loads:
                 raise Interrupted("perf_analyzer's Job was deleted, or lost its pod.")
             if note := pod_state.suspension(state, LOAD_ROLE):
                 await self._launcher.tell(note)
-            elif can_ask_less:  # a quota has filled up since
+            elif smaller:  # a quota may have filled up since
                 self._admitted.clear()
-                raise _NoRoom
+                if await self._admissible([job, smaller]) is smaller:
+                    raise _NoRoom
             else:
                 await self._launcher.create("pods", pod_of(job), dry_run=True)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
+from tritune.loadgen import shared_memory
 from tritune.loadgen.generator import INPUT_FILE, LoadCall
 from tritune.runtime.kubernetes.api.children import LOAD, SERVER
 from tritune.runtime.kubernetes.api.client import Json
@@ -29,6 +30,10 @@ def check_load(spec: Spec, gpu_resource: str) -> None:
     for name, amount in named_gpus(spec.load.resources, gpu_resource).items():
         if str(amount) != "0":
             raise Failure(Reason.INVALID_SPEC, f"perf_analyzer needs no GPU: remove {name} from spec.load.resources.")
+    load = spec.load
+    if shared_memory.is_for_all(spec) and (load.image or load.node_selector or load.affinity):
+        where = "With load.sharedMemory, perf_analyzer runs in the server's pod, from the operator's image"
+        raise Failure(Reason.INVALID_SPEC, f"{where}: remove image, nodeSelector and affinity from spec.load.")
     sources = "a persistentVolumeClaim, a configMap or an image"
     if spec.input_files and spec.input_files.path:
         raise Failure(Reason.INVALID_SPEC, f"spec.inputFiles.path is for `tritune run`. On a cluster, use {sources}.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
+from tritune.loadgen import shared_memory
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.manifests.gpus import gpu_count, held_gpus
 
@@ -27,4 +28,6 @@ class Site:
 
     @property
     def load_image(self) -> str:
+        if shared_memory.is_for_all(self.spec):
+            return self.operator_image
         return self.spec.load.image or self.defaults.load_image
