@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
-# usage: hack/volume.sh NAMESPACE CLAIM FOLDER
+# usage: hack/volume.sh NAMESPACE CLAIM FOLDER [USER:GROUP]
 # Gives the test cluster a PersistentVolumeClaim that holds a copy of the folder, replacing what it held before.
+# With numeric ids, only that user and group can read it.
 source "$(dirname "$0")/environment.sh"
 
-(($# == 3)) || usage
-namespace=$1 claim=$2 folder=$3
+(($# == 3 || $# == 4)) || usage
+namespace=$1 claim=$2 folder=$3 owner=${4:-}
+[[ $owner =~ ^([0-9]+:[0-9]+)?$ ]] || usage
 [[ "$namespace $claim" =~ ^[a-z0-9-]+\ [a-z0-9-]+$ ]] || die "names may hold only a-z, 0-9 and '-'"
 [[ -d $folder ]] || die "$folder is not a folder"
 volume=$namespace.$claim
@@ -55,4 +57,5 @@ kubectl wait --namespace kube-system "pod/$copier" --for=condition=Ready --timeo
 tar --create --dereference --exclude __pycache__ --directory "$folder" . |
   kubectl exec --stdin --namespace kube-system "$copier" -- sh -ec \
     'find /volume -mindepth 1 -delete; tar --extract --no-same-owner --directory /volume; chmod -R a+rX /volume'
+[[ -z $owner ]] || kubectl exec --namespace kube-system "$copier" -- sh -ec "chown -R $owner /volume; chmod -R o= /volume"
 kubectl wait --namespace "$namespace" "pvc/$claim" --for=jsonpath='{.status.phase}'=Bound --timeout=1m >/dev/null

@@ -71,6 +71,27 @@ def test_a_repository_comes_from_an_image_and_variables_arrive_unchanged(namespa
     assert "version_policy" in best["config"]
 
 
+def test_a_model_in_object_storage_is_downloaded_once_for_a_server(namespace):
+    files = sleeper("sleeper") | sleeper("other")
+    files["sleeper/config.pbtxt"] += "# ours\n"
+    program = (ROOT / "tests/bucket_server.py").read_text()
+    namespace.run_pod("storage", TRITON_IMAGE, ["python3", "-c", program, json.dumps(files)])
+    namespace.kubectl("wait", "pod/storage", "--for=condition=Ready", "--timeout=2m")
+    keys = ("--from-literal=AWS_ACCESS_KEY_ID=tester", "--from-literal=AWS_SECRET_ACCESS_KEY=not-a-real-secret")
+    namespace.kubectl("create", "secret", "generic", "keys", *keys)
+    uri = f"s3://{namespace.get('pod/storage')['status']['podIP']}:9000/models"
+    model = one_point("sleeper")
+    model["space"] |= space(instanceCount=[1, 2, 3])
+    job = namespace.start("job", repository={"uri": uri, "credentials": {"secretName": "keys"}}, models=[model])
+    (best,) = job.until(phase="Succeeded")["best"]["models"]
+    events = namespace.get("events", "--field-selector=reason=Scheduled")["items"]
+    servers = {event["involvedObject"]["name"] for event in events if "-server-" in event["involvedObject"]["name"]}
+    log = namespace.kubectl("logs", "storage")
+    assert log.count("GET sleeper/1/model.py") == len(servers) < len(job.children("profiletrials"))
+    assert "other" not in log
+    assert "# ours" in best["config"]
+
+
 def test_host_memory_is_the_containers_and_can_be_a_constraint(namespace):
     hungry = sleeper("sleeper", on_load="self.weights = np.ones(300 * 2**20, np.uint8)")
     job = namespace.start(

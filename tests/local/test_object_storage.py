@@ -3,10 +3,12 @@
 import os
 import socket
 import subprocess
+import threading
 
 import pytest
 
-from tests.models import one_point, sleeper
+from tests.bucket_server import bucket_server
+from tests.models import one_point, sleeper, space
 
 pytestmark = pytest.mark.long
 USER, PASSWORD = "tester", "not-a-real-secret"
@@ -50,6 +52,27 @@ def server(password):
 def test_a_model_is_tuned_from_s3(project, bucket):
     ended = project.run(one_point("m"), repository={"uri": bucket}, server=server(PASSWORD)).succeeded()
     assert ended.best["metrics"]["throughput"] > 100
+    assert "StorageAccess" not in ended.warnings
+
+
+def test_a_model_is_downloaded_once_for_all_candidates(project):
+    model = one_point("m")
+    model["space"] |= space(instanceCount=[1, 2])
+    with bucket_server(("127.0.0.1", 0), files := sleeper("m", 5, 0)) as storage:
+        threading.Thread(target=storage.serve_forever, daemon=True).start()
+        repository = {"uri": f"s3://127.0.0.1:{storage.server_port}/models"}
+        project.run(model, repository=repository, server=server(PASSWORD), search={"strategy": "Brute"}).succeeded()
+        storage.shutdown()
+    assert len(project.trials()) == 2
+    assert sorted(storage.downloads) == sorted(files)
+
+
+def test_triton_downloads_what_only_it_has_the_credentials_for(project, bucket, tmp_path):
+    (tmp_path / "keys").write_text(f"[default]\naws_access_key_id = {USER}\naws_secret_access_key = {PASSWORD}\n")
+    env = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"), "AWS_EC2_METADATA_DISABLED": "true"}
+    variables = [{"name": name, "value": value} for name, value in env.items()]
+    ended = project.run(one_point("m"), repository={"uri": bucket}, server={"env": variables}).succeeded()
+    assert "again for each candidate" in str(ended.status["warnings"])
 
 
 def test_wrong_credentials_are_named_and_not_shown(project, bucket):

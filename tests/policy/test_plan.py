@@ -327,3 +327,47 @@ def test_any_script_or_annotation_gives_a_job_or_a_reason(text, key):
 def test_an_annotation_may_be_indented_as_a_whole():
     text = "\n  - {metric: latencyP99, max: 50ms}\n  - {metric: throughput, min: 5}\n"
     assert spec(annotations={"constraints": text})["constraints"] == [*LIMIT, {"metric": "throughput", "min": 5}]
+
+
+FLAG = "--model-repository=/models"
+
+
+@pytest.mark.parametrize(
+    ("fields", "command", "is_told"),
+    [
+        ({"command": ["tritonserver", FLAG], "args": []}, ["tritonserver"], False),
+        ({"command": ["numactl", "--interleave=all"]}, ["numactl", "--interleave=all", "tritonserver"], False),
+        ({"command": ["bin/start"], "args": [FLAG], "workingDir": "/app"}, ["/app/bin/start"], False),
+        (
+            script(f"exec /a/tritonserver {FLAG}"),
+            ["/bin/bash", "-c", 'exec "$@"', "/bin/bash", "/a/tritonserver"],
+            False,
+        ),
+        (script(f"exec tritonserver {FLAG}"), None, False),
+        ({"args": [FLAG]}, None, False),
+        ({"args": ["numactl", "-l", *START]}, None, True),
+        ({"command": ["./start"], "args": [FLAG]}, None, True),
+        ({"command": ["/run/start"], "args": [FLAG], "mounts": [("/run", {"emptyDir": {}})]}, None, True),
+    ],
+)
+def test_the_command_is_carried_over_or_its_loss_is_told(fields, command, is_told):
+    assert spec(**fields)["server"].get("command") == command
+    assert ("server.command" in str(plan(**fields).left_out)) == is_told
+
+
+def test_the_user_and_groups_are_carried_over_but_never_root():
+    pod = {"securityContext": {"runAsUser": 5, "fsGroup": 0, "supplementalGroups": [7], "sysctls": [{}]}}
+    own = {"runAsUser": 6, "privileged": True}
+    ids = spec({"server": {"securityContext": {"runAsGroup": 8}}}, pod=pod, securityContext=own)["server"]
+    assert ids["securityContext"] == {"runAsUser": 6, "runAsGroup": 8, "fsGroup": 0, "supplementalGroups": [7]}
+    assert "securityContext" not in spec(securityContext={"runAsUser": 0})["server"]
+    assert "root" in str(plan(securityContext={"runAsUser": 0}).left_out)
+
+
+@pytest.mark.parametrize(("name", "used"), [(None, {"a", "b"}), ("fast", {"a", "c"})])
+def test_only_the_mounted_config_that_triton_reads_is_the_base(name, used):
+    paths = ("a/config.pbtxt", "a/configs/fast.pbtxt", "b/config.pbtxt", "c/configs/fast.pbtxt")
+    mounts = [("/models", SHARED), *(one_file(f"/models/{path}", "configs", "m") for path in paths)]
+    found = plan(args=START + [f"--model-config-name={name}"] * bool(name), mounts=mounts)
+    assert found.base_configs.keys() == used
+    assert ["mounted over b " in note for note in found.left_out] == [True] * bool(name)

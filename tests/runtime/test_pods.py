@@ -132,7 +132,7 @@ def test_only_the_key_is_expanded_by_the_kubelet():
     fields = {"env": [{"name": "A", "value": "$(TRITUNE_KEY)"}, {"name": "TRITUNE_KEY", "value": "mine"}]}
     pod = server(args=("--id=$(HOME)$$",), server=fields, repository={"image": {"reference": "i", "path": "/$(A)"}})
     (container,) = pod["containers"]
-    assert container["args"][-2:] == ["--id=$$(HOME)$$$$", "--lock=key=$(TRITUNE_KEY)"]
+    assert container["args"][-3:] == ["--id=$$(HOME)$$$$", "--id=tritune", "--lock=key=$(TRITUNE_KEY)"]
     assert {"name": "A", "value": "$$(TRITUNE_KEY)"} in container["env"]
     assert [variable for variable in container["env"] if variable["name"] == "TRITUNE_KEY"] == [
         {"name": "TRITUNE_KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "key"}}}
@@ -197,7 +197,9 @@ def test_gpus_are_counted_as_the_cluster_reads_them(amount, count):
 
 
 def test_later_servers_stay_on_the_same_gpu_product():
-    assert server(gpu_product="A100")["nodeSelector"] == {"nvidia.com/gpu.product": "A100"}
+    (terms,) = server(gpu_product="A100")["affinity"]["nodeAffinity"].values()
+    same = {"key": "nvidia.com/gpu.product", "operator": "In", "values": ["A100"]}
+    assert terms == {"nodeSelectorTerms": [{"matchExpressions": [same]}]}
 
 
 def test_a_claim_used_twice_is_one_volume_and_a_users_tmp_replaces_ours():

@@ -11,6 +11,8 @@ from tritune.api.sources import ClaimSource, ConfigMapSource, DataKey
 
 Quantity = StrictInt | Annotated[str, Field(max_length=32, pattern=patterns.QUANTITY)]
 Arguments = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], Field(max_length=64)]
+_MAX_ID = 2**31 - 1
+GroupId = Annotated[int, Field(ge=0, le=_MAX_ID)]
 MAX_ANNOTATION_BYTES = 64 * 1024
 _LABEL = "[A-Za-z0-9]([-_.A-Za-z0-9]{0,61}[A-Za-z0-9])?"
 _LABEL_IN_WORDS = "at most 63 ASCII letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -147,6 +149,19 @@ class Volume(Part):
         return self
 
 
+class SecurityContext(Part):
+    """The ids that a pod runs with. The rest of Pod Security `restricted` is fixed."""
+
+    run_as_user: Annotated[int, Field(ge=1, le=_MAX_ID)] | None = None
+    """The user, never root. Default: the one that the cluster assigns, as OpenShift does, or else 1000."""
+    run_as_group: GroupId | None = None
+    """The primary group. Default: 1000 with the default user of 1000, and otherwise the image's."""
+    fs_group: GroupId | None = None
+    """A further group, which owns the pod's own volumes. Claims are read-only, so their files are not changed."""
+    supplemental_groups: Annotated[tuple[GroupId, ...], Field(max_length=64)] | None = None
+    """Further groups, such as the one that may read a claim."""
+
+
 class PodFields(Part):
     """What the server's pod and the load's pod can both set."""
 
@@ -166,11 +181,16 @@ class PodFields(Part):
     """Labels for the pods, such as the one that names a queue of the cluster's. tritune's own take precedence."""
     annotations: Annotated[dict[str, str], Field(max_length=64), AfterValidator(_check_annotations)] | None = None
     """Annotations for the pods. tritune's own take precedence."""
+    security_context: SecurityContext | None = None
+    """The user and groups, for files of another owner. The load's default is the server's."""
 
 
 class Server(PodFields):
     """The Triton servers that are measured."""
 
+    command: Annotated[tuple[Text, ...], Field(min_length=1, max_length=64)] | None = None
+    """What starts Triton, in place of the image's entrypoint, such as [/opt/wrap.sh, tritonserver]. tritune adds
+    the flags. Default: tritonserver, through the entrypoint if that lets the flags through."""
     args: Arguments | None = None
     """Further flags for tritonserver, as in production. Those for the repository, ports, model control and
     metrics are tritune's."""

@@ -9,13 +9,17 @@ END = "tritune: the listing is complete"
 MAX_LOG_BYTES = 8 * 2**20
 
 _FOLDER = f"""\
+if [ -e "$1" ] && ! {{ [ -r "$1" ] && [ -x "$1" ]; }}; then
+  echo "User $(id -u) cannot read $1. Set server.securityContext in the policy's template."; exit 1
+fi
 cd -- "$1" || exit 1
-[ -r . ] || {{ echo "user 1000 cannot read $1"; exit 1; }}
 named="model_name *[:=] *[\\"'][^\\"']*"
 for model in *; do
-  [ -f "./$model/config.pbtxt" ] || ls -d "./$model"/[0-9]*/ >/dev/null 2>&1 || continue
+  config=./$model/configs/$2.pbtxt
+  [ -n "$2" ] && [ -f "$config" ] || config=./$model/config.pbtxt
+  [ -f "$config" ] || ls -d "./$model"/[0-9]*/ >/dev/null 2>&1 || continue
   printf 'model %s\\n' "$model"
-  sed 's/#.*//' "./$model/config.pbtxt" 2>/dev/null | grep -ao "$named" | sed "s/^[^\\"']*./step /"
+  sed 's/#.*//' "$config" 2>/dev/null | grep -ao "$named" | sed "s/^[^\\"']*./step /"
   sed 's/#.*//' "./$model"/[0-9]*/*.py 2>/dev/null | grep -ao "$named" | sed "s/^[^\\"']*./call /"
 done
 echo '{END}'
@@ -24,7 +28,8 @@ echo '{END}'
 # is stopped, or at the table that ends an empty start. With no backends it can run no model's code meanwhile.
 _STORAGE = f"""\
 folder=$(mktemp -d) && mkfifo "$folder/log" || exit 1
-tritonserver --model-repository="$1" --backend-directory="$folder" --log-verbose=1 >"$folder/log" 2>&1 &
+tritonserver --model-repository="$1" ${{2:+"--model-config-name=$2"}} --backend-directory="$folder" --log-verbose=1 \\
+  >"$folder/log" 2>&1 &
 sed -e '/^I[0-9].*\\] "\\{{0,1\\}}loading: /q' -e '/^| Repository Agent/q' <"$folder/log"
 kill -9 $! 2>/dev/null
 echo '{END}'
@@ -38,8 +43,8 @@ Calls = Mapping[str, Mapping[str, bool]]
 """For each model those that it calls: True for a call from its code, False for a step of an ensemble."""
 
 
-def listing_command(place: str, *, is_uri: bool) -> list[str]:
-    return ["sh", "-c", _STORAGE if is_uri else _FOLDER, "sh", place]
+def listing_command(place: str, *, is_uri: bool, config_name: str | None = None) -> list[str]:
+    return ["sh", "-c", _STORAGE if is_uri else _FOLDER, "sh", place, config_name or ""]
 
 
 def read_listing(log: str, *, is_uri: bool) -> Calls | None:

@@ -23,6 +23,10 @@ _IN_TEXT = re.compile(r"(?<![\w.-])tritonserver(?![\w./:-])|--model-(repo|store)
 class Launch:
     flags: list[tuple[str, str | None]] | None = None
     """tritonserver's, each with its value. None if the command does not show them."""
+    program: list[str] = field(default_factory=list)
+    """The words in front of the flags: tritonserver, and what wraps it or stands for it."""
+    interpreter: str | None = None
+    """The shell whose script runs it."""
     before: list[list[str]] = field(default_factory=list)
     """The commands that run first, and may prepare something."""
     folder: str = shell.UNKNOWN
@@ -69,7 +73,9 @@ def _script_at(words: Sequence[str]) -> int | None:
 def _follow(words: list[str], environment: Environment, launch: Launch, depth: int) -> None:
     if (script := _script_at(words)) is None or depth == _MAX_NESTED_SHELLS:
         launch.flags = _flags_in(words)
+        launch.program = _program_in(words) if launch.flags else []
         return
+    launch.interpreter = next(word for word in words if posixpath.basename(word) in _SHELLS)
     variables = dict(environment.values)
     for command in shell.commands(words[script], variables, words[script + 1 :], environment.allowance):
         leaders, assigned = _take_prefix(command)
@@ -100,6 +106,12 @@ def _take_prefix(command: list[str]) -> tuple[list[str], dict[str, str]]:
             leaders.append(command[0])
         del command[0]
     return leaders, assigned
+
+
+def _program_in(words: Sequence[str]) -> list[str]:
+    named = (index + 1 for index, word in enumerate(words) if posixpath.basename(word) == "tritonserver")
+    flagged = (index for index, word in enumerate(words) if word.startswith("--") and word != "--")
+    return list(words[: next(named, None) or next(flagged)])
 
 
 def _flags_in(words: Sequence[str]) -> list[tuple[str, str | None]] | None:

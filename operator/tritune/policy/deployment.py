@@ -74,10 +74,13 @@ def copy_of(pod: Json, context: NamespaceContext, *, repository: str | Json | No
     if unknown:
         left_out.append(f"These variables are only known in a running pod, or are oddly named: {', '.join(unknown)}.")
     resources = container.get("resources", {})
+    command = _command(container, launch, mounts, storage, left_out)
     server = {
         "image": container["image"],
         "imagePullPolicy": container.get("imagePullPolicy"),
         "resources": present({kind: resources.get(kind) for kind in ("limits", "requests")}),
+        "command": command,
+        "securityContext": _ids(pod, container, left_out),
         "args": [flag for flag in _flags(launch) if shell.UNKNOWN not in flag],
         "env": variables,
         "volumes": storage.volumes,
@@ -121,6 +124,36 @@ def _place(given: str | Json, launch: Launch) -> str | Json:
 def _flags(launch: Launch) -> list[str]:
     kept = ((name, value) for name, value in launch.flags or () if not _NOT_COPIED.fullmatch(name))
     return [name if value is None else f"{name}={value}" for name, value in kept]
+
+
+def _command(container: Json, launch: Launch, mounts: list[Mount], storage: Storage, notes: list[str]) -> list[str]:
+    """The Deployment's way to start Triton, where that replaces the entrypoint and a job has all that it names."""
+    words = [posixpath.join(launch.folder, word) if word.startswith(("./", "../")) else word for word in launch.program]
+    if words and "/" in launch.program[0]:
+        words[0] = posixpath.join(launch.folder, launch.program[0])
+    kept = [PurePosixPath(volume["mountPath"]) for volume in storage.volumes if "emptyDir" not in volume]
+    lost = [mount.path for mount in mounts if mount.path not in kept]
+    is_lost = any(
+        shell.UNKNOWN in word or not word or any(map(PurePosixPath(word).is_relative_to, lost)) for word in words
+    )
+    if launch.interpreter and words == ["tritonserver"]:
+        return []
+    if words and container.get("command") and not is_lost:
+        # In NVIDIA's images, bash sets up CUDA as the entrypoint does.
+        return [launch.interpreter, "-c", 'exec "$@"', launch.interpreter, *words] if launch.interpreter else words
+    if words and [posixpath.basename(word) for word in words] != ["tritonserver"]:
+        shown = " ".join(launch.program).replace(shell.UNKNOWN, "?")
+        notes.append(f"Triton is not started as `{shown[:200]}`. If that matters, set the policy's server.command.")
+    return []
+
+
+def _ids(pod: Json, container: Json, notes: list[str]) -> Json:
+    given = pod.get("securityContext", {}) | container.get("securityContext", {})
+    ids = present({key: given.get(key) for key in ("runAsUser", "runAsGroup", "fsGroup", "supplementalGroups")})
+    if ids.get("runAsUser") == 0:
+        del ids["runAsUser"]
+        notes.append("It runs as root, which a job never does. Its files must be readable by another user.")
+    return ids
 
 
 def _unrepeated(pod: Json, launch: Launch) -> list[str]:

@@ -7,8 +7,10 @@ from tritune.policy.catalogue import END, listing_command
 from tritune.runtime.kubernetes.api.children import COMPONENT, MANAGED_BY
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests import pod
+from tritune.runtime.kubernetes.manifests.entrypoint import WITHOUT_ENTRYPOINT
 from tritune.runtime.kubernetes.manifests.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
+from tritune.triton.config_paths import config_name
 from tritune.triton.log_lines import without_credentials
 from tritune.tuning.runtime import ServerRequest
 
@@ -28,8 +30,9 @@ def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
     spec = server_pod(name, site, ServerRequest((), (), None, _unheard), print_configs=False)["spec"]
     (main,) = spec["containers"] = spec["containers"][:1]
     place = repository.uri or repository.path or REPOSITORY
-    # As arguments, since the entrypoint of NVIDIA's image sets up what tritonserver needs.
-    main["args"] = pod.command(listing_command(place, is_uri=bool(repository.uri)))
+    name_of_config = config_name(site.spec.server.args)
+    main["command"] = pod.command(WITHOUT_ENTRYPOINT)
+    main["args"] = pod.command(listing_command(place, is_uri=bool(repository.uri), config_name=name_of_config))
     main["env"] = [
         *(entry for entry in main["env"] if entry["name"] not in (KEY_VARIABLE, pod.NO_GPU["name"])),
         pod.NO_GPU,

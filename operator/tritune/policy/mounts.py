@@ -116,9 +116,9 @@ def read_mounts(pod: Json, container: Json, environment: Environment) -> list[Mo
 
 
 def config_maps_to_read(mounts: Sequence[Mount]) -> set[str]:
-    """Those that may be absent, and those that may lay a config.pbtxt over the repository's."""
+    """Those that may be absent, and those that may lay a config over the repository's."""
     return {
         mount.source["name"]
         for mount in mounts
-        if mount.kind == "configMap" and (mount.source.get("optional") or mount.path.name == "config.pbtxt")
+        if mount.kind == "configMap" and (mount.source.get("optional") or mount.path.suffix == ".pbtxt")
     }

@@ -58,7 +58,7 @@ class Plan:
     def spec(self, models: Models, scheduled: datetime | None) -> Json:
         """Raises Unusable."""
         if not models:
-            raise Unusable(PolicyReason.NO_MODELS, f"Its repository has no model that user 1000 can read. {_NAME_THEM}")
+            raise Unusable(PolicyReason.NO_MODELS, f"Its repository has no model that its user can read. {_NAME_THEM}")
         if len(models) > MAX_MODELS:
             words = f"It has {len(models)} models, and a job takes {MAX_MODELS}. {_NAME_THEM}"
             raise Unusable(PolicyReason.TOO_MANY_MODELS, words)
@@ -114,6 +114,9 @@ def _server(copy: Copy, given: Json, gpu_resource: str) -> Json:
     for field, key in (("env", "name"), ("volumes", "mountPath"), ("imagePullSecrets", "name")):
         entries = (*copy.server.get(field, ()), *given.get(field, ()))
         server[field] = list({entry[key]: entry for entry in entries}.values())
+    server["securityContext"] = copy.server.get("securityContext", {}) | given.get("securityContext", {})
+    if "image" in given and "command" not in given:  # the Deployment's program may not be in that image
+        server.pop("command", None)
     server["resources"] = resources = _resources(
         copy.server.get("resources", {}), given.get("resources", {}), gpu_resource
     )

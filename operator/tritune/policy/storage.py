@@ -12,6 +12,7 @@ from tritune.policy.environment import data_of
 from tritune.policy.mounts import SHARE_IT, Mount, NamespaceContext, clean
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.server_pod import REPOSITORY
+from tritune.triton import config_paths
 
 SHARED_MEMORY = PurePosixPath("/dev/shm")
 
@@ -67,14 +68,11 @@ def _take_repository(
     if is_bare and (files := _as_one_config_map(folder, inside)):
         storage.repository = files
         return [mount for mount in mounts if mount not in inside and mount is not holder]
-    for mount in list(inside):
-        if mount.kind == "configMap" and mount.file_key and mount.path.match(f"{folder}/*/config.pbtxt"):
-            if text := data_of(mount.source, context.config_maps).get(mount.file_key):
-                storage.base_configs[mount.path.parent.name] = text
-            inside.remove(mount)
-            mounts = [other for other in mounts if other is not mount]
-        else:
-            mount.as_source(context)
+    overlays = [mount for mount in inside if mount.kind == "configMap" and mount.file_key and _is_config(mount, folder)]
+    _take_overlays(storage, folder, overlays, launch, context)
+    inside, mounts = ([mount for mount in each if mount not in overlays] for each in (inside, mounts))
+    for mount in inside:
+        mount.as_source(context)
     # A job mounts its repository at REPOSITORY. Where that would hide a file, all stay where the Deployment has them.
     hides = str(folder) != REPOSITORY and any(mount.path.is_relative_to(REPOSITORY) for mount in mounts)
     storage.repository = {"path": str(folder)}
@@ -85,6 +83,27 @@ def _take_repository(
         elif "configMap" in source and holder.path == folder:
             storage.repository = source
     return list(mounts)
+
+
+def _is_config(mount: Mount, folder: PurePosixPath) -> bool:
+    return mount.path.match(f"{folder}/*/config.pbtxt") or mount.path.match(f"{folder}/*/configs/*.pbtxt")
+
+
+def _take_overlays(
+    storage: Storage, folder: PurePosixPath, overlays: Sequence[Mount], launch: Launch, context: NamespaceContext
+) -> None:
+    """The config that Triton reads becomes the model's baseConfig."""
+    name = config_paths.config_name(f"{flag}={value}" for flag, value in launch.flags or ())
+    read, unsure = config_paths.paths(name)[0], []
+    for mount in overlays:
+        model, _, path = str(mount.path.relative_to(folder)).partition("/")
+        if path == read and (text := data_of(mount.source, context.config_maps).get(mount.file_key or "")):
+            storage.base_configs[model] = text
+        elif name and path == config_paths.DEFAULT:
+            unsure.append(model)
+    for model in (model for model in unsure if model not in storage.base_configs):
+        words = f"The config.pbtxt that is mounted over {model} is not used, since Triton reads {read} if there is one."
+        storage.left_out.append(f"{words} If there is none, give it as the model's baseConfig.")
 
 
 def _require_not_filled(folder: PurePosixPath, launch: Launch, *, is_empty: bool) -> None:
@@ -99,7 +118,7 @@ def _as_one_config_map(folder: PurePosixPath, inside: Sequence[Mount]) -> Json |
         return None
     if len(names := {mount.source["name"] for mount in inside}) != 1:
         return None
-    if all(mount.path.name == "config.pbtxt" for mount in inside):
+    if all(_is_config(mount, folder) for mount in inside):
         return None
     items = [{"key": mount.file_key, "path": str(mount.path.relative_to(folder))} for mount in inside]
     return {"configMap": {"name": names.pop(), "items": items}}

@@ -30,6 +30,11 @@ _OURS = re.compile(
 )
 
 
+def listen_on(address: str) -> str:
+    """For HTTP, and so for the metrics, which listen on one family only. gRPC's default takes both."""
+    return f"--http-address={'ipv6:' if ':' in address else ''}{address}"
+
+
 def name_of(flag: str) -> str:
     return flag.partition("=")[0]
 

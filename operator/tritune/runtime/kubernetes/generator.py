@@ -104,7 +104,8 @@ class Loads:
                 return job
             with suppress(Refused):
                 query = {"dryRun": "All", "fieldValidation": "Strict"}
-                await self._client.send("POST", self._site.owner.path("pods"), pod_of(job), query=query)
+                pod = await self._launcher.admission.fit(pod_of(job))
+                await self._client.send("POST", self._site.owner.path("pods"), pod, query=query)
                 self._admitted.append(resources)
                 return job
         # It waits for a quota, or says why it never will be taken.

@@ -4,21 +4,27 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.runtime.kubernetes import pod_state
-from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes import pod_state, quota
+from tritune.runtime.kubernetes.admission import Admission
+from tritune.runtime.kubernetes.api.children import LOAD, Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
-from tritune.runtime.kubernetes.manifests import config_files
+from tritune.runtime.kubernetes.manifests import config_files, file_access
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
+from tritune.runtime.kubernetes.manifests.server_pod import DOWNLOAD_CONTAINER
 from tritune.runtime.kubernetes.pod_state import Role
 from tritune.tuning.blame import Interrupted
 
 # A healthy pod starts sooner, and so costs no look at its events.
 SLOW_SECONDS = 4
 BAD_INPUT_EXIT_CODE = 2
+# For a load that cannot start, while its server holds a GPU.
+LOAD_PATIENCE_SECONDS = 600
+_THINGS = {"pods": "the load's pod", "jobs": "the load's Job", "secrets": "a Secret", "configmaps": "a ConfigMap"}
 
 Stuck = Callable[[Note, float], None]
 """Hears again and again what keeps a pod from starting, and for how many seconds. It may raise Interrupted."""
@@ -26,6 +32,10 @@ Stuck = Callable[[Note, float], None]
 
 class LogGone(Interrupted):
     """The pod is gone, its container never ran, or its node no longer has the log."""
+
+
+class DownloadFailed(Exception):
+    """Its message is the log."""
 
 
 class Launcher:
@@ -36,28 +46,52 @@ class Launcher:
         role: Role,
         waiting: Callable[[Note | None], Awaitable[None]],
         stuck: Stuck | None,
+        holding: quota.Holding | None = None,
+        server: str | None = None,
     ) -> None:
+        """`holding` is shared by a server and its loads. `server` is the host:port that a load sends to."""
         self._client, self._owner, self._role, self._waiting = client, owner, role, waiting
-        self._stuck = stuck
+        self._stuck, self._holding = stuck, holding
+        self.admission = Admission(client, owner, server)
         self._stuck_since: float | None = None
         self._told: Note | None = None
 
     async def create(self, plural: str, body: Json, *, dry_run: bool = False) -> Json:
-        """Waits for a quota. Raises Failure if the cluster will never take it."""
-        path, pause = self._owner.path(plural), 0.25
+        """Waits for a quota. Raises Failure if the cluster will never take it, and QuotaFull."""
+        path, pause, began = self._owner.path(plural), 0.25, time.monotonic()
         # Strict, or a misspelt field of an affinity would be dropped in silence.
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         while True:
             try:
-                return await self._client.send("POST", path, body, query=query)
+                fitted = await self.admission.fit(body) if plural in ("pods", "jobs") else body
+                made: Json | None = await self._client.send("POST", path, fitted, query=query)
             except Refused as refusal:
-                if refusal.status != HTTPStatus.CONFLICT:
+                if self.admission.meet(refusal.message):
+                    continue
+                made = await self._made_already(plural, body, refusal, dry_run=dry_run)
+                if not made and refusal.status != HTTPStatus.CONFLICT:
+                    if self._holding and quota.is_full(refusal.message):
+                        self._holding.bear(refusal.message, _THINGS[plural], time.monotonic() - began)
                     await self.tell(pod_state.obstacle_in_refusal(refusal.message, self._role))
-                # Either our own earlier try, whose answer was lost, or a race over the quota's counter.
-                elif made := await self._client.get(f"{path}/{body['metadata']['name']}"):
-                    return made
+            if made:
+                if self._holding and not dry_run and plural != "jobs":
+                    self._holding.add(plural, made)
+                return made
             await asyncio.sleep(pause)
-            pause = min(2 * pause, 10)
+            pause = min(2 * pause, 5)
+
+    async def _made_already(self, plural: str, body: Json, refusal: Refused, *, dry_run: bool) -> Json | None:
+        """By our own earlier try, whose answer was lost, or by the Job whose pod this dry run stands for."""
+        is_full, labels = quota.is_full(refusal.message), body["metadata"].get("labels", {})
+        if dry_run and is_full and LOAD in labels:
+            pods = await self._client.items(self._owner.path("pods"), {"labelSelector": f"{LOAD}={labels[LOAD]}"})
+            return next(iter(pods), None)
+        # The operator may read no Secret, and never gives a name twice.
+        if refusal.status == HTTPStatus.CONFLICT and plural == "secrets":
+            return body if "already exists" in refusal.message else None
+        if plural != "secrets" and (is_full or refusal.status == HTTPStatus.CONFLICT):
+            return await self._client.get(self._owner.path(plural, body["metadata"]["name"]))
+        return None
 
     async def started(
         self, selector: str, *, exists: bool, when_slow: Callable[[bool], Awaitable[None]] | None
@@ -75,11 +109,7 @@ class Launcher:
                         self._stuck_since = None
                         await self.tell(None)
                         return pod
-                    note = pod_state.obstacle(pod, self._role)
-                    if note is None and slow:
-                        note = pod_state.gate(pod, self._role)
-                        note = note or pod_state.obstacle_in_events(await self._events(pod), self._role)
-                    await self.tell(note)
+                    await self.tell(await self._obstacle(pod, slow=slow))
                 if slow and when_slow:
                     await when_slow(exists)
 
@@ -87,10 +117,15 @@ class Launcher:
         if note != self._told:
             self._told = note
             await self._waiting(note)
-        # A long pull and another queue's turn both come to an end by themselves.
-        if note and self._stuck and note.reason not in (Reason.POD_STARTING, Reason.QUEUED):
+        # A long pull, a new node and another queue's turn all come to an end by themselves.
+        if note and note.reason not in (Reason.POD_STARTING, Reason.QUEUED):
             self._stuck_since = self._stuck_since or time.monotonic()
-            self._stuck(note, time.monotonic() - self._stuck_since)
+            seconds = time.monotonic() - self._stuck_since
+            if self._stuck:
+                self._stuck(note, seconds)
+            if self._role is pod_state.LOAD_ROLE and seconds > LOAD_PATIENCE_SECONDS:
+                waited = f"The job gave its server up after {LOAD_PATIENCE_SECONDS} s."
+                raise Failure(Reason(note.reason), f"{note.message} {waited}")
 
     async def log(self, pod: Json, container: str, **limits: int) -> str:
         """Raises Failure if it cannot be read: Interrupted where that may pass."""
@@ -117,6 +152,16 @@ class Launcher:
             await asyncio.sleep(pause)
         raise Interrupted(f"The node gave only a part of the config files that {pod['metadata']['name']} printed.")
 
+    async def _obstacle(self, pod: Json, *, slow: bool) -> Note | None:
+        containers = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
+        note = pod_state.obstacle(pod, self._role, {each["name"] for each in containers} - self.admission.ours)
+        if slow and note and note.reason == Reason.UNSCHEDULABLE:
+            return pod_state.node_coming(await self._events(pod), self._role, datetime.now(UTC)) or note
+        if slow and note is None:
+            note = pod_state.gate(pod, self._role) or pod_state.download(pod, self._role)
+            return note or pod_state.obstacle_in_events(await self._events(pod), self._role)
+        return note
+
     async def _events(self, pod: Json) -> list[Json]:
         query = {"fieldSelector": f"involvedObject.uid={pod['metadata']['uid']}"}
         return await self._client.items(self._owner.path("events"), query)
@@ -129,11 +174,20 @@ class Launcher:
             words = (await self.log(pod, name, tailLines=200)).strip() or state.get("message") or state.get("reason")
         except LogGone as gone:
             words = state.get("message") or f"{state.get('reason')}. {gone.message}"
-        if name == COPY_CONTAINER:
-            field = f"{self._role.files}.image"
-            fix = f"Check {field}.path. The image needs `cp`, and user 1000 must be able to read the folder."
+        if name not in self.admission.ours:
+            what = f"{self._role.title} cannot start, since {name}, which the cluster added to it, failed"
+            raise Failure(Reason.POD_REJECTED, f"{what}: {words}\n{pod_state.injection_fix(self._role)}")
+        if name == DOWNLOAD_CONTAINER:
+            raise DownloadFailed(words)
+        if "Permission denied" in str(words):
+            words = f"{words}\nSet {self._role.field}.securityContext to a user or a group that can read it."
+        if name.startswith(COPY_CONTAINER):
+            field = f"{self._role.files_of(name)}.image"
+            fix = f"Check {field}.path. The image needs `cp`, and the pod's user must be able to read the folder."
             raise Failure(Reason.STORAGE_ACCESS, f"The files of {field} could not be copied: {words}\n{fix}")
         if name == config_files.CONTAINER:
+            if refusal := file_access.refusal_in(str(words)):
+                raise Failure(Reason.STORAGE_ACCESS, refusal)
             fix = "spec.server.image needs `sh`, and must be able to read each config.pbtxt."
             raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\n{fix}")
         if state["exitCode"] == BAD_INPUT_EXIT_CODE:

@@ -1,19 +1,29 @@
 """What a pod's state means: what it waits for, whether it was taken away, and how it ended. No I/O."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
 from tritune.loadgen.generator import PROBE_MODULE
+from tritune.runtime.kubernetes.admission import demanded_in
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.generator_sidecar import CONTAINER as SIDECAR
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
+from tritune.runtime.kubernetes.manifests.server_pod import DOWNLOAD_CONTAINER
+from tritune.runtime.kubernetes.quota import is_full
 from tritune.tuning.blame import Evicted, Interrupted
 from tritune.tuning.runtime import Ending
 
 _PULL_TROUBLE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "RegistryUnavailable", "ImageInspectError")
 _VOLUME_EVENTS = ("FailedMount", "FailedAttachVolume")
+# Of the Cluster Autoscaler and of Karpenter.
+_NODE_COMING = ("TriggeredScaleUp", "Nominated")
+_NO_NODE_COMING = ("NotTriggerScaleUp", "FailedScaleUp")
+# As long as either waits for a node to join.
+NODE_SECONDS = 900
 # The kubelet gives the same reasons when it turns a pod away from a node under pressure, and when the node shuts down.
 _FOR_ITS_USE = re.compile(
     r"low on resource: \[?(memory|ephemeral-storage)|ephemeral (local )?storage|Usage of EmptyDir", re.IGNORECASE
@@ -30,11 +40,17 @@ class Role:
     volumes: str
     placement: str
 
+    def files_of(self, copier: str) -> str:
+        """A server's pod may have a second, for the load beside it."""
+        return self.files if copier == COPY_CONTAINER else "spec.inputFiles"
+
     def image_field(self, pod: Json, container: str) -> str:
-        if container == COPY_CONTAINER:
-            return f"{self.files}.image.reference"
+        if container.startswith(COPY_CONTAINER):
+            return f"{self.files_of(container)}.image.reference"
         commands = (word for each in pod.get("spec", {}).get("containers", ()) for word in each.get("command", ()))
-        is_ours = container.startswith("render") or any(PROBE_MODULE in word for word in commands)
+        is_ours = container.startswith(("render", DOWNLOAD_CONTAINER, SIDECAR)) or any(
+            PROBE_MODULE in word for word in commands
+        )
         return "the chart's image" if is_ours else f"{self.field}.image"
 
 
@@ -77,9 +93,10 @@ def ending_of(pod: Json) -> Ending | None:
 
 
 def failed_init(pod: Json) -> tuple[str, Json] | None:
-    """The name and end state of an init container that failed."""
+    """The name and end state of an init container that failed. A native sidecar may end in any way."""
+    sidecars = {each["name"] for each in pod["spec"].get("initContainers", ()) if each.get("restartPolicy") == "Always"}
     for status in pod["status"].get("initContainerStatuses", ()):
-        if (state := status["state"].get("terminated")) and state["exitCode"] != 0:
+        if (state := status["state"].get("terminated")) and state["exitCode"] != 0 and status["name"] not in sidecars:
             return status["name"], state
     return None
 
@@ -111,7 +128,7 @@ def require_present(pod: Json | None, role: Role) -> Json:
     return pod
 
 
-def obstacle(pod: Json, role: Role) -> Note | None:
+def obstacle(pod: Json, role: Role, injected: Collection[str] = ()) -> Note | None:
     """What keeps the pod from starting, as far as its status tells. Raises Failure if that cannot mend itself."""
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
@@ -122,6 +139,12 @@ def obstacle(pod: Json, role: Role) -> Note | None:
     for status in (*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())):
         waiting = status["state"].get("waiting", {})
         reason, words = waiting.get("reason"), waiting.get("message", "")
+        if status["name"] in injected:
+            if reason not in (None, "ContainerCreating", "PodInitializing"):
+                stuck = Reason.IMAGE_PULL_FAILED if reason in _PULL_TROUBLE else Reason.POD_STARTING
+                what = f"{role.title} waits for {status['name']}, which the cluster added to it"
+                return _note(stuck, what, words or reason, injection_fix(role))
+            continue
         field = role.image_field(pod, status["name"])
         if reason == "InvalidImageName":
             raise Failure(Reason.IMAGE_PULL_FAILED, f"{role.title} has an invalid image: {words}. Correct {field}.")
@@ -133,6 +156,34 @@ def obstacle(pod: Json, role: Role) -> Note | None:
         if reason in ("CreateContainerError", "RunContainerError"):
             return _note(Reason.POD_STARTING, f"{role.title} cannot start", words, f"Check {field}.")
     return None
+
+
+def injection_fix(role: Role) -> str:
+    return f"Turn its injection off in {role.field}.labels or annotations, or ask the cluster's administrator."
+
+
+def download(pod: Json, role: Role) -> Note | None:
+    for status in pod["status"].get("initContainerStatuses", ()):
+        if status["name"] == DOWNLOAD_CONTAINER and "running" in status["state"]:
+            return _note(Reason.POD_STARTING, f"{role.title} is starting", "it downloads the models", "")
+    return None
+
+
+def node_coming(events: Sequence[Json], role: Role, now: datetime) -> Note | None:
+    """For a pod that cannot be scheduled: whether an autoscaler's last word is that it adds a node."""
+    said = [
+        (datetime.fromisoformat(stamp), event)
+        for event in events
+        if (stamp := event.get("lastTimestamp") or event.get("eventTime"))
+        and (
+            event.get("reason") in (*_NODE_COMING, *_NO_NODE_COMING)
+            or event.get("source", {}).get("component") == "karpenter"
+        )
+    ]
+    when, last = max(said, key=lambda pair: pair[0], default=(now, {}))
+    if last.get("reason") not in _NODE_COMING or (now - when).total_seconds() > NODE_SECONDS:
+        return None
+    return _note(Reason.POD_STARTING, f"{role.title} waits for a new node", last.get("message", ""), "")
 
 
 def gate(pod: Json, role: Role) -> Note | None:
@@ -162,8 +213,8 @@ def obstacle_in_events(events: Sequence[Json], role: Role) -> Note | None:
 
 def obstacle_in_refusal(words: str, role: Role) -> Note:
     """Why the API server will not create the pod yet. Raises Failure if it never will."""
-    if "exceeded quota" in words or "status unknown for quota" in words:
-        fix = f"Lower {role.field}.resources, raise the quota, or wait for other pods to end."
+    if is_full(words):
+        fix = f"Lower {role.field}.resources, raise the quota, or wait for room."
         return _note(Reason.QUOTA_EXCEEDED, f"{role.title} does not fit the namespace's quota", words, fix)
     if "error looking up service account" in words:
         fix = "Create it, or change spec.server.serviceAccountName."
@@ -172,6 +223,8 @@ def obstacle_in_refusal(words: str, role: Role) -> Note:
         (
             field
             for clue, field in (
+                ("security context constraint", f"{role.field}.securityContext"),
+                ("runAsUser", f"{role.field}.securityContext"),
                 ("RuntimeClass", "spec.server.runtimeClassName"),
                 ("PriorityClass", "spec.server.priorityClassName"),
                 ("failed quota", f"{role.field}.resources"),
@@ -183,6 +236,8 @@ def obstacle_in_refusal(words: str, role: Role) -> Note:
         ),
         role.field,
     )
+    if demanded := demanded_in(words):
+        field += f", which needs {' and '.join(map('.'.join, demanded))}"
     raise Failure(Reason.POD_REJECTED, f"{role.title} was refused: {words.rstrip('.')}. Change {field}.")
 
 

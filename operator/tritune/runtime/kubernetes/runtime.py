@@ -1,21 +1,27 @@
 """The Runtime of one job on a cluster."""
 
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from tritune.prometheus.client import Prometheus
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.client import KubeClient
-from tritune.runtime.kubernetes.launcher import Launcher, Stuck
+from tritune.runtime.kubernetes.launcher import DownloadFailed, Launcher, Stuck
+from tritune.runtime.kubernetes.manifests import mesh, startup
 from tritune.runtime.kubernetes.manifests.generator_job import check_load
 from tritune.runtime.kubernetes.manifests.server_pod import key_secret, server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
+from tritune.runtime.kubernetes.manifests.startup import StartAgain, Startup
 from tritune.runtime.kubernetes.pod_state import SERVER_ROLE
+from tritune.runtime.kubernetes.quota import Holding, Room
 from tritune.runtime.kubernetes.scrapes import Patience, Scrapes
 from tritune.runtime.kubernetes.server import PodServer
-from tritune.tuning.runtime import Server, ServerRequest
+from tritune.triton.storage.wanted import not_downloaded
+from tritune.tuning.runtime import Server, ServerEnded, ServerRequest
 
 # Servers that hold a GPU each do not disturb each other. Without a cap, this keeps one job from taking every GPU.
 UNCAPPED_SERVERS_AT_ONCE = 4
@@ -38,8 +44,12 @@ class KubernetesRuntime:
         """`turns` is None for a job on the CPU."""
         self._client, self._site, self._prometheus, self._turns = client, site, prometheus, turns
         self._patience = Patience()
-        # Read once for a run. Those in object storage are out of reach.
-        self._config_files: dict[str, str] | None = {} if site.spec.repository.uri else None
+        self._config_files: dict[str, str] | None = None
+        """Read once for a run."""
+        self._startup, self._has_started = startup.first_guess(is_remote=bool(site.spec.repository.uri)), False
+        self._room = Room(client, site.owner)
+        self._machines: dict[object, Mapping[str, str]] = {}
+        """By search: the type of its first server's node."""
         with_gpus = len(site.spec.models) if turns and turns.capped else UNCAPPED_SERVERS_AT_ONCE
         self.parallel_servers = with_gpus if site.gpus else 1
 
@@ -47,26 +57,47 @@ class KubernetesRuntime:
     async def server(self, request: ServerRequest) -> AsyncIterator[Server]:
         check_load(self._site.spec, self._site.defaults.gpu_resource)
         turn = self._turns.turn(request) if self._turns else nullcontext()
-        async with turn as stuck, self._pod(request, stuck) as server:
+        async with turn as stuck, AsyncExitStack() as held:
+            plan, server = self._startup, None
+            while server is None:
+                try:
+                    server = await held.enter_async_context(self._pod(request, stuck, plan))
+                except StartAgain as again:
+                    plan = again.startup
+                except DownloadFailed as failed:
+                    plan = replace(plan, downloads=False, warnings=(*plan.warnings, not_downloaded(str(failed))))
+                except ServerEnded as ended:
+                    if self._has_started or self._site.spec.server.command:
+                        raise
+                    plan = startup.after_ending(plan, ended)
+            self._startup, self._has_started = plan, True
             yield server
 
     @asynccontextmanager
-    async def _pod(self, request: ServerRequest, stuck: Stuck | None) -> AsyncIterator[Server]:
+    async def _pod(self, request: ServerRequest, stuck: Stuck | None, plan: Startup) -> AsyncIterator[Server]:
         client, site, owner = self._client, self._site, self._site.owner
         name, key = owner.new_name("server"), secrets.token_hex(16)
         selector = f"{children.SERVER}={name}"
-        launcher = Launcher(client, owner, SERVER_ROLE, request.waiting, stuck)
+        holding, machine = Holding(self._room), self._machines.get(request.search)
+        launcher = Launcher(client, owner, SERVER_ROLE, request.waiting, stuck, holding)
+        # Those that stay in object storage are out of reach.
+        prints = self._config_files is None and (plan.downloads or not site.spec.repository.uri)
+        await self._room.wait(launcher.tell)
         try:
-            manifest = server_pod(name, site, request, print_configs=self._config_files is None)
+            manifest = server_pod(name, site, request, print_configs=prints, startup=plan, machine=machine)
             pod = await launcher.create("pods", manifest)
             # After the pod, which owns it. The kubelet needs it only once the sandbox is up.
             await launcher.create("secrets", key_secret(owner, pod, key))
             pod = await launcher.started(selector, exists=True, when_slow=None)
-            if self._config_files is None:
+            startup.require_family(plan, pod["status"].get("podIP", ""))
+            if prints:
                 self._config_files = await launcher.config_files(pod)
             scrapes = Scrapes(self._prometheus, self._patience, owner.namespace, name)
-            server = PodServer(client, site, request, pod, key, scrapes, self._config_files, stuck)
-            await server.wait_until_listening()
+            server = PodServer(client, site, request, pod, key, scrapes, self._config_files or {}, stuck, holding)
+            server.warnings = [*plan.warnings, *mesh.sidecar_warnings(pod, launcher.admission.ours)]
+            check = partial(startup.require_our_triton, plan, has_command=bool(site.spec.server.command))
+            await server.wait_until_listening(None if self._has_started else check)
+            self._machines.setdefault(request.search, await server.read_node(request.gpu_product, machine))
             yield server
         finally:
             await children.remove(client, owner, selector)

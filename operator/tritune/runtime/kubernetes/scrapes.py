@@ -104,12 +104,14 @@ class Scrapes:
         if self._prometheus is None:
             raise NoSamples("The operator has no Prometheus. Enable the chart's, or give it prometheus.url.")
         try:
-            return await self._prometheus.series(query, seconds, timeout=timeout)
+            found = await self._prometheus.series(query, seconds, timeout=timeout)
         except QueryFailed as error:
             raise NoSamples(
                 f"Prometheus at {self._prometheus.address} could not be queried: {error}. "
                 "Check the chart's prometheus values."
             ) from error
+        # An injected container may have a port named `metrics` too.
+        return [series for series in found if series.labels.get("container", CONTAINER) == CONTAINER]
 
     def _unscraped(self) -> NoSamples:
         return NoSamples(

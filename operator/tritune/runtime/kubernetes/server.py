@@ -1,9 +1,13 @@
 """A Triton server in a pod."""
 
 import asyncio
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+
+import aiohttp
+from kubernetes.utils import parse_quantity
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -15,9 +19,11 @@ from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
 from tritune.runtime.kubernetes.manifests.config_files import key_of
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
+from tritune.runtime.kubernetes.manifests.machines import machine_of
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
+from tritune.runtime.kubernetes.quota import Holding
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
 from tritune.triton import config_paths
 from tritune.triton.control import Control
@@ -25,6 +31,9 @@ from tritune.tuning.runtime import Ending, Observed, ServerEnded, ServerRequest
 
 # A pod's status tells of a dead process this much later at most.
 STATUS_LAG_SECONDS = 10
+LOG_LOOK_SECONDS = 5
+# A new node may get its GPU's label after its first pod.
+LABEL_SECONDS = 30
 MAX_LOG_LINES = 2000
 MAX_LOG_CHARACTERS = 256 * 1024
 
@@ -40,17 +49,19 @@ class PodServer:
         scrapes: Scrapes,
         config_files: Mapping[str, str],
         stuck: Stuck | None,
+        holding: Holding,
     ) -> None:
         self._client, self._site, self._pod, self._scrapes = client, site, pod, scrapes
         self._config_files = config_files
-        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck)
-        self._loads = Loads(client, site, self._launcher, pod, self.ending, key)
         self._cpus = CpuWatch(pod["spec"]["nodeName"], pod["metadata"]["name"])
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
         self._address: str = pod["status"].get("podIP", "")
         self._quiet_since = time.time()
         host = f"[{self._address}]" if ":" in self._address else self._address
         self.http, self.grpc = f"{host}:{PORTS['http']}", f"{host}:{PORTS['grpc']}"
+        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck, holding, self.http)
+        self._loads = Loads(client, site, self._launcher, pod, self.ending, key)
+        self._has_listened = False
         self._key, self.control = key, Control(self.grpc, key)
         self.warnings: Sequence[Note] = ()
         self.facts = ServerFacts(
@@ -62,17 +73,18 @@ class PodServer:
             args=server_args(site.spec, request),
         )
 
-    async def wait_until_listening(self) -> None:
-        """Asked directly: a readiness probe would tell up to a second later."""
-        if self._gpus:
-            await self._read_node()
+    async def wait_until_listening(self, check_log: Callable[[str], None] | None) -> None:
+        """Asked directly: a readiness probe would tell up to a second later. `check_log` may raise."""
         seconds = self._site.spec.server.load_timeout_seconds
-        began = looked = time.monotonic()
+        began = looked = read = time.monotonic()
         while not await self._listens():
             if time.monotonic() - looked > 0.5:
                 if ending := await self._ending_in_status():
                     raise ServerEnded(ending, await self.log())
                 looked = time.monotonic()
+            if check_log and time.monotonic() - read > LOG_LOOK_SECONDS:
+                check_log(await self.log())
+                read = time.monotonic()
             if time.monotonic() - began > seconds:
                 tail = (await self.log())[-1000:]
                 raise Failure(
@@ -81,7 +93,29 @@ class PodServer:
                     f"NetworkPolicy, or raise spec.server.loadTimeoutSeconds. Its log ends:\n{tail}",
                 )
             await asyncio.sleep(0.05)
-        self._quiet_since = time.time()
+        self._quiet_since, self._has_listened = time.time(), True
+        if check_log:
+            check_log(await self.log())
+
+    async def read_node(self, product: str | None, machine: Mapping[str, str] | None) -> Mapping[str, str]:
+        """Takes the GPU and the machine type of the search's earlier servers, and returns this one's type."""
+        name, give_up = self._pod["spec"]["nodeName"], time.monotonic() + LABEL_SECONDS
+        while True:
+            node: Json = {}
+            with suppress(Refused):  # an operator for listed namespaces may not read nodes
+                node = await self._client.send("GET", path_of("nodes", None, name))
+            labels = node.get("metadata", {}).get("labels", {})
+            if not product or PRODUCT in labels or time.monotonic() > give_up:
+                break
+            await asyncio.sleep(2)
+        is_alike = bool(machine) and machine == machine_of(labels)
+        main = next(each for each in self._pod["spec"]["containers"] if each["name"] == CONTAINER)
+        bounds = (main.get("resources", {}).get("limits", {}), node.get("status", {}).get("capacity", {}))
+        cpus = [math.ceil(parse_quantity(bound["cpu"])) for bound in bounds if "cpu" in bound]  # type: ignore[no-untyped-call]
+        found = labels.get(PRODUCT, product if is_alike else None) if self._gpus else None
+        self.facts = self.facts.model_copy(update={"gpu_product": found, "cpus": min(filter(None, cpus), default=None)})
+        self.warnings = [*self.warnings, *sharing_warnings(self._gpus, name, labels)]
+        return machine_of(labels)
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
         outputs = await self._loads.run(calls, deadline)
@@ -157,22 +191,14 @@ class PodServer:
         return pod_state.ending_of(self._pod)
 
     async def _listens(self) -> bool:
-        """Triton opens its HTTP port after its gRPC port."""
+        """Triton opens its HTTP port after its gRPC port. A proxy in front accepts connections without it."""
         if not self._address:  # it ended so soon that its address was never reported
             return False
+        url, timeout = f"http://{self.http}/v2/health/live", aiohttp.ClientTimeout(sock_connect=2, sock_read=2)
         try:
-            async with asyncio.timeout(2):
-                _, writer = await asyncio.open_connection(self._address, PORTS["http"])
-        except OSError:
+            async with aiohttp.request("GET", url, timeout=timeout) as answer:
+                return answer.status < 500
+        except aiohttp.SocketTimeoutError:  # it may only be busy
+            return self._has_listened
+        except (aiohttp.ClientError, OSError):
             return False
-        writer.close()
-        return True
-
-    async def _read_node(self) -> None:
-        name = self._pod["spec"]["nodeName"]
-        try:
-            labels = (await self._client.send("GET", path_of("nodes", None, name)))["metadata"].get("labels", {})
-        except Refused:  # an operator for listed namespaces may not read nodes
-            labels = {}
-        self.facts = self.facts.model_copy(update={"gpu_product": labels.get(PRODUCT)})
-        self.warnings = sharing_warnings(self._gpus, name, labels)

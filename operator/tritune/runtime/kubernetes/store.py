@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from tritune.api.job import ProfileJob, child_name, describe, digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
+from tritune.runtime.kubernetes import quota
 from tritune.runtime.kubernetes.api.children import RESULT, Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
 
@@ -85,13 +87,16 @@ class KubernetesStore:
             message = f"The trial {name} has more measurements than a resource can hold."
             raise Failure(Reason.TOO_LARGE, f"{message} Delete it, and search fewer loads or colocated models.")
         # Server-side apply creates or replaces, and drops the fields that are no longer sent.
-        await self._client.send(
+        apply = partial(
+            self._client.send,
             "PATCH",
             self._owner.path("profiletrials", name),
             body | {"metadata": self._owner.metadata(name, "trial", trial.metadata.labels)},
             query={"fieldManager": "tritune", "force": "true"},
             content_type="application/apply-patch+yaml",
         )
+        fix = "Each candidate takes one. Raise the quota or delete old jobs, and change spec.revision to run again."
+        await quota.despite_lag(apply, "A ProfileTrial", fix)
 
     async def save_status(self, status: Status) -> None:
         body = status.to_json()
@@ -115,7 +120,8 @@ class KubernetesStore:
             return None
         name = config_map_name(self._owner.name)
         try:
-            await self._write_config_map(name, self._config_map(configs))
+            write = partial(self._write_config_map, name, self._config_map(configs))
+            await quota.despite_lag(write, f"The ConfigMap {name}", "The configs are in status.best.")
         except Refused as refusal:
             message = f"The ConfigMap {name} was refused: {refusal}. The configs are in status.best."
             raise Failure(Reason.CONFIG_MAP_CONFLICT, message) from refusal

@@ -17,6 +17,7 @@ from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.loadgen import shared_memory
 from tritune.runtime.local import gpus, processes, sweeper
+from tritune.runtime.local.download import Download
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.generator import SHARED_MEMORY, with_key
 from tritune.runtime.local.server import LOOPBACK, SCRAPE_SECONDS, LocalServer, RenderedInputs
@@ -44,6 +45,7 @@ class LocalRuntime:
             gpu_product=", ".join(sorted(set(products))) or None,
         )
         self._inputs = RenderedInputs(folders.input_files, scratch)
+        self._download = Download(spec, scratch, self._env)
         self._repository = spec.repository.uri or str(folders.repository)
         # The Python backend hands a model's path to a shell, unquoted, and reads it as ASCII.
         if folders.repository and shlex.quote(self._repository) != self._repository:
@@ -52,6 +54,7 @@ class LocalRuntime:
 
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[LocalServer]:
+        copy = await self._download.folder()
         key, region = secrets.token_hex(16), f"tritune_{secrets.token_hex(6)}_"
         analyzer = self._toolchain.perf_analyzer
         http, grpc, metrics = _free_ports(3)
@@ -71,7 +74,11 @@ class LocalRuntime:
             clean_up.callback(_remove_unpacked, temporary)
             log = Path(folder) / "log"
             env = {"TMPDIR": str(temporary), **self._env}
-            locked = (*args, *(lock + key for lock in request.locks))
+            locked = (
+                f"--model-repository={copy or self._repository}",
+                *args[1:],
+                *(lock + key for lock in request.locks),
+            )
             async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
                 server = LocalServer(
                     process=process,
@@ -82,7 +89,8 @@ class LocalRuntime:
                     control=Control(f"{LOOPBACK}:{grpc}", key),
                     log_file=log,
                     scratch=Path(folder),
-                    repository=self._folders.repository,
+                    repository=copy or self._folders.repository,
+                    warnings=self._download.warnings,
                     perf_analyzer=with_key(analyzer, key) if shared_memory.users_of(self._spec) else analyzer,
                     inputs=self._inputs,
                 )

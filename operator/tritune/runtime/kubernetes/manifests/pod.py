@@ -7,20 +7,19 @@ from tritune.api.job import digest
 from tritune.api.pods import PodFields, Server
 from tritune.api.sources import ClaimSource, ConfigMapSource, Files
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests import mesh
 
-# NVIDIA's images name no user. The server's has triton-server with this id.
-USER_ID = 1000
 # Nothing here has anything to save. With 0 the pod would be forgotten while it still holds its GPU.
 GRACE_SECONDS = 1
 COPY_CONTAINER = "copy"
 # A container that asks for no GPU would otherwise see all of its node's.
 NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 HOME = {"name": "HOME", "value": "/tmp"}
-LABELS = {"sidecar.istio.io/inject": "false"}
-ANNOTATIONS = {
+LABELS = mesh.LABELS
+ANNOTATIONS = mesh.ANNOTATIONS | {
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
     "karpenter.sh/do-not-disrupt": "true",
-    "linkerd.io/inject": "disabled",
+    "karpenter.sh/do-not-evict": "true",  # before 0.32
 }
 
 
@@ -70,8 +69,9 @@ class Volumes:
         source = {"persistentVolumeClaim": {"claimName": claim.claim_name, "readOnly": True}}
         return self.read_only(source, path, claim.sub_path)
 
-    def config_map(self, config_map: ConfigMapSource, path: str) -> Json:
-        return self.read_only({"configMap": config_map.to_json()}, path)
+    def config_map(self, config_map: ConfigMapSource, path: str, *, executable: bool = False) -> Json:
+        mode = {"defaultMode": 0o555} if executable else {}
+        return self.read_only({"configMap": config_map.to_json() | mode}, path)
 
     def files(self, files: Files, path: str, resources: Json) -> Json | None:
         """None for a source that needs no volume."""
@@ -95,7 +95,11 @@ class Volumes:
 
 
 def pod_spec(main: Json, volumes: Volumes, fields: PodFields, server: Server, *, seconds: int) -> Json:
-    """A pod that passes Pod Security `restricted`, holds no token and ends by itself."""
+    """A pod that passes Pod Security `restricted`, holds no token and ends by itself.
+
+    Where the job names no user, `Admission` finds one.
+    """
+    ids = fields.security_context or server.security_context
     return present(
         {
             "restartPolicy": "Never",
@@ -103,12 +107,8 @@ def pod_spec(main: Json, volumes: Volumes, fields: PodFields, server: Server, *,
             "terminationGracePeriodSeconds": GRACE_SECONDS,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": USER_ID,
-                "runAsGroup": USER_ID,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+            | (ids.to_json() if ids else {}),
             "priorityClassName": server.priority_class_name,
             "imagePullSecrets": [secret.to_json() for secret in server.image_pull_secrets or ()],
             "nodeSelector": fields.node_selector,

@@ -1,34 +1,57 @@
 """The pod of one Triton server."""
 
+from collections.abc import Mapping
+
 from tritune.api.pods import Variable, Volume
 from tritune.api.spec import Spec
 from tritune.runtime.kubernetes.api.children import SERVER, Owner
 from tritune.runtime.kubernetes.api.client import Json
-from tritune.runtime.kubernetes.manifests import config_files, pod
+from tritune.runtime.kubernetes.manifests import config_files, entrypoint, file_access, machines, pod
 from tritune.runtime.kubernetes.manifests.generator_sidecar import sidecars
-from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, held_gpus, without_gpus
+from tritune.runtime.kubernetes.manifests.gpus import held_gpus, without_gpus
 from tritune.runtime.kubernetes.manifests.site import Site
+from tritune.runtime.kubernetes.manifests.startup import Startup
+from tritune.triton.server_flags import listen_on
+from tritune.triton.storage import wanted
 from tritune.tuning.runtime import ServerRequest
 
 CONTAINER = "triton"
 PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 REPOSITORY = "/models"
+DOWNLOAD_CONTAINER = "download"
+# Where Triton would put them too, so a /tmp that the job has made large enough still serves.
+DOWNLOADS = "/tmp/tritune-models"
 CREDENTIALS = "/var/run/tritune/credentials"
 KEY_VARIABLE = "TRITUNE_KEY"
 KEY_ENTRY = "key"
+_NOT_FOR_DOWNLOADS = ("PATH", "PYTHON", "LD_", "NVIDIA_", KEY_VARIABLE)
 # How long a GPU can be held if the operator is gone for good. A longer search goes on with a new server.
 BASE_LIFETIME_SECONDS = 2 * 3600
 
 
-def server_args(spec: Spec, request: ServerRequest) -> tuple[str, ...]:
+def server_args(spec: Spec, request: ServerRequest, copy: str | None = None) -> tuple[str, ...]:
     """Without the locks, which end in the key."""
-    repository = spec.repository.uri or spec.repository.path or REPOSITORY
+    repository = copy or spec.repository.uri or spec.repository.path or REPOSITORY
     ports = (f"--{name}-port={port}" for name, port in PORTS.items())
     return (f"--model-repository={repository}", *ports, *request.args)
 
 
-def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: bool) -> Json:
-    spec, server = site.spec, site.spec.server
+def server_pod(
+    name: str,
+    site: Site,
+    request: ServerRequest,
+    *,
+    print_configs: bool,
+    startup: Startup | None = None,
+    machine: Mapping[str, str] | None = None,
+) -> Json:
+    """`machine` is the type of the node that the search's first server had."""
+    spec, server, startup = site.spec, site.spec.server, startup or Startup()
+    copy = DOWNLOADS if startup.downloads else None
+    flags = [
+        *pod.command(server_args(spec, request, copy), [listen_on("::")] * startup.ipv6, entrypoint.MARK),
+        *(f"{pod.literal(lock)}$({KEY_VARIABLE})" for lock in request.locks),
+    ]
     gpus = held_gpus(server.resources, site.defaults.gpu_resource)
     resources = without_gpus(server.resources, site.defaults.gpu_resource)
     volumes = pod.Volumes()
@@ -38,25 +61,25 @@ def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: 
         site.server_image,
         pod.present(resources | {"limits": resources.get("limits", {}) | gpus}),
         imagePullPolicy=server.image_pull_policy,
-        # Not `command`, which would skip the entrypoint of NVIDIA's image.
-        args=[
-            *pod.command("tritonserver", server_args(spec, request)),
-            *(f"{pod.literal(lock)}$({KEY_VARIABLE})" for lock in request.locks),
-        ],
+        **entrypoint.start_fields(startup.entry, server.command, flags),
         env=_variables(name, spec, has_gpu=bool(gpus)),
         envFrom=[{"secretRef": {"name": credentials.secret_name}}] if credentials else None,
         ports=[{"name": port_name, "containerPort": port} for port_name, port in PORTS.items()],
         volumeMounts=_mounts(spec, volumes, resources),
     )
+    if copy:
+        volumes.init_containers.append(_downloader(site, main, resources))
     if print_configs:
+        folder = copy or spec.repository.path or REPOSITORY
+        names = [model.name for model in spec.models]
+        names += [member.name for model in spec.models for member in model.members or ()]
+        printing = config_files.printing_command(folder, spec.models, server.args)
         printer = pod.container(
             config_files.CONTAINER,
             site.server_image,
             resources,
             imagePullPolicy=server.image_pull_policy,
-            command=pod.command(
-                config_files.printing_command(spec.repository.path or REPOSITORY, spec.models, server.args)
-            ),
+            command=pod.command(file_access.checked(folder, names, printing)),
             env=[pod.NO_GPU],
             volumeMounts=main["volumeMounts"],
         )
@@ -64,13 +87,13 @@ def server_pod(name: str, site: Site, request: ServerRequest, *, print_configs: 
     beside = sidecars(site, main, volumes)
     body = pod.pod_spec(main, volumes, server, server, seconds=_lifetime(spec))
     body["containers"] += beside
-    product = {PRODUCT: request.gpu_product} if gpus and request.gpu_product else {}
+    if gpus:
+        body["affinity"] = machines.on_the_same_gpu(server.affinity, request.gpu_product, machine or {})
     # Only some clusters add these by themselves.
     gpu_taints = [{"key": resource, "operator": "Exists", "effect": "NoSchedule"} for resource in gpus]
     body |= {
         "runtimeClassName": server.runtime_class_name,
         "serviceAccountName": server.service_account_name,
-        "nodeSelector": product | body.get("nodeSelector", {}),
         "tolerations": body.get("tolerations", []) + gpu_taints,
     }
     metadata = site.owner.metadata(name, "server", pod.LABELS | {SERVER: name}) | {"annotations": pod.ANNOTATIONS}
@@ -87,6 +110,21 @@ def key_secret(owner: Owner, server: Json, key: str) -> Json:
         "immutable": True,
         "stringData": {KEY_ENTRY: key},
     }
+
+
+def _downloader(site: Site, main: Json, resources: Json) -> Json:
+    """It has the server's variables and files, for their credentials, but none of those that would steer Python."""
+    env = [entry for entry in main["env"] if not entry["name"].startswith(_NOT_FOR_DOWNLOADS)]
+    return pod.container(
+        DOWNLOAD_CONTAINER,
+        site.operator_image,
+        resources,
+        imagePullPolicy=site.operator_image_pull_policy,
+        command=pod.command("python", "-m", wanted.MODULE, wanted.arguments(site.spec, DOWNLOADS)),
+        env=[*env, pod.NO_GPU],
+        envFrom=main.get("envFrom"),
+        volumeMounts=main["volumeMounts"],
+    )
 
 
 def _lifetime(spec: Spec) -> int:
@@ -132,7 +170,8 @@ def _mount(volume: Volume, volumes: pod.Volumes) -> Json:
     if volume.persistent_volume_claim:
         return volumes.claim(volume.persistent_volume_claim, volume.mount_path)
     if volume.config_map:
-        return volumes.config_map(volume.config_map, volume.mount_path)
+        # It may hold the script of server.command.
+        return volumes.config_map(volume.config_map, volume.mount_path, executable=True)
     if volume.secret:
         return volumes.read_only({"secret": volume.secret.to_json()}, volume.mount_path)
     return volumes.scratch(volume.mount_path, volume.empty_dir.to_json() if volume.empty_dir else None)

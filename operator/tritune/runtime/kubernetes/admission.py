@@ -1,0 +1,116 @@
+"""What a namespace's admission does to our pods and demands of them, learnt from a dry run of the first."""
+
+import copy
+import re
+from contextlib import suppress
+
+from kubernetes.utils import parse_quantity
+
+from tritune.runtime.kubernetes.api.children import Owner
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
+from tritune.runtime.kubernetes.manifests import generator_sidecar, mesh
+from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
+
+# NVIDIA's images would run as root. The server's has triton-server with this id.
+DEFAULT_IDS = {"runAsUser": 1000, "runAsGroup": 1000}
+OPENSHIFT_USERS = "openshift.io/sa.scc.uid-range"
+# For a load whose job names none, where a quota insists on one.
+LOAD_AMOUNTS = {
+    ("requests", "cpu"): "100m",
+    ("requests", "memory"): "256Mi",
+    ("limits", "cpu"): "2",
+    ("limits", "memory"): "2Gi",
+}
+_LOAD_BESIDE_TRITON = (generator_sidecar.CONTAINER, f"{COPY_CONTAINER}-inputs")
+
+
+def demanded_in(refusal: str) -> list[tuple[str, str]]:
+    """What a quota wants on every container, such as ("limits", "cpu")."""
+    names = re.findall(r"(?:^|[;,] ?)(?:(limits|requests)\.)?(cpu|memory)\b", refusal.partition("must specify ")[2])
+    return [(kind or "requests", resource) for kind, resource in names]
+
+
+class Admission:
+    """Of one kind of pod. `server` is the host:port that its pods send to, if they are loads."""
+
+    def __init__(self, client: KubeClient, owner: Owner, server: str | None) -> None:
+        self._client, self._owner, self._server = client, owner, server
+        self._ids: Json | None = None
+        self._demanded: set[tuple[str, str]] = set()
+        self._is_proxied = False
+        self.ours: set[str] = set()
+        """The containers that we made. The cluster has injected any other."""
+
+    async def fit(self, body: Json) -> Json:
+        """The Pod or Job as this namespace takes it. Raises Refused."""
+        body = copy.deepcopy(body)
+        pod = body["spec"]["template"] if body["kind"] == "Job" else body
+        self.ours |= {container["name"] for container in _containers(pod["spec"])}
+        if self._ids is None:
+            self._ids = await self._learn(pod["metadata"] | {"name": body["metadata"]["name"]}, pod["spec"])
+        pod["spec"] = self._fitted(pod["spec"], self._ids)
+        return body
+
+    def meet(self, refusal: str) -> bool:
+        """Whether the next try will have more of what a quota demands."""
+        new = set(demanded_in(refusal)) - self._demanded
+        self._demanded |= new
+        return bool(new)
+
+    async def _learn(self, metadata: Json, spec: Json) -> Json:
+        """The ids for a pod that names no user: the namespace's own, or those that admission assigns, or ours."""
+        refusals = []
+        for ids in await self._ids_to_try(spec):
+            pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": self._fitted(spec, ids)}
+            try:
+                query = {"fieldValidation": "Strict", "dryRun": "All"}
+                answer = await self._client.send("POST", self._owner.path("pods"), pod, query=query)
+            except Refused as refusal:
+                refusals.append(refusal)
+                continue
+            self._is_proxied = bool(mesh.sidecars(answer, self.ours))
+            main = next(each for each in answer["spec"]["containers"] if each["name"] in self.ours)
+            user = (answer["spec"].get("securityContext", {}) | main.get("securityContext", {})).get("runAsUser")
+            return ids or ({"runAsUser": user} if user and not _names_a_user(spec) else DEFAULT_IDS)
+        # A quota is asked last, so that try had passed every other rule.
+        raise next((refusal for refusal in refusals if " quota: " in refusal.message), refusals[-1])
+
+    async def _ids_to_try(self, spec: Json) -> list[Json]:
+        if _names_a_user(spec):
+            return [{}]
+        with suppress(Refused):
+            namespace = await self._client.send("GET", path_of("namespaces", None, self._owner.namespace))
+            users = namespace["metadata"].get("annotations", {}).get(OPENSHIFT_USERS, "")
+            if first := re.match(r"([1-9]\d*)[/-]", users):
+                return [{"runAsUser": int(first[1])}]
+        return [{}, DEFAULT_IDS]
+
+    def _fitted(self, spec: Json, ids: Json) -> Json:
+        spec = copy.deepcopy(spec)
+        if not _names_a_user(spec):
+            spec["securityContext"] = ids | spec.get("securityContext", {})
+        # Triton's resources decide its figures, so only the user sets those.
+        for container in (each for each in _containers(spec) if self._server or each["name"] in _LOAD_BESIDE_TRITON):
+            for kind, resource in sorted(self._demanded):
+                _add_amount(container.setdefault("resources", {}), kind, resource)
+        if self._server and self._is_proxied:
+            main = spec["containers"][0]
+            main["command"] = mesh.once_reachable(self._server, main["command"])
+        return spec
+
+
+def _names_a_user(spec: Json) -> bool:
+    return "runAsUser" in spec.get("securityContext", {})
+
+
+def _containers(spec: Json) -> list[Json]:
+    return [*spec.get("initContainers", ()), *spec["containers"]]
+
+
+def _add_amount(resources: Json, kind: str, resource: str) -> None:
+    requests, limits = resources.setdefault("requests", {}), resources.setdefault("limits", {})
+    if resource in limits:  # which is also the default request
+        return
+    request = requests.setdefault(resource, LOAD_AMOUNTS["requests", resource])
+    if kind == "limits":
+        limits[resource] = max(LOAD_AMOUNTS[kind, resource], request, key=parse_quantity)

@@ -1,0 +1,34 @@
+"""A repository in object storage, downloaded once for all the servers of a run."""
+
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tritune.api.results import Note
+from tritune.api.spec import Spec
+from tritune.runtime.local import processes
+from tritune.runtime.local.toolchain import Program
+from tritune.triton.storage import wanted
+
+
+class Download:
+    def __init__(self, spec: Spec, scratch: Path, env: Mapping[str, str]) -> None:
+        self._spec, self._scratch, self._env = spec, scratch, env
+        self._folder: Path | None = None
+        self.warnings: Sequence[Note] = ()
+
+    async def folder(self) -> Path | None:
+        """None if Triton is to read the repository where it is."""
+        if self._spec.repository.uri and not self._folder and not self.warnings:
+            folder, log = self._scratch / "download", self._scratch / "download.log"
+            program = Program((sys.executable, "-m", wanted.MODULE), {})
+            arguments = wanted.arguments(self._spec, str(folder))
+            async with processes.running(program, arguments, log=log, env=self._env) as process:
+                code = await process.wait()
+            if code == 0:
+                self._folder = folder
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+                self.warnings = [wanted.not_downloaded(processes.tail(log))]
+        return self._folder
