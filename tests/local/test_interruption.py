@@ -1,6 +1,8 @@
 import os
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -58,6 +60,27 @@ def test_a_run_that_is_ended_leaves_no_process_and_resumes(project, number, code
     assert listening
     assert listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
     nothing_is_left_and_it_resumes(project, children)
+
+
+@pytest.mark.parametrize("step", ["on_load", pytest.param("on_call", marks=pytest.mark.long)])
+def test_a_run_that_is_killed_outright_leaves_nothing(project, tmp_path_factory, monkeypatch, step):
+    scratch, busy = tmp_path_factory.mktemp("scratch"), project.folder / "busy"
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    # A stub that is at work does not see that Triton has gone.
+    work = f"open({str(busy)!r}, 'w').close(); os.system('sleep 300')"
+    with project.add(sleeper("m", **{step: work})).start(MODEL) as process:
+        while not busy.exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        children = psutil.Process(process.pid).children(recursive=True)
+        stubs = [child for child in children if child.name().startswith("triton_python")]
+        regions = {Path(m.path) for stub in stubs for m in stub.memory_maps() if m.path.startswith("/dev/shm/")}
+        assert regions
+        assert list(scratch.iterdir())
+        process.kill()
+    _, alive = psutil.wait_procs(children, timeout=20)
+    assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+    assert [path for path in (*regions, *scratch.iterdir()) if path.exists()] == []
 
 
 @pytest.mark.long
