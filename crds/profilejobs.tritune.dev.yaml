@@ -1447,6 +1447,45 @@ spec:
                     maxProperties: 64
                     additionalProperties:
                       type: string
+                  securityContext:
+                    description: The user and groups, for files of another owner. The load's default is the server's.
+                    type: object
+                    properties:
+                      runAsUser:
+                        description: 'The user, never root. Default: the one that the cluster assigns, as OpenShift does,
+                          or else 1000.'
+                        type: integer
+                        minimum: 1
+                        maximum: 2147483647
+                      runAsGroup:
+                        description: 'The primary group. Default: 1000 with the default user of 1000, and otherwise the image''s.'
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      fsGroup:
+                        description: A further group, which owns the pod's own volumes. Claims are read-only, so their files
+                          are not changed.
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      supplementalGroups:
+                        description: Further groups, such as the one that may read a claim.
+                        type: array
+                        maxItems: 64
+                        items:
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
+                  command:
+                    description: 'What starts Triton, in place of the image''s entrypoint, such as [/opt/wrap.sh, tritonserver].
+                      tritune adds the flags. Default: tritonserver, through the entrypoint if that lets the flags through.'
+                    type: array
+                    minItems: 1
+                    maxItems: 64
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
                   args:
                     description: Further flags for tritonserver, as in production. Those for the repository, ports, model
                       control and metrics are tritune's.
@@ -1758,6 +1797,35 @@ spec:
                     maxProperties: 64
                     additionalProperties:
                       type: string
+                  securityContext:
+                    description: The user and groups, for files of another owner. The load's default is the server's.
+                    type: object
+                    properties:
+                      runAsUser:
+                        description: 'The user, never root. Default: the one that the cluster assigns, as OpenShift does,
+                          or else 1000.'
+                        type: integer
+                        minimum: 1
+                        maximum: 2147483647
+                      runAsGroup:
+                        description: 'The primary group. Default: 1000 with the default user of 1000, and otherwise the image''s.'
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      fsGroup:
+                        description: A further group, which owns the pod's own volumes. Claims are read-only, so their files
+                          are not changed.
+                        type: integer
+                        minimum: 0
+                        maximum: 2147483647
+                      supplementalGroups:
+                        description: Further groups, such as the one that may read a claim.
+                        type: array
+                        maxItems: 64
+                        items:
+                          type: integer
+                          minimum: 0
+                          maximum: 2147483647
                   protocol:
                     description: Default gRPC.
                     type: string

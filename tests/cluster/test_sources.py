@@ -78,7 +78,7 @@ def test_a_model_in_object_storage_is_downloaded_once_for_a_server(namespace):
     namespace.run_pod("storage", TRITON_IMAGE, ["python3", "-c", program, json.dumps(files)])
     namespace.kubectl("wait", "pod/storage", "--for=condition=Ready", "--timeout=2m")
     keys = ("--from-literal=AWS_ACCESS_KEY_ID=tester", "--from-literal=AWS_SECRET_ACCESS_KEY=not-a-real-secret")
-    namespace.kubectl("create", "secret", "generic", "keys", *keys)
+    namespace.kubectl("create", "secret", "generic", "keys", *keys, "--from-literal=AWS_EC2_METADATA_DISABLED=true")
     uri = f"s3://{namespace.get('pod/storage')['status']['podIP']}:9000/models"
     model = one_point("sleeper")
     model["space"] |= space(instanceCount=[1, 2, 3])
