@@ -120,6 +120,6 @@ def test_a_missing_repository_is_found_only_if_one_usual_folder_has_the_models(o
 
 
 def test_system_shared_memory_carries_over_with_the_room_for_outputs(folder):
-    model = folder.model("perf_analyzer_flags: {shared-memory: system, output-shared-memory-size: 1024}")
-    assert model["load"] == {"sharedMemory": "System", "outputSharedMemoryBytes": 1024}
-    assert "load" not in folder.model("perf_analyzer_flags: {shared-memory: none}")
+    spec = folder.spec("perf_analyzer_flags: {shared-memory: system, output-shared-memory-size: 1024}")
+    assert spec["load"] == {"sharedMemory": "System", "outputSharedMemoryBytes": 1024}
+    assert "load" not in folder.spec("perf_analyzer_flags: {shared-memory: none}")

@@ -63,6 +63,25 @@ def test_a_range_of_delays_is_walked_by_tens():
     assert found.max_queue_delay_microseconds.values == (0, 100, 1000, 5000)
 
 
+@pytest.mark.parametrize(
+    ("batcher", "strategy"), [("oldest {}", "oldest"), ("direct { minimum_slot_utilization: 0.5 }", "direct")]
+)
+def test_a_sequence_models_delay_goes_to_its_own_batcher(batcher, strategy):
+    space = {"maxQueueDelayMicroseconds": {"values": [0, 500]}}
+    found, notes = axes_of(f"max_batch_size: 8 {GPU} sequence_batching {{ {batcher} }}", space)
+    base = configs.parse(f'name: "m" max_batch_size: 8 {GPU} sequence_batching {{ {batcher} }}')
+    tuned = [configs.with_settings(base, settings) for (settings,) in candidates(Problem((found,), ()))]
+    assert {getattr(each.sequence_batching, strategy).max_queue_delay_microseconds for each in tuned} == {0, 500}
+    assert (notes, any(each.HasField("dynamic_batching") for each in tuned)) == ([], False)
+
+
+def test_a_delay_that_a_sequence_batcher_would_not_act_on_is_left_out_with_the_cause():
+    found, (note,) = axes_of(
+        f"max_batch_size: 8 {GPU} sequence_batching {{}}", {"maxQueueDelayMicroseconds": {"max": 9}}
+    )
+    assert (found.fields, "minimum_slot_utilization" in note.message) == ({}, True)
+
+
 def test_a_wrong_field_is_refused_before_any_search():
     with pytest.raises(Failure, match=r"space\.fields, at optimization\.graf: .* it has graph"):
         axes_of(f"max_batch_size: 8 {GPU}", {"fields": [{"path": "optimization.graf", "values": [1]}]})

@@ -103,6 +103,14 @@ def is_sequence(config: ModelConfig) -> bool:
     return bool(config.HasField("sequence_batching"))
 
 
+def sequence_delay_path(config: ModelConfig) -> str | None:
+    """The field for a sequence batcher's queue delay. None if Triton would not act on it."""
+    batcher = config.sequence_batching
+    if batcher.HasField("oldest"):
+        return "sequence_batching.oldest.max_queue_delay_microseconds"
+    return "sequence_batching.direct.max_queue_delay_microseconds" if batcher.direct.minimum_slot_utilization else None
+
+
 def is_decoupled(config: ModelConfig) -> bool:
     return bool(config.model_transaction_policy.decoupled)
 

@@ -72,7 +72,17 @@ def config_axes(
         batching = _listed(space.dynamic_batching.values)
     elif space.dynamic_batching and True in space.dynamic_batching.values:
         ignore("dynamicBatching", "has a sequence batcher" if sequence else "has max_batch_size 0")
-    if True not in batching.values and (space.max_queue_delay_microseconds or space.preferred_batch_sizes):
+    fields, delay = _fields(base, space, field), space.max_queue_delay_microseconds
+    if delay and sequence:
+        if path := configs.sequence_delay_path(base):
+            fields.setdefault(path, _listed(map(str, _delays(delay, user, latency_limit_ms).values)))
+        else:
+            ignore(
+                "maxQueueDelayMicroseconds",
+                "has a sequence batcher that never waits. A direct one needs minimum_slot_utilization for that",
+            )
+        delay = None
+    if True not in batching.values and (delay or space.preferred_batch_sizes):
         knob = "preferredBatchSizes" if space.preferred_batch_sizes else "maxQueueDelayMicroseconds"
         ignore(knob, "is not tried with dynamic batching")
 
@@ -85,9 +95,9 @@ def config_axes(
         ),
         instance_kind=_listed(space.instance_kind.values) if space.instance_kind else Axis((user.instance_kind,)),
         dynamic_batching=batching,
-        max_queue_delay_microseconds=_delays(space.max_queue_delay_microseconds, user, latency_limit_ms),
+        max_queue_delay_microseconds=_delays(delay, user, latency_limit_ms),
         preferred_batch_sizes=_listed(preferred.values) if preferred else Axis((user.preferred_batch_sizes,)),
-        fields=_fields(base, space, field),
+        fields=fields,
         sequence_batching=sequence and user.max_batch_size > 0,
         rows_per_request=rows if rows and not user.max_batch_size else 1,
     )
