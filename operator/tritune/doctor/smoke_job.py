@@ -71,4 +71,7 @@ def _with(resources: Json, demanded: Sequence[str]) -> Json:
         kind, _, resource = name.partition(".")
         other = resources.get("limits" if kind == "requests" else "requests", {})
         filled.setdefault(kind, {}).setdefault(resource, other.get(resource, _IF_DEMANDED[name]))
+        if resource not in resources.get("limits", {}):
+            # Our limit would also be the request, and two such pods may not fit on one node.
+            filled.setdefault("requests", {}).setdefault(resource, _IF_DEMANDED[f"requests.{resource}"])
     return filled
