@@ -54,7 +54,7 @@ spec:
       status: {}
     schema:
       openAPIV3Schema:
-        description: Keeps one ProfileJob for each Triton Deployment that it selects. It never changes a Deployment.
+        description: Keeps one ProfileJob for each Triton workload that it selects. It never changes a workload.
         type: object
         required:
         - spec
@@ -116,7 +116,8 @@ spec:
                         message: In and NotIn need values, and Exists and DoesNotExist take none
                 x-kubernetes-map-type: atomic
               selector:
-                description: 'The Deployments, by their own labels. Default: all that run Triton.'
+                description: 'The Deployments, StatefulSets and KServe InferenceServices, by their own labels. Default: all
+                  that run Triton.'
                 type: object
                 properties:
                   matchLabels:
@@ -169,6 +170,20 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 64
+              traffic:
+                description: How production's traffic is read and used.
+                type: object
+                properties:
+                  window:
+                    description: 'How far back to look for each model''s peak rate: minutes, hours or days, such as 12h. Default
+                      7d, at most 90d.'
+                    type: string
+                    pattern: ^[1-9][0-9]*[mhd]$
+                    maxLength: 6
+                  colocate:
+                    description: Tunes the models of one pod together, in the proportions of their traffic. False tunes each
+                      by itself.
+                    type: boolean
               template:
                 description: What the jobs have in common.
                 type: object
@@ -333,7 +348,45 @@ spec:
                                     maxItems: 16
                                     items:
                                       type: integer
-                                      minimum: 0
+                                      minimum: -1
+                                  length:
+                                    description: Varies from request to request the size of each -1 in the shape or, for BYTES,
+                                      the characters of a random string. Inputs that are given the same length have the same
+                                      size in each request.
+                                    type: object
+                                    properties:
+                                      min:
+                                        description: Shortest length of the range. Default 1.
+                                        type: integer
+                                        minimum: 1
+                                        maximum: 100000000
+                                      max:
+                                        description: Longest length of the range. All are equally likely.
+                                        type: integer
+                                        minimum: 1
+                                        maximum: 100000000
+                                      values:
+                                        description: The lengths, in place of a range.
+                                        type: array
+                                        minItems: 1
+                                        maxItems: 64
+                                        items:
+                                          type: integer
+                                          minimum: 1
+                                          maximum: 100000000
+                                      weights:
+                                        description: 'How often each of the values occurs, such as [9, 1]. Default: equally
+                                          often.'
+                                        type: array
+                                        maxItems: 64
+                                        items:
+                                          type: number
+                                          maximum: 1000000000.0
+                                          minimum: 0
+                                          exclusiveMinimum: true
+                                    x-kubernetes-validations:
+                                    - rule: '(has(self.max) ? 1 : 0) + (has(self.values) ? 1 : 0) == 1'
+                                      message: set exactly one of max, values
                                   constant:
                                     description: One value for every element. For BOOL, 0 or 1.
                                     type: number
@@ -404,6 +457,10 @@ spec:
                                     type: string
                                     minLength: 1
                                     maxLength: 1024
+                                keepBatches:
+                                  description: Sends each request body with all its rows, so that the figures are those of
+                                    the file's mix of sizes. By default, each row is a request of its own.
+                                  type: boolean
                             space:
                               description: The configs and the loads that may be tried.
                               type: object
@@ -713,7 +770,7 @@ spec:
                                         maximum: 1000000
                                     arrivals:
                                       description: Poisson is random, as the requests of many clients are. Constant is evenly
-                                        spaced.
+                                        spaced. For bursts or recorded times, set load.arrivals.
                                       type: string
                                       enum:
                                       - Poisson
@@ -1002,6 +1059,37 @@ spec:
                                   type: integer
                                   minimum: 1
                                   maximum: 2147483647
+                                arrivals:
+                                  description: 'When requests come under a requestRate and for a capacity: in bursts, or as
+                                    in a file. Default: Poisson.'
+                                  type: object
+                                  properties:
+                                    burstSize:
+                                      description: Requests come in bursts of this many, and the bursts at random.
+                                      type: integer
+                                      minimum: 2
+                                      maximum: 1000
+                                    burstMilliseconds:
+                                      description: 'How long a burst lasts. Default 0: its requests come at once.'
+                                      type: integer
+                                      minimum: 0
+                                      maximum: 60000
+                                    timesFile:
+                                      description: A file in `inputFiles` with the time of one request on each line, as a
+                                        number in any unit or in ISO 8601.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 1024
+                                    intervalsFile:
+                                      description: A file in `inputFiles` with the gap before one request on each line, as
+                                        for perf_analyzer's --request-intervals.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 1024
+                                  x-kubernetes-validations:
+                                  - rule: '(has(self.burstSize) ? 1 : 0) + (has(self.timesFile) ? 1 : 0) + (has(self.intervalsFile)
+                                      ? 1 : 0) == 1'
+                                    message: set exactly one of burstSize, timesFile, intervalsFile
                                 args:
                                   description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                                   type: array
@@ -1148,11 +1236,10 @@ spec:
                             capacity:
                               description: The capacity to plan for this model, replacing the job's.
                               type: object
-                              required:
-                              - targetRate
                               properties:
                                 targetRate:
-                                  description: Inferences a second that all replicas together must serve.
+                                  description: Inferences a second that all replicas together must serve. A policy fills in
+                                    production's peak. Without it, only what one replica sustains is measured.
                                   type: number
                                   maximum: 1000000000.0
                                   minimum: 0
@@ -1395,11 +1482,10 @@ spec:
                         description: Measures the rate that one replica sustains, before and after tuning, and how many a
                           target rate needs.
                         type: object
-                        required:
-                        - targetRate
                         properties:
                           targetRate:
-                            description: Inferences a second that all replicas together must serve.
+                            description: Inferences a second that all replicas together must serve. A policy fills in production's
+                              peak. Without it, only what one replica sustains is measured.
                             type: number
                             maximum: 1000000000.0
                             minimum: 0
@@ -1450,9 +1536,16 @@ spec:
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             maxLength: 253
                       checkOnly:
-                        description: Measures the current config against the constraints. No other is tried, and no ConfigMap
-                          is written.
+                        description: Measures one config against the constraints. No other is tried, and no ConfigMap is written.
                         type: boolean
+                      checkConfig:
+                        description: 'Which config checkOnly measures: the repository''s own, or the published winner of this
+                          job or of the gate''s. Default: with a gate, the winner if the repository still has the config that
+                          it replaced, and else Own.'
+                        type: string
+                        enum:
+                        - Own
+                        - Published
                       search:
                         description: How the space is searched.
                         type: object
@@ -1996,6 +2089,37 @@ spec:
                             type: integer
                             minimum: 1
                             maximum: 2147483647
+                          arrivals:
+                            description: 'When requests come under a requestRate and for a capacity: in bursts, or as in a
+                              file. Default: Poisson.'
+                            type: object
+                            properties:
+                              burstSize:
+                                description: Requests come in bursts of this many, and the bursts at random.
+                                type: integer
+                                minimum: 2
+                                maximum: 1000
+                              burstMilliseconds:
+                                description: 'How long a burst lasts. Default 0: its requests come at once.'
+                                type: integer
+                                minimum: 0
+                                maximum: 60000
+                              timesFile:
+                                description: A file in `inputFiles` with the time of one request on each line, as a number
+                                  in any unit or in ISO 8601.
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                              intervalsFile:
+                                description: A file in `inputFiles` with the gap before one request on each line, as for perf_analyzer's
+                                  --request-intervals.
+                                type: string
+                                minLength: 1
+                                maxLength: 1024
+                            x-kubernetes-validations:
+                            - rule: '(has(self.burstSize) ? 1 : 0) + (has(self.timesFile) ? 1 : 0) + (has(self.intervalsFile)
+                                ? 1 : 0) == 1'
+                              message: set exactly one of burstSize, timesFile, intervalsFile
                           args:
                             description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                             type: array
@@ -2117,7 +2241,7 @@ spec:
                 description: The selected Deployments, with those that need attention first.
                 type: array
                 items:
-                  description: One selected Deployment.
+                  description: One selected workload.
                   type: object
                   required:
                   - namespace
@@ -2130,6 +2254,13 @@ spec:
                     name:
                       description: Its name.
                       type: string
+                    kind:
+                      description: Absent for a Deployment.
+                      type: string
+                      enum:
+                      - Deployment
+                      - StatefulSet
+                      - InferenceService
                     state:
                       description: Discovering, Unusable, or its job's phase.
                       type: string
@@ -2178,6 +2309,190 @@ spec:
                             description: Whether that result is from before a change or a scheduled time. Absent if there
                               is no result.
                             type: boolean
+                          madeUp:
+                            description: Whether that result was measured with made-up values.
+                            type: boolean
+                          peak:
+                            description: Its traffic in production, if Prometheus has any.
+                            type: object
+                            required:
+                            - rate
+                            - replicas
+                            - seconds
+                            properties:
+                              rate:
+                                description: Inferences a second on all replicas, in the busiest stretch of the window.
+                                type: number
+                              replicas:
+                                description: The most pods that served it for a tenth of the window or more.
+                                type: integer
+                              meanRows:
+                                description: Inferences in one request.
+                                type: number
+                              seconds:
+                                description: How much of the window Prometheus has.
+                                type: integer
+                    traffic:
+                      description: How production's traffic is used, or what is missing for that.
+                      type: array
+                      items:
+                        type: string
+                    savings:
+                      description: What the tuned configs can save.
+                      type: object
+                      required:
+                      - replicas
+                      - neededReplicas
+                      - gpus
+                      - neededGpus
+                      properties:
+                        replicas:
+                          description: Replicas now.
+                          type: integer
+                        neededReplicas:
+                          description: Replicas that are needed.
+                          type: integer
+                        gpus:
+                          description: GPUs now.
+                          type: integer
+                        neededGpus:
+                          description: GPUs that are needed.
+                          type: integer
+                        perMonth:
+                          description: The difference for 730 hours, in the currency of gpuHourPrice. Negative if more is
+                            needed.
+                          type: number
+                    live:
+                      description: How its pods do, once they mount a result or are newer than the job's.
+                      type: object
+                      required:
+                      - verdict
+                      - message
+                      properties:
+                        verdict:
+                          description: The worst of the models'.
+                          type: string
+                          enum:
+                          - Passed
+                          - Worse
+                          - NoData
+                        serves:
+                          description: Which config the pods serve.
+                          type: string
+                          enum:
+                          - Winner
+                          - EarlierResult
+                          - Other
+                          - Unknown
+                        message:
+                          description: Which config that is, and anything that speaks against the pods themselves.
+                          type: string
+                        models:
+                          description: The models that get requests.
+                          type: array
+                          items:
+                            description: One model's comparison.
+                            type: object
+                            required:
+                            - name
+                            - verdict
+                            - message
+                            properties:
+                              name:
+                                description: The model.
+                                type: string
+                              verdict:
+                                description: Worse if it is slower than before or than predicted, or fails more. NoData if
+                                  too few requests came.
+                                type: string
+                                enum:
+                                - Passed
+                                - Worse
+                                - NoData
+                              message:
+                                description: Why, in figures.
+                                type: string
+                              now:
+                                description: On the pods of the newest revision.
+                                type: object
+                                required:
+                                - ratePerPod
+                                properties:
+                                  rate:
+                                    description: Inferences a second, on all pods.
+                                    type: number
+                                  ratePerPod:
+                                    description: Inferences a second, on one pod.
+                                    type: number
+                                  latencyMeanMs:
+                                    description: A request's time in Triton.
+                                    type: number
+                                  queueTimeMs:
+                                    description: The part of it in the queue.
+                                    type: number
+                                  meanBatchSize:
+                                    description: Inferences in one execution.
+                                    type: number
+                                  requests:
+                                    description: Requests that were answered.
+                                    type: integer
+                                  failures:
+                                    description: Requests that failed.
+                                    type: integer
+                              before:
+                                description: On the workload's pods, until the first of those was made.
+                                type: object
+                                required:
+                                - ratePerPod
+                                properties:
+                                  rate:
+                                    description: Inferences a second, on all pods.
+                                    type: number
+                                  ratePerPod:
+                                    description: Inferences a second, on one pod.
+                                    type: number
+                                  latencyMeanMs:
+                                    description: A request's time in Triton.
+                                    type: number
+                                  queueTimeMs:
+                                    description: The part of it in the queue.
+                                    type: number
+                                  meanBatchSize:
+                                    description: Inferences in one execution.
+                                    type: number
+                                  requests:
+                                    description: Requests that were answered.
+                                    type: integer
+                                  failures:
+                                    description: Requests that failed.
+                                    type: integer
+                              predicted:
+                                description: What the job measured, at the most that it found one replica to serve.
+                                type: object
+                                required:
+                                - ratePerPod
+                                properties:
+                                  rate:
+                                    description: Inferences a second, on all pods.
+                                    type: number
+                                  ratePerPod:
+                                    description: Inferences a second, on one pod.
+                                    type: number
+                                  latencyMeanMs:
+                                    description: A request's time in Triton.
+                                    type: number
+                                  queueTimeMs:
+                                    description: The part of it in the queue.
+                                    type: number
+                                  meanBatchSize:
+                                    description: Inferences in one execution.
+                                    type: number
+                                  requests:
+                                    description: Requests that were answered.
+                                    type: integer
+                                  failures:
+                                    description: Requests that failed.
+                                    type: integer
               omitted:
                 description: How many more there are than `deployments` has room for.
                 type: integer

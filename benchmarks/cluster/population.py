@@ -7,10 +7,11 @@ from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
 from benchmarks.cluster.access import KUBECONFIG, Json
+from tritune.api.names import config_map_name
 from tritune.api.status import Status
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import KubeClient, path_of
-from tritune.runtime.kubernetes.store import KubernetesStore, config_map_name
+from tritune.runtime.kubernetes.store import KubernetesStore
 from tritune.tuning.records.status import published_configs
 
 TRIALS_EACH = 20

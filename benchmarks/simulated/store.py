@@ -8,6 +8,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason
 from tritune.api.status import Status
 from tritune.api.trial import Measurement, ProfileTrial
+from tritune.tuning.runtime import ConfigMaps
 
 
 @dataclass
@@ -39,10 +40,10 @@ class MemoryStore:
         await self._call("save_status")
         self.status = status
 
-    async def publish(self, configs: Mapping[str, str]) -> str | None:
+    async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
         await self._call("publish")
         self.published = configs
-        return "best"
+        return ConfigMaps("best")
 
     async def other_job(self, name: str) -> ProfileJob | None:
         await self._call("other_job")

@@ -77,11 +77,17 @@ prometheus:
 
   bundled:
     image: quay.io/prometheus/prometheus:v2.55.1
-    # Each figure is copied into its trial as it is measured, so Prometheus needs no history.
+    # Each figure is copied into its trial as it is measured, so a job needs no history. A policy reads
+    # production's traffic only as far back as this.
     retention: 2h
     resources:
       requests: {cpu: 50m, memory: 128Mi}
       limits: {memory: 512Mi}
+    # Also scrapes the request counters of every other pod that serves metrics on Triton's port, 8002. Policies and
+    # `tritune live` read them.
+    production:
+      enabled: false
+      interval: 15s
     # The source of the servers' host memory and CPU throttling. It needs a ClusterRole for nodes/metrics, also with watchNamespaces.
     kubelet:
       enabled: true

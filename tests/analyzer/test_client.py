@@ -123,3 +123,11 @@ def test_system_shared_memory_carries_over_with_the_room_for_outputs(folder):
     spec = folder.spec("perf_analyzer_flags: {shared-memory: system, output-shared-memory-size: 1024}")
     assert spec["load"] == {"sharedMemory": "System", "outputSharedMemoryBytes": 1024}
     assert "load" not in folder.spec("perf_analyzer_flags: {shared-memory: none}")
+
+
+def test_request_intervals_are_replayed_at_their_own_rate(folder):
+    (folder.home / "gaps.txt").write_text("10000\r\n0\r\n50000\r\n")
+    spec = folder.spec("perf_analyzer_flags: {request-intervals: gaps.txt}")
+    assert spec["load"] == {"arrivals": {"intervalsFile": "gaps.txt"}}
+    assert spec["models"][0]["space"]["requestRate"] == {"values": [50]}
+    assert "does not exist" in folder.refusal("perf_analyzer_flags: {request-intervals: absent.txt}")

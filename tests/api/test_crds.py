@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -49,7 +50,12 @@ def test_every_field_has_one_type(kind):
 )
 def test_columns_point_at_fields_of_their_type(kind, columns):
     types = {path: node.get("type") for path, node in nodes(SCHEMAS[kind])} | {".metadata.creationTimestamp": "date"}
-    assert [types.get(column["jsonPath"]) for column in columns] == [column["type"] for column in columns]
+    for column in columns:
+        if either := re.fullmatch(r"\.status\['(.*)','(.*)'\]", column["jsonPath"]):
+            assert types[f".status.{either[1]}"] == column["type"] == "string"
+            assert types[f".status.{either[2].replace('.*', '[0]')}"] in ("string", "number")
+        else:
+            assert types[column["jsonPath"]] == column["type"]
 
 
 @pytest.mark.parametrize("place", ADDITIONS)

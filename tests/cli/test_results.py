@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -130,3 +131,13 @@ def test_a_missing_or_damaged_checkpoint_is_named(tritune, stored, tmp_path, com
     assert "has no run in elsewhere" in tritune(command, "job.yaml", "--checkpoint-dir=elsewhere", code=4).stderr
     (tmp_path / ".tritune/single/job.json").write_text("{")
     assert "job.json is damaged" in tritune(command, "job.yaml", code=2).stderr
+
+
+def test_a_local_run_gives_an_overlay_for_a_manifest_and_says_why_it_has_no_patch(tritune, stored, tmp_path):
+    stored("single")
+    (tmp_path / "app.yaml").write_text((Path(__file__).parents[2] / "examples/policy/deployment.yaml").read_text())
+    overlay = yaml.safe_load(tritune("get", "job.yaml", "--kustomize", "--workload", "app.yaml").stdout)
+    assert overlay["configMapGenerator"][0]["name"] in overlay["patches"][0]["patch"]
+    assert "Use --kustomize" in tritune("get", "job.yaml", "--patch", "--workload", "app.yaml", code=2).stderr
+    assert "--workload deployment/NAME" in tritune("get", "job.yaml", "--kustomize", code=2).stderr
+    assert "has no Deployment" in tritune("get", "job.yaml", "--kustomize", "--workload", "job.yaml", code=2).stderr

@@ -34,8 +34,8 @@ def profile_job(name, spec):
 class Namespace:
     name: str
 
-    def kubectl(self, *words, given=None):
-        return tool("kubectl", "--namespace", self.name, *words, given=given)
+    def kubectl(self, *words, **options):
+        return tool("kubectl", "--namespace", self.name, *words, **options)
 
     def get(self, *words):
         return json.loads(self.kubectl("get", *words, "--output=json"))

@@ -48,7 +48,7 @@ def test_mean_batch_size_comes_through_prometheus(tuned):
 
 def test_kubectl_shows_the_results(tuned):
     (job,) = table(tuned.namespace.kubectl("get", "pj"))
-    assert list(job) == ["NAME", "PHASE", "REASON", "PROGRESS", "THROUGHPUT", "P99-MS", "GAIN", "AGE"]
+    assert list(job) == ["NAME", "PHASE", "REASON", "PROGRESS", "THROUGHPUT", "P99-MS", "GAIN", "MODELS", "AGE"]
     assert all(job.values())
     trials = table(tuned.namespace.kubectl("get", "pt", "--selector=tritune.dev/job=tuned"))
     assert sorted((trial["MAX-BATCH"], trial["BATCHING"], trial["PHASE"]) for trial in trials) == [

@@ -215,8 +215,8 @@ def test_what_cannot_be_used_is_listed_and_a_repository_is_read_without_a_gpu(na
     assert generations(namespace) == {"taken-tuned": 1, "whole-tuned": 1}
     eventually(lambda: not namespace.items("pods"), "the listing's pod to go")
     shown = get_all()
-    assert [namespace.name, "fetched", "-", "-", "Unusable", "-", "-", "-", "FilledAtStart"] in map(
-        str.split, shown.stdout.splitlines()
+    assert [namespace.name, "fetched", "-", "-", "Unusable", "-", "-", "-", "FilledAtStart"] in (
+        line.split()[:9] for line in shown.stdout.splitlines()
     )
     assert "filled by the container fetch" in shown.stderr
 

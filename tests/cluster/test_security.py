@@ -30,7 +30,12 @@ RIGHTS = {
     "nodes": "get",
     "profilepolicies.tritune.dev": "get list watch",
     "profilepolicies/status.tritune.dev": "update",
-    "deployments.apps": "list watch",
+    **dict.fromkeys(("deployments.apps", "statefulsets.apps"), "list watch"),
+    **dict.fromkeys(("replicasets.apps", "daemonsets.apps", "controllerrevisions.apps", "cronjobs.batch"), "list"),
+    **{
+        f"{kind}.serving.kserve.io": "list watch"
+        for kind in ("inferenceservices", "servingruntimes", "clusterservingruntimes")
+    },
     "namespaces": "get list watch",
     "resourcequotas": "get",
     "persistentvolumeclaims": "list watch",

@@ -14,7 +14,8 @@ from benchmarks.simulated.server import SimulatedRuntime
 from tests.controller.api_server import ApiServer
 from tests.models import config, one_point, space
 from tritune.api.status import Defaults
-from tritune.controller import watches
+from tritune.controller import history, watches
+from tritune.controller.history import History
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import Lease
 from tritune.controller.reconciler import Reconciler
@@ -46,8 +47,9 @@ class Cluster:
         client = KubeClient(self.api.connect(fault), before_write=lease.require_held)
         reconciler = Reconciler(client, settings, lease, self._runtime)
         self.supervisor = Supervisor(reconciler)
-        janitor = Janitor(client, (), self.supervisor.ensure)
+        janitor = Janitor(client, (), self.supervisor.ensure, History(client, lease))
         self._watches = [
+            asyncio.create_task(janitor.keep_pruning()),
             asyncio.create_task(self._deliver("profilejobs", partial(watches.job_changed, self.supervisor, janitor))),
             asyncio.create_task(self._deliver("configmaps", partial(watches.result_changed, reconciler))),
         ]
@@ -275,3 +277,44 @@ def test_an_outage_of_the_api_at_any_call_loses_nothing():
     chance = random.Random(0)
     for first in range(in_virtual_time(run(10**6, chance))):
         in_virtual_time(run(first, chance))
+
+
+@virtual
+async def test_old_results_go_but_for_those_that_a_workload_names_even_when_the_job_goes(monkeypatch):
+    monkeypatch.setattr(history, "KEPT_RESULTS", 2)
+    cluster, names = Cluster(), []
+
+    def kept():
+        return {body["metadata"]["name"] for body in cluster.api.all("configmaps", children.HISTORIES)}
+
+    cluster.start()
+    for number in (0, 1, 2, 3, 2):
+        model = {"name": "m", "space": GRID, "baseConfig": config("m", extra=f"# {number}")}
+        cluster.edit(models=[model], revision=str(len(names)))
+        names.append((await cluster.until(phase="Succeeded"))["best"]["immutableConfigMap"])
+        body = cluster.api.objects["configmaps", names[-1]]
+        assert (body["immutable"], body["data"], "ownerReferences" in body["metadata"]) == (
+            True,
+            cluster.published(),
+            False,
+        )
+        pod = {"volumes": [{"name": "v", "configMap": {"name": names[0]}}]}
+        cluster.api.put(
+            "replicasets", {"metadata": {"name": "old"}, "spec": {"replicas": 0, "template": {"spec": pod}}}
+        )
+    assert (len(set(names)), names[4]) == (4, names[2])
+    await eventually(lambda: kept() == {names[0], names[2], names[3]})
+    cluster.api.delete("profilejobs", "job")
+    await eventually(lambda: kept() == {names[0]})
+    await asyncio.sleep(60)
+    assert kept() == {names[0]}
+
+
+@virtual
+async def test_no_result_is_deleted_while_a_kind_of_workload_cannot_be_listed():
+    cluster = Cluster(lambda method, path: (403, False) if path.endswith("/statefulsets") else None)
+    cluster.start()
+    name = (await cluster.until(phase="Succeeded"))["best"]["immutableConfigMap"]
+    cluster.api.delete("profilejobs", "job")
+    await asyncio.sleep(60)
+    assert ("configmaps", name) in cluster.api.objects

@@ -34,8 +34,9 @@ def test_it_has_the_pods_of_the_users_job_and_what_a_quota_demands():
     spec = spec_of(OWN_PLAN, ["requests.memory", "limits.cpu"])
     assert (spec.server.image, spec.server.node_selector, spec.load.image) == ("ours", {"pool": "a"}, "sdk")
     assert [each.key for each in spec.server.tolerations] == [MIG]
-    assert spec.server.resources.requests == {"memory": "9Gi"}
+    assert spec.server.resources.requests == {"memory": "9Gi", "cpu": "100m"}
     assert spec.load.resources.limits == {"cpu": "1"}
+    assert spec.load.resources.requests["cpu"] == "100m", "or the two pods would ask for two CPUs"
     assert spec.load.args is None
 
 

@@ -10,7 +10,7 @@ from benchmarks.simulated.jobs import config, tune
 from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
 from tests.models import space
-from tritune.loadgen.arrivals import gaps, schedule
+from tritune.loadgen.arrivals import Pattern, gaps, schedule
 
 
 @pytest.mark.parametrize(("rate", "seconds"), [(0.3, 96), (7.5, 18), (150.5, 2), (20_000, 30)])
@@ -53,3 +53,29 @@ def test_every_measurement_and_model_has_its_own_schedule_which_the_seed_decides
     assert len(set(first)) == len(first) >= 4
     assert schedules(1) == first
     assert not set(schedules(2)) & set(first)
+
+
+RECORDED = Pattern(recorded=(0, 0, 0, 400_000) * 25)
+
+
+@pytest.mark.parametrize("pattern", [Pattern(8), Pattern(8, 0.05), RECORDED], ids=["bursts", "long bursts", "recorded"])
+@pytest.mark.parametrize(("rate", "seconds"), [(7.5, 40), (150.5, 2), (20_000, 30)])
+def test_any_pattern_has_the_asked_rate(pattern, rate, seconds):
+    drawn = gaps(rate, seconds, 1, pattern)
+    assert 1e6 * len(drawn) / sum(drawn) == pytest.approx(rate, rel=0.005)
+    assert min(drawn) >= 0
+
+
+def test_a_burst_comes_within_its_time():
+    assert gaps(100, 40, 1, Pattern(8)).count(0) == pytest.approx(4000 * 7 / 8, abs=2)
+    spread = gaps(10, 400, 1, Pattern(8, 0.01))
+    assert fmean(0 < gap < 10_000 for gap in spread) == pytest.approx(7 / 8, abs=0.02)
+
+
+def test_whole_passes_of_a_recording_are_the_recording():
+    assert sorted(gaps(50, 4, 3, RECORDED)) == [0] * 150 + [80_000] * 50
+
+
+def test_a_recordings_clumping_is_about_its_burst_size():
+    assert Pattern(recorded=tuple(gaps(10, 490, 1, Pattern(8)))).clumping == pytest.approx(8, rel=0.25)
+    assert Pattern(recorded=tuple(gaps(10, 490, 1))).clumping == pytest.approx(1, abs=0.25)

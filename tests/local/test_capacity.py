@@ -4,7 +4,7 @@ import math
 import pytest
 
 from benchmarks.live.case import Case
-from benchmarks.live.poisson import p99_ms
+from benchmarks.live.client import p99_ms, poisson
 from benchmarks.live.triton import serving
 from tests.models import one_point, sleeper
 
@@ -22,7 +22,7 @@ def test_the_stated_rate_meets_the_limit_in_a_separate_run_and_30_percent_more_d
 
     async def separate_runs():
         async with serving(Case.read(project.folder), project.folder / "models") as server:
-            return [await p99_ms(server.grpc, "m", rate * factor, seconds=30, seed=0) for factor in (1, 1.3)]
+            return [await p99_ms(server.grpc, "m", [1], poisson(rate * factor, 30, seed=0)) for factor in (1, 1.3)]
 
     at_the_rate, above_it = asyncio.run(separate_runs())
     print(f"stated {rate}/s: p99 {at_the_rate:.0f} ms at that rate, and {above_it:.0f} ms at 1.3x")

@@ -8,10 +8,10 @@ import yaml
 
 from tritune.api.policy import PolicySpec, ProfilePolicy
 from tritune.api.policy_reasons import PolicyReason
-from tritune.policy.deployment import relevant_fields
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.plan import plan_for
 from tritune.policy.schedule import schedule_of
+from tritune.policy.workloads import relevant_fields
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,8 +28,6 @@ def test_the_example_policy_gives_the_example_deployment_a_job():
     policy = ProfilePolicy.model_validate(body).spec
     assert schedule_of(policy, None, datetime.now(UTC))
     claims = NamespaceContext({"models": ["ReadWriteMany"]}, {})
-    plan = plan_for(
-        relevant_fields(deployment), policy.template.spec, claims, result="x", gpu_resource="nvidia.com/gpu"
-    )
+    plan = plan_for(relevant_fields(deployment), policy.template.spec, claims, job="x", gpu_resource="nvidia.com/gpu")
     spec = plan.spec(dict.fromkeys(plan.names, ()), None)
     assert (plan.left_out, spec["constraints"][0]["max"], len(spec["models"][0]["inputs"])) == ([], "30ms", 2)

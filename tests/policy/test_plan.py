@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from tritune.api.policy import TemplateSpec
 from tritune.api.policy_reasons import Unusable
-from tritune.policy.deployment import relevant_fields
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.plan import plan_for
+from tritune.policy.workloads import relevant_fields
 
 IMAGE = "nvcr.io/nvidia/tritonserver:24.10-py3"
 START = ["tritonserver", "--model-repository=/models"]
@@ -36,7 +36,7 @@ def deployment(*, mounts=(), pod=None, beside=(), annotations=None, **container)
 def plan(template=None, **fields):
     known = TemplateSpec.model_validate(template or {})
     return plan_for(
-        relevant_fields(deployment(**fields)), known, SURROUNDINGS, result="own-best", gpu_resource="nvidia.com/gpu"
+        relevant_fields(deployment(**fields)), known, SURROUNDINGS, job="own", gpu_resource="nvidia.com/gpu"
     )
 
 

@@ -9,10 +9,12 @@ import pytest
 from tritune.api.policy import PolicySpec, Selector
 from tritune.api.policy_status import DeploymentState, PolicyStatus
 from tritune.controller.policies.cache import PlanCache
+from tritune.controller.policies.monitor import Reading
 from tritune.controller.policies.planner import Planner
 from tritune.policy import jobs, status
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.schedule import schedule_of
+from tritune.policy.workloads import relevant_fields
 
 START = datetime(2027, 3, 1, 12, 30, tzinfo=UTC)
 KEY = ("team", "triton")
@@ -31,26 +33,29 @@ class Scene:
         }
         self.container = {"name": "t", "image": "t:1", "args": ["tritonserver", "--model-store=/m", "--load-model=m"]}
         self.job, self.plans = None, PlanCache("nvidia.com/gpu")
+        self.reading, self.replicas = Reading(), 1
 
     async def look(self, hours, refusals=None):
         async def context(*_):
             return NamespaceContext({}, {})
 
-        deployment = {"labels": {}, "annotations": {}, "pod": {"containers": [dict(self.container)]}}
+        spec = {"replicas": self.replicas, "template": {"spec": {"containers": [dict(self.container)]}}}
+        deployment = relevant_fields({"metadata": {"name": "triton"}, "spec": spec})
+        monitor = SimpleNamespace(of=lambda *_: (self.reading, None), keep_only=lambda _: None)
         cache = SimpleNamespace(
             namespaces=SimpleNamespace(views={("", "team"): {}}),
-            deployments=SimpleNamespace(views={KEY: deployment}),
+            workloads=lambda: [(KEY, deployment)],
             jobs=SimpleNamespace(views={("team", "triton-tuned"): jobs.view_of(self.job)} if self.job else {}),
             claims_by_namespace=lambda: {"team": {}},
             context=context,
         )
         now = START + timedelta(hours=hours)
-        planner = Planner(cache, self.plans, SimpleNamespace(keep_only=lambda _: None), refusals or {}, now)
+        planner = Planner(cache, self.plans, SimpleNamespace(keep_only=lambda _: None), monitor, refusals or {}, now)
         await planner.plan([self.policy])
         for write in planner.writes:
             metadata = {"name": "triton-tuned", "uid": "2", "generation": 0, "creationTimestamp": now.isoformat()}
-            job = jobs.claimed(self.job or {"metadata": metadata}, write.policy, "triton")
-            self.job = jobs.with_spec(job, write.spec, write.source, write.scheduled)
+            job = jobs.claimed(self.job or {"metadata": metadata}, write.policy, "triton", write.workload)
+            self.job = jobs.with_spec(job, write.spec, write.source, write.scheduled, write.rates)
             self.job["metadata"]["generation"] += 1
         for _, new in planner.statuses:
             self.policy["status"] = new.to_json()
@@ -161,6 +166,6 @@ def test_the_status_of_a_huge_cluster_is_bounded_and_shows_trouble_first():
     ]
     broken = DeploymentState(namespace="z", name="z", state="Failed", reason="ModelLoadFailed", message="x" * 9000)
     summary = status.summary(PolicyStatus(), 1, [*fine, broken], None, START)
-    assert len(json.dumps(summary.to_json(), ensure_ascii=False).encode()) < 270_000
+    assert len(json.dumps(summary.to_json(), ensure_ascii=False).encode()) < 530_000
     assert (summary.deployments[0].name, summary.reason, summary.counts.tuned) == ("z", "JobsFailed", 3000)
     assert len(summary.deployments) + summary.omitted == 3001

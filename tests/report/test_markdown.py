@@ -23,7 +23,11 @@ RECORD = sample("single")
 def test_nothing_in_a_message_is_live_and_nothing_is_lost(text):
     status = RECORD.job.status.model_copy(update={"warnings": (Note(reason=f"{text}a", message=f"a{text}a"),)})
     report = markdown.text(Record(RECORD.job.model_copy(update={"status": status}), RECORD.trials))
-    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(report.partition("### Warnings")[2])
+    tokens = (
+        MarkdownIt()
+        .enable(["table", "strikethrough"])
+        .parse(report.partition("### Warnings")[2].partition("### To apply it")[0])
+    )
     assert [token.tag for token in tokens if token.nesting >= 0] == ["ul", "li", "p", ""]
     (parts,) = (token.children for token in tokens if token.children)
     assert {part.type for part in parts} <= {"text", "code_inline"}

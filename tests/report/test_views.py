@@ -166,7 +166,9 @@ def test_names_and_logs_stay_text_in_markdown():
     rendered = MarkdownIt().enable("table").render(markdown.text(hostile()))
     tags = set(re.findall(r"<(\w+)", rendered))
     assert not tags & {"img", "script", "a", "em", "b"}
-    assert rendered.count("<pre><code") == rendered.count("<table") == 1
+    ordinary = MarkdownIt().enable("table").render(markdown.text(sample("single")))
+    assert [rendered.count(tag) for tag in ("<pre><code", "<table")] == [3, 2]
+    assert [ordinary.count(tag) for tag in ("<pre><code", "<table")] == [3, 2]
     assert re.findall(r"(?<!<pre>)<code>(.*?)</code>", rendered) == ["@SUM(1)"]
     assert "| *b* [l](x) `c` {{7*7}} größe</h3>" in rendered
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tritune.api.names import config_key, config_map_name
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
@@ -13,7 +14,6 @@ from tritune.runtime.kubernetes.manifests.gpus import gpu_count, gpus_of_pod, sh
 from tritune.runtime.kubernetes.manifests.server_pod import server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.runtime import KubernetesRuntime
-from tritune.runtime.kubernetes.store import config_key, config_map_name
 from tritune.triton.inputs.plan import InputPlan
 from tritune.tuning.runtime import ServerRequest
 

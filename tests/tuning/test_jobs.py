@@ -23,7 +23,7 @@ def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
     assert (status.phase, best.outcome, best.max_batch_size) == ("Succeeded", "Improved", 8)
     assert best.gain == pytest.approx((8 / 38) / (1 / 31), rel=0.08)
     assert store.published == {"m": best.config}
-    stages = ["Preflight", "Baseline", "Searching", "Confirming", "Verifying", "Published", "Improved"]
+    stages = ["Preflight", "Baseline", "Searching", "Confirming", "Verifying", "Comparing", "Published", "Improved"]
     assert list(dict.fromkeys(reason for reason, _ in store.events)) == stages
     assert status.spent.measurements == len(store.measurements())
     assert machine.running == 0

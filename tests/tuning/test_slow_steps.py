@@ -126,3 +126,10 @@ def test_a_memory_limit_does_not_hold_on_a_gpu_that_cannot_be_read(monkeypatch):
     status = run(constraints=[{"metric": "gpuMemory", "max": "1Gi"}]).status
     assert (status.phase, status.reason) == ("Failed", "MetricUnavailable")
     assert "DCGM cannot read the GPU" in status.message
+
+
+def test_bursts_are_named_as_what_makes_a_measurement_long():
+    model = {"name": "m", "space": {"requestRate": {"values": [100]}}}
+    store = run(model=model, checkOnly=True, load={"arrivals": {"burstSize": 4}})
+    assert store.saying("hundreds of arrivals")
+    assert not store.saying("GPU")

@@ -12,13 +12,19 @@
 - {apiGroups: [""], resources: [events], verbs: [create, list]}
 # For the user ids that OpenShift gives a namespace, and for the room that a quota has left.
 - {apiGroups: [""], resources: [namespaces, resourcequotas], verbs: [get]}
+# An old result is deleted only if no workload names it.
+- {apiGroups: [apps], resources: [deployments, replicasets, statefulsets, daemonsets, controllerrevisions], verbs: [list]}
+- {apiGroups: [batch], resources: [cronjobs], verbs: [list]}
+- {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [list]}
 {{- if not .Values.watchNamespaces }}
 - {apiGroups: [""], resources: [nodes], verbs: [get]}
-# For ProfilePolicies. A Deployment is only ever read.
+# For ProfilePolicies. A workload is only ever read.
 - {apiGroups: [tritune.dev], resources: [profilepolicies], verbs: [get, list, watch]}
 - {apiGroups: [tritune.dev], resources: [profilepolicies/status], verbs: [update]}
 - {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [create, update, delete]}
-- {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+- {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [watch]}
+- {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [watch]}
+- {apiGroups: [serving.kserve.io], resources: [servingruntimes, clusterservingruntimes], verbs: [list, watch]}
 - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims], verbs: [list, watch]}
 {{- end }}
 {{- end }}

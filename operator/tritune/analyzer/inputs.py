@@ -11,9 +11,12 @@ from typing import Any
 
 from tritune.analyzer import paths
 from tritune.analyzer.node import Node
+from tritune.api.knobs import HIGHEST_RATE, LOWEST_RATE
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.inputs import times
 from tritune.triton.inputs.plan import Tensor
+from tritune.triton.inputs.problems import InputError
 
 # A name may have colons of its own, as TensorFlow's do.
 _SHAPE = re.compile(r"\s*([^,]{1,1024}?):\s*([0-9]{1,10}(?:\s*,\s*[0-9]{1,10})*)(?:[,\s]+|$)")
@@ -108,11 +111,33 @@ def request_files(flags: Node, home: Path) -> list[Path]:
     return files
 
 
-def place_files(models: Sequence[dict[str, Any]], files: Sequence[list[Path]], home: Path) -> dict[str, Any]:
-    """Gives each model its inputData, and returns the part of the spec that says where the files are."""
-    home, folders = paths.real(home), [file.parent for own in files for file in own]
+def request_intervals(flags: Node, home: Path) -> tuple[Path, float] | None:
+    """The file of gaps in microseconds, and the rate that they make."""
+    if (text := (node := flags["request-intervals"]).text()) is None:
+        return None
+    file = paths.real(paths.existing(node, home, text))
+    try:
+        gaps = times.read_numbers(file.parent, file.name) if paths.exists(file) else None
+    except InputError as problem:
+        node.refuse(str(problem).rstrip("."))
+        return None
+    rate = 1e6 * len(gaps) / float(sum(gaps)) if gaps and any(gaps) else 0
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        fault = "does not exist" if gaps is None else f"makes a rate of {rate:g} requests a second"
+        node.refuse(f"{text!r} {fault}. Name a file with the microseconds before each request, one on a line")
+        return None
+    return file, float(f"{rate:.6g}")
+
+
+def place_files(
+    models: Sequence[dict[str, Any]], files: Sequence[list[Path]], intervals: Sequence[Path | None], home: Path
+) -> dict[str, Any]:
+    """Gives each model its inputData and arrivals, and returns the part of the spec that says where the files are."""
+    home, folders = paths.real(home), [file.parent for own in (*files, intervals) for file in own if file]
     root = home if all(folder.is_relative_to(home) for folder in folders) else Path(os.path.commonpath(folders))
-    for model, own in zip(models, files, strict=True):
+    for model, own, gaps in zip(models, files, intervals, strict=True):
+        if gaps:
+            model.setdefault("load", {})["arrivals"] = {"intervalsFile": gaps.relative_to(root).as_posix()}
         if own:
             first, *more = (file.relative_to(root).as_posix() for file in own)
             model["inputData"] = {"file": first} | ({"moreFiles": more} if more else {})

@@ -34,11 +34,13 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         file, completed = repository.file(entry.name), server.completes_configs(servers)
         return space.of_config(entry, top, file, brute=mode == "brute", completed=completed)
 
+    recorded = [inputs.request_intervals(own, home) or (None, None) for own in flags]
     models = [
-        _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of)
-        for entry, own in zip(listed, flags, strict=True)
+        _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of, rate)
+        for entry, own, (_, rate) in zip(listed, flags, recorded, strict=True)
     ]
-    files = inputs.place_files(models, [inputs.request_files(own, home) for own in flags], home)
+    requests = [inputs.request_files(own, home) for own in flags]
+    files = inputs.place_files(models, requests, [file for file, _ in recorded], home)
     _add_goals(models, listed, top, colocate=colocate)
     if listed and all(_needs_no_gpu(entry, repository) for entry in listed) and launch_mode != "remote":
         servers.setdefault("resources", server.NO_GPU)
@@ -67,6 +69,7 @@ def _model(
     repository: ModelRepository,
     also_loaded: Sequence[str],
     config_of: Callable[[Entry], dict[str, Any]],
+    recorded_rate: float | None,
 ) -> dict[str, Any]:
     members = [
         {"name": member.name} | own
@@ -81,7 +84,7 @@ def _model(
         "version": flags["model-version"].integer(),
         "baseConfig": config.get("baseConfig"),
         "inputs": inputs.described(flags, entry.name, repository.config(entry.name)),
-        "space": config["space"] | space.of_load(entry, top, flags),
+        "space": config["space"] | space.of_load(entry, top, flags, recorded_rate),
         "members": members,
         "load": client.load_settings(flags, top, entry.name),
     }

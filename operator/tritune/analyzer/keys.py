@@ -164,7 +164,8 @@ PERF = Keys(
         ),
         **_all("input-data or string-data gives the strings", "string-data string-length"),
         "output-shared-memory-size": "shared-memory is not system",
-        "request-rate-range": "concurrency-range overrides it",
+        "request-intervals": _UNUSED,
+        "request-rate-range": "concurrency-range or request-intervals overrides it",
         "request-distribution": "the load is not a request rate",
     },
     ignored={
@@ -182,7 +183,6 @@ PERF = Keys(
         "bls-composing-models": "tritune reports on the models in bls_composing_models",
     },
     refused={
-        "request-intervals": "tritune spaces requests evenly or at random. Use request_rate and request-distribution",
         **_all(NO_LLM, "periodic-concurrency-range request-period"),
         **_all(
             NO_TLS,

@@ -80,13 +80,15 @@ def _as_it_is(entry: Entry, base: ModelConfig | None, named: dict[str, Any], *, 
     return {knob: {"values": [value]} for knob, value in kept.items()}
 
 
-def of_load(entry: Entry, top: Node, flags: Node) -> dict[str, Any]:
+def of_load(entry: Entry, top: Node, flags: Node, recorded_rate: float | None) -> dict[str, Any]:
     """perf_analyzer's flags come first, then the model's parameters, then the file's."""
     own = entry.node["parameters"].section(keys.PARAMETERS)
     space = {}
     sizes = _loads(flags["batch-size"], own["batch_sizes"], top["batch_sizes"], knob="clientBatchSize")
     if sizes and sizes != {"values": [1]}:
         space["clientBatchSize"] = sizes
+    if recorded_rate:
+        return space | {"requestRate": {"values": [recorded_rate]}}
     if flags["concurrency-range"]:
         loads = _concurrency_range(flags["concurrency-range"])
     elif (rates := _rates(own, top, flags)) is not None:

@@ -20,13 +20,19 @@ def _column(name: str, kind: str, path: str, *, wide: bool = False) -> Schema:
     return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
+def _result_column(name: str, of_several: str, of_one: str) -> Schema:
+    """A column shows the first match, and only a job of several models has a summary."""
+    return _column(name, "string", f".status['summary.{of_several}','best.models.*.{of_one}']")
+
+
 JOB_COLUMNS = [
     _column("Phase", "string", ".status.phase"),
     _column("Reason", "string", ".status.reason"),
     _column("Progress", "string", ".status.progress"),
-    _column("Throughput", "number", ".status.best.models[0].metrics.throughput"),
-    _column("P99-ms", "number", ".status.best.models[0].metrics.latencyP99Ms"),
-    _column("Gain", "number", ".status.best.models[0].gain"),
+    _result_column("Throughput", "throughput", "metrics.throughput"),
+    _result_column("P99-ms", "latencyP99Ms", "metrics.latencyP99Ms"),
+    _result_column("Gain", "gain", "gain"),
+    _result_column("Models", "models", "name"),
     _column("Age", "date", ".metadata.creationTimestamp"),
     _column("Message", "string", ".status.message", wide=True),
 ]

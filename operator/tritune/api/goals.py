@@ -72,10 +72,11 @@ class Gate(Part):
 
 
 class Capacity(Part):
-    """Asks how many replicas a rate needs, under Poisson arrivals and the latency limits among the constraints."""
+    """Asks how many replicas a rate needs, under random arrivals and the latency limits among the constraints."""
 
-    target_rate: Annotated[float, Field(gt=0, le=1e9)]
-    """Inferences a second that all replicas together must serve."""
+    target_rate: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """Inferences a second that all replicas together must serve. A policy fills in production's peak. Without it,
+    only what one replica sustains is measured."""
     gpu_hour_price: Annotated[float, Field(gt=0, le=1e9)] | None = None
     """What one GPU costs for an hour, in any currency. A server with no GPU counts as one."""
 

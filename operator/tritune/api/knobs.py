@@ -10,6 +10,14 @@ from tritune.api.part import Part, require_distinct
 InstanceKind = Literal["GPU", "CPU", "MODEL"]
 BackendOptions = Literal["Keep", "SamePrecision", "AnyPrecision"]
 Arrivals = Literal["Poisson", "Constant"]
+ArrivalKind = Literal["Poisson", "Constant", "Bursty", "Replayed"]
+ARRIVALS: dict[ArrivalKind, str] = {
+    "Poisson": "Poisson arrivals",
+    "Constant": "evenly spaced arrivals",
+    "Bursty": "bursty arrivals",
+    "Replayed": "the recorded arrivals",
+}
+"""In words."""
 LOWEST_RATE, HIGHEST_RATE = 0.01, 1_000_000
 Rate = Annotated[float, Field(strict=True, ge=LOWEST_RATE, le=HIGHEST_RATE)]
 Count = Annotated[StrictInt, Field(ge=0, le=100_000_000)]
@@ -55,7 +63,8 @@ class RateKnob(Part):
     values: Annotated[tuple[Rate, ...], Field(min_length=1, max_length=64)] | None = None
     """The rates, in place of a range. With one, all configs are compared at that rate."""
     arrivals: Arrivals = "Poisson"
-    """Poisson is random, as the requests of many clients are. Constant is evenly spaced."""
+    """Poisson is random, as the requests of many clients are. Constant is evenly spaced. For bursts or
+    recorded times, set load.arrivals."""
 
     @property
     def is_fixed(self) -> bool:

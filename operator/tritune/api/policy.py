@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from tritune.api import patterns
 from tritune.api.part import Metadata, Part, require_distinct
 from tritune.api.policy_status import PolicyStatus
 from tritune.api.sources import Repository
@@ -93,23 +94,44 @@ class Template(Part):
     """A ProfileJob's spec, with no field required. What it sets wins over what is copied from a Deployment."""
 
 
+class TrafficSettings(Part):
+    """How production's traffic is read from the operator's Prometheus, and used."""
+
+    window: Annotated[str, Field(max_length=6, pattern=patterns.WINDOW)] = "7d"
+    """How far back to look for each model's peak rate: minutes, hours or days, such as 12h. Default 7d, at most 90d."""
+    colocate: bool = True
+    """Tunes the models of one pod together, in the proportions of their traffic. False tunes each by itself."""
+
+    @property
+    def seconds(self) -> int:
+        return int(self.window[:-1]) * {"m": 60, "h": 3600, "d": 86_400}[self.window[-1]]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.seconds > 90 * 86_400:
+            raise ValueError("the window may be at most 90d")
+        return self
+
+
 class PolicySpec(Part):
-    """Which Deployments to keep tuned, how, and how often."""
+    """Which workloads to keep tuned, how, and how often."""
 
     namespace_selector: Selector = Selector()
     """The namespaces to look in. Default: all."""
     selector: Selector = Selector()
-    """The Deployments, by their own labels. Default: all that run Triton."""
+    """The Deployments, StatefulSets and KServe InferenceServices, by their own labels. Default: all that run Triton."""
     schedule: Annotated[str, Field(min_length=1, max_length=256)] | None = None
     """When to measure afresh, as five cron fields or a word such as @weekly. Default: only on a change."""
     time_zone: Annotated[str, Field(min_length=1, max_length=64)] = "UTC"
     """The schedule's time zone, such as Europe/Berlin. Default UTC."""
+    traffic: TrafficSettings = TrafficSettings()
+    """How production's traffic is read and used."""
     template: Template = Template()
     """What the jobs have in common."""
 
 
 class ProfilePolicy(Part):
-    """Keeps one ProfileJob for each Triton Deployment that it selects. It never changes a Deployment."""
+    """Keeps one ProfileJob for each Triton workload that it selects. It never changes a workload."""
 
     api_version: Literal["tritune.dev/v1alpha1"]
     kind: Literal["ProfilePolicy"]

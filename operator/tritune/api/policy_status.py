@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
+from tritune.api.live import LiveCheck
 from tritune.api.part import Part
 from tritune.api.status import Condition
 
@@ -12,6 +13,42 @@ class PolicyCondition(Condition):
 
     type: Literal["Ready", "Reconciling", "Stalled"]
     """As kstatus reads them."""
+
+
+WorkloadKind = Literal["Deployment", "StatefulSet", "InferenceService"]
+
+
+class Peak(Part):
+    """One model's traffic in production."""
+
+    rate: float
+    """Inferences a second on all replicas, in the busiest stretch of the window."""
+    replicas: int
+    """The most pods that served it for a tenth of the window or more."""
+    mean_rows: float | None = None
+    """Inferences in one request."""
+    seconds: int
+    """How much of the window Prometheus has."""
+
+
+class Savings(Part):
+    """What a workload holds, and what its peak needs with the tuned configs. It includes no spare replica."""
+
+    replicas: int
+    """Replicas now."""
+    needed_replicas: int
+    """Replicas that are needed."""
+    gpus: int
+    """GPUs now."""
+    needed_gpus: int
+    """GPUs that are needed."""
+    per_month: float | None = None
+    """The difference for 730 hours, in the currency of gpuHourPrice. Negative if more is needed."""
+
+    @property
+    def size(self) -> tuple[int, float, int]:
+        """For ranking. GPUs come first, since not every workload has a price."""
+        return self.gpus - self.needed_gpus, self.per_month or 0, self.replicas - self.needed_replicas
 
 
 class ModelState(Part):
@@ -25,15 +62,21 @@ class ModelState(Part):
     """How many times better than the baseline its last good result is."""
     stale: bool | None = None
     """Whether that result is from before a change or a scheduled time. Absent if there is no result."""
+    made_up: bool | None = None
+    """Whether that result was measured with made-up values."""
+    peak: Peak | None = None
+    """Its traffic in production, if Prometheus has any."""
 
 
 class DeploymentState(Part):
-    """One selected Deployment."""
+    """One selected workload."""
 
     namespace: str
     """Its namespace."""
     name: str
     """Its name."""
+    kind: WorkloadKind | None = None
+    """Absent for a Deployment."""
     state: str
     """Discovering, Unusable, or its job's phase."""
     reason: str | None = None
@@ -50,6 +93,12 @@ class DeploymentState(Part):
     """When the schedule next tunes it."""
     models: tuple[ModelState, ...] | None = None
     """Its models."""
+    traffic: tuple[str, ...] | None = None
+    """How production's traffic is used, or what is missing for that."""
+    savings: Savings | None = None
+    """What the tuned configs can save."""
+    live: LiveCheck | None = None
+    """How its pods do, once they mount a result or are newer than the job's."""
 
 
 class Counts(Part):

@@ -13,6 +13,7 @@ class Reason(StrEnum):
     SEARCHING = "Searching"
     CONFIRMING = "Confirming"
     VERIFYING = "Verifying"
+    COMPARING = "Comparing"
     SIZING = "Sizing"
     PUBLISHED = "Published"
     SUSPENDED = "Suspended"
@@ -98,6 +99,9 @@ class Reason(StrEnum):
     CAN_BATCH = "CanBatch"
     SERVER_WIDE = "ServerWide"
     NO_CAPACITY = "NoCapacity"
+    MADE_UP_INPUTS = "MadeUpInputs"
+    CUT_INTO_ROWS = "CutIntoRows"
+    UNEQUAL_SHAPES = "UnequalShapes"
 
 
 class Failure(Exception):

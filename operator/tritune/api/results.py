@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import WithJsonSchema
 
-from tritune.api.knobs import Arrivals, InstanceKind
+from tritune.api.knobs import ArrivalKind, InstanceKind
 from tritune.api.metrics import METRICS, status_key
 from tritune.api.part import Part
 
@@ -79,9 +79,11 @@ class Traffic(Part):
     """Requests in flight. 0 under a request rate."""
     client_batch_size: int = 1
     """Inferences in one request."""
+    mean_rows: float | None = None
+    """With keepBatches, the mean of the inferences in one request."""
     request_rate: float | None = None
     """Requests sent in a second, if the load is open-loop."""
-    arrivals: Arrivals | None = None
+    arrivals: ArrivalKind | None = None
     """How those requests are spaced."""
 
     @property
@@ -90,11 +92,25 @@ class Traffic(Part):
         return self.request_rate or self.concurrency
 
     @property
+    def rows(self) -> float:
+        """The inferences in one request, on average."""
+        return self.mean_rows or self.client_batch_size
+
+    @property
+    def is_random(self) -> bool:
+        """Whether requests come unevenly, so that chance decides how many wait."""
+        return self.arrivals not in (None, "Constant")
+
+    @property
     def in_words(self) -> str:
         return f"{self.request_rate:g} requests/s" if self.request_rate else f"concurrency {self.concurrency}"
 
     def at(self, level: float) -> Self:
         return self.model_copy(update={"request_rate": float(level)} if self.arrivals else {"concurrency": int(level)})
+
+    def closed(self, concurrency: int) -> Self:
+        """The same requests at a concurrency."""
+        return self.model_copy(update={"concurrency": concurrency, "request_rate": None, "arrivals": None})
 
 
 class ServerFacts(Part):

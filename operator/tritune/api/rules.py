@@ -109,6 +109,8 @@ ADDITIONS: dict[str, Schema] = {
     "Variable": _rules(_one_of("value", "valueFrom", or_none=True)),
     "VariableSource": _rules(_one_of("secretKeyRef", "configMapKeyRef")),
     "Input": _rules(_one_of("constant", "range", "text", "file", or_none=True)),
+    "Length": _rules(_one_of("max", "values")),
+    "ArrivalPattern": _rules(_one_of("burstSize", "timesFile", "intervalsFile")),
     "Range": _rules(("self.min <= self.max", _ORDER)),
     "Input.file": _INNER_PATH,
     "InputData.file": _INNER_PATH,

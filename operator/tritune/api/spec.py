@@ -63,8 +63,14 @@ class Model(Part):
     def request_rate(self) -> RateKnob | None:
         return self.space.request_rate if self.space else None
 
+    @property
+    def keeps_batches(self) -> bool:
+        return bool(self.input_data and self.input_data.keep_batches)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.keeps_batches and self.space and self.space.client_batch_size:
+            raise ValueError("inputData.keepBatches takes a request's rows from the file: remove space.clientBatchSize")
         require_distinct("the input", (entry.name for entry in self.inputs or ()))
         require_distinct("the model", (self.name, *(member.name for member in self.members or ())))
         return self
@@ -116,7 +122,10 @@ class Spec(Part):
     gate: Gate | None = None
     """Fails a run whose result is worse than the last good one."""
     check_only: bool = False
-    """Measures the current config against the constraints. No other is tried, and no ConfigMap is written."""
+    """Measures one config against the constraints. No other is tried, and no ConfigMap is written."""
+    check_config: Literal["Own", "Published"] | None = None
+    """Which config checkOnly measures: the repository's own, or the published winner of this job or of the gate's.
+    Default: with a gate, the winner if the repository still has the config that it replaced, and else Own."""
     search: Search = Search()
     """How the space is searched."""
     server: Server = Server()
@@ -134,7 +143,11 @@ class Spec(Part):
     @model_validator(mode="after")
     def _check(self) -> Self:
         require_distinct("the model", (model.name for model in self.models))
+        if self.check_config and not self.check_only:
+            raise ValueError("checkConfig says what checkOnly measures: set checkOnly, or remove it")
         for model in self.models:
+            if model.request_rate and model.request_rate.arrivals == "Constant" and self.load_settings(model).arrivals:
+                raise ValueError(f"{model.name!r} has Constant arrivals and load.arrivals: keep one")
             if self.capacity_of(model) and not any(bound.limits_latency for bound in self.constraints_of(model)):
                 raise ValueError(
                     f"capacity needs a latency limit for {model.name!r}: "
@@ -161,6 +174,15 @@ class Spec(Part):
 
     def capacity_of(self, model: Model) -> Capacity | None:
         return model.capacity or self.capacity
+
+    def files_of(self, model: Model) -> list[str]:
+        """Those of `inputFiles` that the model's load is made from."""
+        arrivals, requests = self.load_settings(model).arrivals, model.input_data.files if model.input_data else ()
+        return list(
+            filter(
+                None, (*(entry.file for entry in model.inputs or ()), *requests, arrivals.file if arrivals else None)
+            )
+        )
 
     def load_settings(self, model: Model) -> LoadSettings:
         shared = self.load.model_dump(include=set(LoadSettings.model_fields), exclude_none=True)

@@ -4,7 +4,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
-from tritune.api.knobs import Arrivals
+from tritune.api.knobs import ArrivalKind
 from tritune.api.part import Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
 from tritune.api.verification import Check, CheckName
@@ -99,18 +99,34 @@ class AutoscalerTarget(Part):
 
 
 class CapacityResult(Part):
-    """What a config sustains under Poisson arrivals, within the latency limits."""
+    """What a config sustains under random arrivals, within the latency limits."""
 
     sustained_rate: float
     """Inferences a second, on one replica."""
-    replicas: int
-    """Replicas that the target rate needs."""
+    replicas: int | None = None
+    """Replicas that the target rate needs, if there is one."""
     autoscaler_target: AutoscalerTarget
     """What an autoscaler should keep each replica at."""
     cost_per_million: float | None = None
     """The cost of a million inferences at the sustained rate, in the currency of gpuHourPrice."""
     metrics: Figures
     """The figures at the sustained rate."""
+
+
+class LoadFigures(Traffic):
+    """A load, and what it gave."""
+
+    metrics: Figures
+    """The figures. A search's points have only throughput, p99 latency, memory and the goal's metrics."""
+
+
+class Sent(Part):
+    """The requests that a result was measured with."""
+
+    description: str
+    """Where their values came from, their sizes, and how they arrived."""
+    made_up: bool
+    """Whether tritune invented values. Real ones may be slower, or batch less well."""
 
 
 class ModelResult(ConfigResult):
@@ -126,12 +142,18 @@ class ModelResult(ConfigResult):
     """Requests in flight when the figures were taken."""
     request_rate: float | None = None
     """Requests sent in a second, in place of a concurrency."""
-    arrivals: Arrivals | None = None
+    arrivals: ArrivalKind | None = None
     """How those requests were spaced."""
     client_batch_size: int | None = None
     """Inferences in one request."""
+    mean_rows: float | None = None
+    """With keepBatches, the mean of the inferences in one request."""
+    sent: Sent | None = None
+    """The requests that it was measured with."""
     metrics: Figures | None = None
     """The figures, end to end. One that could not be had is absent."""
+    same_traffic: LoadFigures | None = None
+    """The winner under the baseline's own load, which is fair to its latency."""
     gain: float | None = None
     """How many times better than the baseline it is on the objectives. For throughput alone, the ratio."""
     intervals: Intervals | None = None
@@ -153,15 +175,10 @@ class Result(Part):
     """The generation whose run found it."""
     config_map: str | None = None
     """The ConfigMap with one key for each model and member: <model>.pbtxt."""
+    immutable_config_map: str | None = None
+    """A ConfigMap with the same keys that never changes, and is named by its content."""
     models: tuple[ModelResult, ...]
     """One entry for each of spec.models."""
-
-
-class LoadFigures(Traffic):
-    """A load, and what it gave."""
-
-    metrics: Figures
-    """Throughput, p99 latency, memory and the goal's metrics."""
 
 
 class MeasuredPoint(Part):
@@ -175,6 +192,15 @@ class MeasuredPoint(Part):
     """Load and figures: one entry, or one for each colocated model."""
     meets_constraints: bool
     """Whether it keeps the constraints."""
+
+
+class Contribution(MeasuredPoint):
+    """One step on the way from the baseline to the winner."""
+
+    change: str
+    """What it changes, on top of the steps before it."""
+    gain: float
+    """How many times better it is on the objectives than the step before."""
 
 
 class Rejection(Note):
@@ -235,6 +261,8 @@ class SearchStatus(Part):
     """The best few configs, each at its best load, as the search read them."""
     curve: tuple[MeasuredPoint, ...] | None = None
     """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
+    contributions: tuple[Contribution, ...] | None = None
+    """What each of the winner's changes contributed."""
     gate: GateResult | None = None
     """The gate's comparison, once it is made."""
     idle: Figures | None = None
@@ -271,6 +299,19 @@ class Run(Part):
     """Whether its trials have been deleted, as trialTtlSecondsAfterFinished asks."""
 
 
+class Summary(Part):
+    """The results of several models, as kubectl's columns show them. Each field lists them with commas between."""
+
+    models: str
+    """Their names."""
+    throughput: str
+    """Inferences a second."""
+    latency_p99_ms: str
+    """p99 latencies."""
+    gain: str
+    """Gains."""
+
+
 class Status(Part):
     """How far the run is, and what it found."""
 
@@ -300,3 +341,5 @@ class Status(Part):
     """The user's config as it is, at its own best load."""
     best: Result | None = None
     """The winner. One that was published stays until a later run succeeds."""
+    summary: Summary | None = None
+    """`best` in a line, if it has several models."""

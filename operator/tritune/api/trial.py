@@ -7,7 +7,9 @@ from tritune.api.part import Metadata, Part
 from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
 from tritune.api.verification import Check, CheckName
 
-Stage = Literal["Search", "Confirm", "Verify", "Capacity"]
+Stage = Literal["Search", "Confirm", "Verify", "Compare", "Capacity"]
+AFTER_THE_VERDICT = ("Compare", "Capacity")
+"""Their measurements describe the result, and decide nothing."""
 
 
 class Config(Part):
@@ -58,8 +60,8 @@ class Measurement(Part):
     run: int
     """The run that made it."""
     stage: Stage
-    """Confirm measures the winner and the baseline again, on a fresh server. Verify checks them. Capacity finds the
-    rate that they sustain."""
+    """Confirm measures the winner and the baseline again, on a fresh server. Verify checks them. Compare finds
+    what each change contributed. Capacity finds the rate that they sustain."""
     check: CheckName | None = None
     """The check that a Verify measurement was made for."""
     time: datetime

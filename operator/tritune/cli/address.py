@@ -51,3 +51,9 @@ def checked_namespace(namespace: str | None, source: str) -> str | None:
     if namespace and not _NAME.fullmatch(namespace):
         raise Stop(f"{namespace!r} is not a namespace's name. Correct {source}.")
     return namespace
+
+
+def checked_name(name: str, source: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise Stop(f"{name!r} is not an object's name. Correct {source}.")
+    return name

@@ -19,15 +19,34 @@ from tritune.triton import config_paths
 from tritune.tuning.records.status import published_configs
 
 
-def get(address: Address, form: str, *, model: str | None, as_diff: bool, repository: Path | None) -> None:
-    if (form != "text") + as_diff + (repository is not None) > 1 or (model and (as_diff or form != "text")):
-        raise Stop("Give only one of -o, --diff and --write. --model goes with --write, or alone.")
+def get(
+    address: Address,
+    form: str,
+    *,
+    model: str | None,
+    as_diff: bool,
+    repository: Path | None,
+    as_patch: bool = False,
+    as_overlay: bool = False,
+    workload: str | None = None,
+) -> None:
+    others = [form != "text", as_diff, as_patch, as_overlay]
+    if sum(others) + (repository is not None) > 1 or (model and any(others)):
+        raise Stop(
+            "Give only one of -o, --diff, --patch, --kustomize and --write. --model goes with --write, or alone."
+        )
+    if workload and not (as_patch or as_overlay):
+        raise Stop("--workload says what to patch. Add --patch or --kustomize.")
     record = records.read(address)
     if form != "text":
         output.emit(output.serialised(output.resource(record.job), form))
         return
     configs = _best(record, model)
-    if repository:
+    if as_patch or as_overlay:
+        from tritune.cli.patch import print_patch
+
+        print_patch(address, record, configs, workload, overlay=as_overlay)
+    elif repository:
         write_configs(configs, repository, config_paths.config_name(record.job.spec.server.args))
     elif as_diff:
         if not (changes := diff.patch(record)):

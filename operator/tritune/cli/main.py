@@ -104,13 +104,21 @@ def watch(
 def get(
     job: options.OptionalJob = None,
     everywhere: Annotated[
-        bool, typer.Option("--all-namespaces", "-A", help="List each model's state, gain and staleness instead.")
+        bool,
+        typer.Option("--all-namespaces", "-A", help="List each model's state and gain instead, by what it can save."),
     ] = False,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model or member.")] = None,
     diff: Annotated[bool, typer.Option("--diff", help="Print what changed from the baseline.")] = False,
     write: Annotated[
         Path | None, typer.Option(metavar="REPOSITORY", help="Write the configs there, and keep the old ones as .bak.")
     ] = None,
+    patch: Annotated[
+        bool, typer.Option("--patch", help="Print the patch that has a workload serve the result.")
+    ] = False,
+    kustomize: Annotated[
+        bool, typer.Option("--kustomize", help="Print that as an overlay with the configs. --workload may be a file.")
+    ] = False,
+    workload: options.Workload = None,
     output: options.ResourceForm = Output.TEXT,
     namespace: options.Namespace = None,
     context: options.Context = None,
@@ -119,7 +127,7 @@ def get(
 ) -> None:
     """Print the best config, or write it into a model repository. With -A, list the cluster's models."""
     if everywhere:
-        if job or model or diff or write or namespace or checkpoint_dir:
+        if job or model or diff or write or patch or kustomize or workload or namespace or checkpoint_dir:
             raise Stop("-A lists every job, so it goes only with -o, --context and --kubeconfig.")
         from tritune.cli.overview import overview
 
@@ -130,7 +138,52 @@ def get(
     address = address_of(job, namespace, context, kubeconfig, checkpoint_dir)
     from tritune.cli.get import get
 
-    get(address, output, model=model, as_diff=diff, repository=write)
+    get(
+        address,
+        output,
+        model=model,
+        as_diff=diff,
+        repository=write,
+        as_patch=patch,
+        as_overlay=kustomize,
+        workload=workload,
+    )
+
+
+@app.command()
+def live(
+    job: options.Job,
+    workload: options.Workload = None,
+    prometheus: Annotated[str | None, typer.Option(metavar="URL", help="Default: the operator's.")] = None,
+    token_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A bearer token for that.")
+    ] = None,
+    ca_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="A CA certificate for that.")
+    ] = None,
+    window: Annotated[
+        int, typer.Option(metavar="SECONDS", min=30, max=86_400, help="The most time to compare, before and after.")
+    ] = 600,
+    margin: Annotated[float, typer.Option(metavar="PERCENT", min=0, max=1000, help="How much slower may pass.")] = 25,
+    wait: Annotated[int, typer.Option(metavar="SECONDS", min=0, help="How long to wait for enough requests.")] = 300,
+    output: options.Form = Output.TEXT,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
+) -> None:
+    """Compare a workload's pods after a rollout with the job's prediction, and with the time before.
+
+    Exits 0 if they pass, 1 if they are worse, 2 if something cannot be reached, 4 if too few requests came.
+    """
+    if not isinstance(address := address_of(job, namespace, context, kubeconfig, None), OnCluster):
+        raise Stop(f"{job} is a file, and this needs a job on the cluster. Give its name.")
+    if (token_file or ca_file) and not prometheus:
+        raise Stop("--token-file and --ca-file go with --prometheus.")
+    from tritune.cli.live import Terms, check_live
+    from tritune.cli.metrics_source import at_address
+
+    ask = at_address(prometheus, token_file, ca_file) if prometheus else None
+    raise typer.Exit(check_live(address, output, Terms(workload, ask, window, margin, wait)))
 
 
 @app.command()

@@ -73,3 +73,10 @@ TritonMetrics = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", callback=_metrics_url, help="Its metrics, also as a URL, for the GPU figures."),
 ]
+Workload = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KIND/NAME",
+        help="The Deployment, StatefulSet or InferenceService that serves the models. Default: that of a policy's job.",
+    ),
+]

@@ -1,4 +1,4 @@
-"""`tritune get -A`: every model on the cluster, and every Deployment that a policy cannot tune."""
+"""`tritune get -A`: every model on the cluster by what it can save, and every workload that a policy cannot tune."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,10 @@ from datetime import datetime
 from pydantic import ValidationError
 
 from tritune.api.job import describe
+from tritune.api.live import LiveVerdict
 from tritune.api.part import Part
 from tritune.api.policy_reasons import PolicyReason
-from tritune.api.policy_status import DeploymentState, PolicyStatus
+from tritune.api.policy_status import DeploymentState, PolicyStatus, Savings, WorkloadKind
 from tritune.cli import cluster, output
 from tritune.cli.address import OnCluster
 from tritune.cli.exits import Stop
@@ -18,10 +19,13 @@ from tritune.policy.status import UNUSABLE
 from tritune.report.formatting import printable
 from tritune.runtime.kubernetes.api.client import Json
 
+_OF_PRODUCTION = ("INPUTS", "PEAK/S", "REPLICAS", "GPUS", "SAVING/MONTH", "LIVE")
+
 
 class Row(Part):
     namespace: str
     deployment: str | None = None
+    kind: WorkloadKind | None = None
     policy: str | None = None
     job: str | None = None
     model: str | None = None
@@ -31,6 +35,11 @@ class Row(Part):
     tuned_at: datetime | None = None
     reason: str | None = None
     message: str | None = None
+    made_up: bool | None = None
+    peak_rate: float | None = None
+    live: LiveVerdict | None = None
+    savings: Savings | None = None
+    """Of the whole workload, so only its first model has them."""
 
 
 def overview(address: OnCluster, form: str) -> None:
@@ -58,10 +67,18 @@ def rows_of(jobs: Sequence[Json], policies: Sequence[Json]) -> list[Row]:
         namespace, name = job["metadata"]["namespace"], job["metadata"]["name"]
         if (namespace, name) not in told:
             view, policy = view_of(job), job["metadata"].get("annotations", {}).get(POLICY)
-            about = {"reason": view.reason, "message": view.message, "tuned_at": view.tuned_at, "models": view.models}
+            about: Json = {
+                "reason": view.reason,
+                "message": view.message,
+                "tuned_at": view.tuned_at,
+                "models": view.models,
+            }
+            about["savings"] = view.sizes.savings(None, {})
             entry = DeploymentState(namespace=namespace, name=view.deployment or "", state=view.phase, job=name)
             rows += _of_entry(entry.model_copy(update=about), policy if view.owner else None)
-    return sorted(rows, key=lambda row: (row.namespace, row.job or row.deployment or "", row.model or ""))
+    sizes = {(row.namespace, row.job): row.savings.size for row in rows if row.savings}
+    rows.sort(key=lambda row: (row.namespace, row.job or row.deployment or "", row.model or ""))
+    return sorted(rows, key=lambda row: sizes.get((row.namespace, row.job), (0, 0, 0)), reverse=True)
 
 
 def _of_policy(policy: Json) -> Iterator[Row]:
@@ -83,17 +100,29 @@ def _of_policy(policy: Json) -> Iterator[Row]:
 
 
 def _of_entry(entry: DeploymentState, policy: str | None) -> list[Row]:
-    shared = entry.model_dump(include=set(Row.model_fields), by_alias=False)
+    shared = entry.model_dump(include=set(Row.model_fields) - {"live", "savings"}, by_alias=False)
     row = Row(deployment=entry.name or None, policy=policy, **shared)
-    changes = ({"model": m.name, "state": m.state, "gain": m.gain, "stale": m.stale} for m in entry.models or ())
-    return [row.model_copy(update=change) for change in changes] or [row]
+    verdicts = {model.name: model.verdict for model in entry.live.models} if entry.live else {}
+    first, *rest = [
+        row.model_copy(
+            update=model.model_dump(include={"state", "gain", "stale", "made_up"}, by_alias=False)
+            | {"model": model.name, "peak_rate": model.peak.rate if model.peak else None}
+            | {"live": verdicts.get(model.name, entry.live.verdict if entry.live else None)}
+        )
+        for model in sorted(entry.models or (), key=lambda model: model.name)
+    ] or [row]
+    return [first.model_copy(update={"savings": entry.savings}), *rest]
 
 
 def _table(rows: Sequence[Row]) -> str:
     lines = [
-        ("NAMESPACE", "DEPLOYMENT", "JOB", "MODEL", "STATE", "GAIN", "STALE", "TUNED", "REASON"),
+        ("NAMESPACE", "DEPLOYMENT", "JOB", "MODEL", "STATE", "GAIN", "STALE", "TUNED", "REASON", *_OF_PRODUCTION),
         *map(_cells, rows),
     ]
+    # Many clusters have nothing for the later columns.
+    known = len(lines[0]) - len(_OF_PRODUCTION)
+    columns = [each for at, each in enumerate(zip(*lines, strict=True)) if at < known or set(each[1:]) != {"-"}]
+    lines = list(zip(*columns, strict=True))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "".join("   ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
 
@@ -103,5 +132,15 @@ def _cells(row: Row) -> tuple[str, ...]:
     stale = None if row.stale is None else "yes" if row.stale else "no"
     tuned = row.tuned_at.strftime("%Y-%m-%d") if row.tuned_at else None
     reason = None if row.reason == row.state else row.reason
-    cells = (row.namespace, row.deployment, row.job, row.model, row.state, gain, stale, tuned, reason)
-    return tuple(printable(cell or "-") for cell in cells)
+    name = f"{row.kind.lower()}/{row.deployment}" if row.kind else row.deployment
+    cells = (row.namespace, name, row.job, row.model, row.state, gain, stale, tuned, reason)
+    saved = row.savings
+    of_production = (
+        None if row.made_up is None else "made-up" if row.made_up else "real",
+        None if row.peak_rate is None else f"{row.peak_rate:g}",
+        f"{saved.replicas}->{saved.needed_replicas}" if saved else None,
+        f"{saved.gpus}->{saved.needed_gpus}" if saved and saved.needed_gpus else None,
+        f"{saved.per_month:,.0f}" if saved and saved.per_month is not None else None,
+        row.live,
+    )
+    return tuple(printable(cell or "-") for cell in (*cells, *of_production))

@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,7 +24,9 @@ from tritune.runtime.local.folders import local_folder
 from tritune.triton import config as configs
 from tritune.triton import config_paths
 from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
+from tritune.triton.inputs.survey import Survey
 from tritune.tuning.preflight import discovery, planning
 from tritune.tuning.workload import groups_of, label_of
 
@@ -93,10 +96,10 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
         output.say(file.document.located(f"{said} {', '.join(guessed)}. {unchecked}"), warning=True)
     blank = {"inputs": None, "input_data": None}
     known = {field: m.model_copy(update=blank) if m.name in guessed else m for field, m in models.items()}
-    workload, notes = planning.outline(spec, known, bases)
+    files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
+    workload, notes = planning.outline(spec, known, bases, partial(_survey, files, guessed))
     for note in notes:
         output.say(file.document.located(note.message), warning=True)
-    files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
     for plan in (client.inputs for client in workload.clients.values() if client.inputs.needs_files):
         if files is None:
             output.say(file.document.located(f"{plan.field}: its input files are not here to be checked."), True)
@@ -104,6 +107,14 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
         with TemporaryDirectory() as scratch:
             render(plan, Path(scratch, "inputs.json"), files)
     return search_size(spec, workload.problem)
+
+
+def _survey(files: Path | None, guessed: Collection[str], plan: InputPlan) -> Survey:
+    if not (files and plan.needs_files) or plan.model in guessed:
+        return Survey()
+    with TemporaryDirectory() as scratch:
+        render(plan, out := Path(scratch, "survey.json"), files)
+        return Survey.model_validate_json(out.read_bytes())
 
 
 def _bases(

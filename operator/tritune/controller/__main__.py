@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from tritune.api.job import describe
 from tritune.controller import logs, metrics, probes
+from tritune.controller.history import History
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import GIVE_UP_SECONDS, Lease
 from tritune.controller.policies.reconciler import PolicyReconciler
@@ -39,7 +40,7 @@ async def operate(settings: OperatorSettings, pod_name: str, pod_namespace: str)
         client = KubeClient(api, before_write=lease.require_held)
         reconciler = Reconciler(client, settings, lease)
         supervisor = Supervisor(reconciler)
-        janitor = Janitor(client, settings.namespaces, supervisor.ensure)
+        janitor = Janitor(client, settings.namespaces, supervisor.ensure, History(client, lease))
         metrics.count_jobs_with(janitor.count)
         async with probes.serving(janitor.is_moving):
             # A policy is cluster-wide, and an operator for listed namespaces has no right to read one.

@@ -1,4 +1,4 @@
-"""What no event tells of: trials that have expired, and what was deleted while no watch was open."""
+"""What no event tells of: trials and results that are old, and what was deleted while no watch was open."""
 
 import asyncio
 import logging
@@ -9,7 +9,8 @@ from itertools import islice
 
 from tritune.api.status import Phase
 from tritune.controller import job_state
-from tritune.runtime.kubernetes.api.children import JOB_UID, RESULTS, Owner
+from tritune.controller.history import History
+from tritune.runtime.kubernetes.api.children import HISTORIES, JOB_UID, PUBLISHED_BY, RESULTS, Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
 
 WAKES_A_SECOND = 10
@@ -26,15 +27,19 @@ class _Known:
     generation: int
     phase: str
     published: bool
+    immutable: str | None
     expiry: float
     """When its trials are to go, in seconds since the epoch."""
     lacks_result: bool = False
 
 
 class Janitor:
-    """It only wakes a job's task, which stays the one writer."""
+    """It wakes a job's task, which stays the one writer of all that the job owns."""
 
-    def __init__(self, client: KubeClient, namespaces: Sequence[str], wake: Callable[[Owner, int], None]) -> None:
+    def __init__(
+        self, client: KubeClient, namespaces: Sequence[str], wake: Callable[[Owner, int], None], history: History
+    ) -> None:
+        self._history, self._to_prune = history, set[str | None]()
         self._client, self._namespaces, self._wake = client, namespaces, wake
         self._jobs: dict[Owner, _Known] = {}
         self._next_sweep = time.monotonic() + SWEEP_SECONDS
@@ -43,14 +48,17 @@ class Janitor:
     def note(self, job: Json, *, listed: bool) -> None:
         """A job is `listed` when a watch begins, so after a gap."""
         phase = job.get("status", {}).get("phase", Phase.PENDING)
-        self._jobs[Owner.of(job)] = _Known(
-            job["metadata"]["generation"], phase, job_state.has_published(job), job_state.trials_expire_at(job)
-        )
+        owner, immutable = Owner.of(job), job.get("status", {}).get("best", {}).get("immutableConfigMap")
+        if (last := self._jobs.get(owner)) and last.immutable not in (None, immutable):
+            self._to_prune.add(owner.namespace)
+        published, expiry = job_state.has_published(job), job_state.trials_expire_at(job)
+        self._jobs[owner] = _Known(job["metadata"]["generation"], phase, published, immutable, expiry)
         if listed:
             self._next_sweep = time.monotonic() + AFTER_LISTING_SECONDS
 
     def forget(self, owner: Owner) -> None:
         self._jobs.pop(owner, None)
+        self._to_prune.add(owner.namespace)
 
     def count(self, phase: Phase) -> int:
         return sum(known.phase == phase for known in self._jobs.values())
@@ -59,6 +67,19 @@ class Janitor:
         return time.monotonic() - self._moved < STUCK_SECONDS
 
     async def run(self) -> None:
+        # Apart, since pruning may wait for the lease.
+        await asyncio.gather(self._wake_those_due(), self.keep_pruning())
+
+    async def keep_pruning(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            while self._to_prune:
+                try:
+                    await self._history.prune(self._to_prune.pop())
+                except (Refused, Unavailable) as error:
+                    logger.warning("Deleting old results is put off: %s", error)
+
+    async def _wake_those_due(self) -> None:
         while True:
             # In a thread, so that the rounds also stop, and the probe fails, when every thread is stuck.
             await asyncio.to_thread(time.sleep, 1)
@@ -78,7 +99,11 @@ class Janitor:
     async def _sweep(self) -> None:
         before = dict(self._jobs)
         jobs = {entry["uid"] for entry in await self._list("profilejobs", "")}
-        with_results = {entry["labels"].get(JOB_UID) for entry in await self._list("configmaps", RESULTS)}
+        latest, immutable = [await self._list("configmaps", selector) for selector in (RESULTS, HISTORIES)]
+        with_results = {each["labels"].get(JOB_UID) for each in latest} & {
+            each["labels"].get(PUBLISHED_BY) for each in immutable
+        }
+        self._to_prune.update(self._namespaces or [None])
         for owner, known in before.items():
             if owner.uid not in jobs:
                 self.forget(owner)

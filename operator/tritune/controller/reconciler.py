@@ -75,9 +75,10 @@ class Reconciler:
             await self._declare(owner, body, _status(body), phase, Reason.INTERNAL_ERROR, message)
 
     async def republish(self, owner: Owner) -> None:
-        """Rebuild the job's ConfigMap from its status, if it is gone."""
+        """Rebuild the job's ConfigMaps from its status, if one is gone."""
         store = KubernetesStore(self._client, owner)
-        if has_published(await store.job()) and not await store.has_config_map():
+        body = await store.job()
+        if has_published(body) and not await store.has_config_maps(published_configs(_status(body))):
             async with self._lease.held():
                 try:
                     await store.restore(published_configs(_status(await store.job())))

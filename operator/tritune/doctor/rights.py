@@ -36,6 +36,12 @@ OPERATOR_NEEDS = _rights(
         ("", "events"): "create list",
         ("", "namespaces"): "get",
         ("", "resourcequotas"): "get",
+        **{
+            ("apps", kind): "list"
+            for kind in ("deployments", "replicasets", "statefulsets", "daemonsets", "controllerrevisions")
+        },
+        ("batch", "cronjobs"): "list",
+        ("serving.kserve.io", "inferenceservices"): "list",
     }
 )
 

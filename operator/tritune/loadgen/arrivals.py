@@ -1,29 +1,89 @@
-"""Seeded Poisson arrivals. `python -m tritune.loadgen.arrivals RATE SECONDS SEED` prints a schedule."""
+"""Seeded random arrivals: Poisson, in bursts, or as recorded.
+
+`python -m tritune.loadgen.arrivals RATE SECONDS SEED [BURST_SIZE BURST_MILLISECONDS | SURVEY]` prints a schedule.
+"""
 
 import random
 import sys
-from itertools import pairwise
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, cycle, islice, pairwise
+from pathlib import Path
+from statistics import pvariance
 
-MOST_ARRIVALS = 5000
-"""A longer load goes through its schedule again. In a pod's spec one takes about 25 kB, so those of 32 models fit."""
+from tritune.triton.inputs.survey import Survey
+from tritune.triton.inputs.times import MEAN_GAP, MOST_ARRIVALS
+
+# perf_analyzer gives up on a window without an answer, and random arrivals leave gaps of several times the mean.
+_LONGEST_POISSON_GAP = 8
+_ARRIVALS_IN_A_BIN = 20
 
 
-def gaps(rate: float, seconds: float, seed: int) -> list[int]:
+@dataclass(frozen=True)
+class Pattern:
+    """By default, Poisson arrivals."""
+
+    burst_size: int = 1
+    burst_seconds: float = 0
+    recorded: tuple[int, ...] = ()
+    """Gaps whose mean is MEAN_GAP."""
+
+    @cached_property
+    def clumping(self) -> float:
+        """The variance of the arrivals in a stretch of time, over their mean. For Poisson arrivals it is 1."""
+        if not self.recorded:
+            return self.burst_size
+        bins = max(len(self.recorded) // _ARRIVALS_IN_A_BIN, 2)
+        whole = sum(self.recorded) + 1
+        counts = Counter(moment * bins // whole for moment in accumulate(self.recorded))
+        return max(1, pvariance([counts[place] for place in range(bins)]) * bins / len(self.recorded))
+
+    @cached_property
+    def longest_gap(self) -> float:
+        """In mean gaps, with room to spare."""
+        return max(_LONGEST_POISSON_GAP * self.burst_size, 1.5 * max(self.recorded, default=0) / MEAN_GAP)
+
+
+POISSON = Pattern()
+
+
+def gaps(rate: float, seconds: float, seed: int, pattern: Pattern = POISSON) -> list[int]:
     """Microseconds from each request to the next. They have this rate in the first `seconds`, and when repeated.
 
     Given their number, Poisson arrivals are uniform. Drawing the number too would measure another rate than was asked.
     """
     count, rng = min(max(1, round(rate * seconds)), MOST_ARRIVALS), random.Random(seed)
+    if pattern.recorded:
+        moments = _replayed(pattern.recorded, count, rng)
+        return [later - earlier for earlier, later in pairwise([0, *(round(1e6 * each / rate) for each in moments)])]
     span = min(seconds, (count + 0.5) / rate)
-    moments = sorted(round(1e6 * span * rng.random()) for _ in range(count))
+    starts = [span * rng.random() for _ in range(0, count, pattern.burst_size)]
+    moments = [(starts[place // pattern.burst_size] + pattern.burst_seconds * rng.random()) for place in range(count)]
     # The last is no random one: it ends the schedule, just after the span.
-    return [later - earlier for earlier, later in pairwise([0, *moments, round(1e6 * (count + 1) / rate)])]
+    edges = [0, *sorted(round(1e6 * (moment % span)) for moment in moments), round(1e6 * (count + 1) / rate)]
+    return [later - earlier for earlier, later in pairwise(edges)]
 
 
-def schedule(rate: float, seconds: float, seed: int) -> str:
+def _replayed(recorded: tuple[int, ...], count: int, rng: random.Random) -> list[float]:
+    """A stretch from a random place on, in mean gaps of its own."""
+    if count == MOST_ARRIVALS:  # it is repeated, and must not favour a part of the file
+        count -= count % len(recorded)
+    start = rng.randrange(len(recorded))
+    times = list(accumulate(islice(cycle(recorded), start, start + count)))
+    return [time * count / times[-1] for time in times] if times[-1] else list(map(float, range(1, count + 1)))
+
+
+def schedule(rate: float, seconds: float, seed: int, pattern: Pattern = POISSON) -> str:
     """One gap a line."""
-    return "".join(f"{gap}\n" for gap in gaps(rate, seconds, seed))
+    return "".join(f"{gap}\n" for gap in gaps(rate, seconds, seed, pattern))
+
+
+def _pattern(words: list[str]) -> Pattern:
+    if len(words) == 1:
+        return Pattern(recorded=Survey.model_validate_json(Path(words[0]).read_bytes()).gaps)
+    return Pattern(int(words[0]), int(words[1]) / 1000) if words else POISSON
 
 
 if __name__ == "__main__":
-    sys.stdout.write(schedule(float(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])))
+    sys.stdout.write(schedule(float(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3]), _pattern(sys.argv[4:])))

@@ -1,9 +1,9 @@
 """What a measurement needs from a load generator. The runtime runs its calls, as processes or in pods."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from tritune.api.metrics import MEBIBYTE, Readings
+from tritune.api.metrics import MEBIBYTE, Metric, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
 from tritune.triton.inputs.plan import InputPlan
@@ -11,6 +11,8 @@ from tritune.triton.inputs.plan import InputPlan
 INPUT_FILE = "inputs.json"
 REPORT_FILE = "report.csv"
 PROBE_MODULE = "tritune.loadgen.probe"
+SURVEY = "survey"
+"""In place of a task, has the probe report the survey that was rendered for it."""
 
 MERGED_WINDOWS = 3
 """A report covers three windows, one after another. None is left out for being slow."""
@@ -91,6 +93,13 @@ class Report:
     served_requests: int | None
     """What the server counted in the same windows."""
     windows: tuple[Window, ...]
+
+    def with_throughput_times(self, factor: float) -> "Report":
+        readings = {
+            metric: value * (factor if metric is Metric.THROUGHPUT else 1) for metric, value in self.readings.items()
+        }
+        windows = tuple(replace(window, throughput=window.throughput * factor) for window in self.windows)
+        return replace(self, readings=readings, windows=windows)
 
 
 class GeneratorError(Exception):

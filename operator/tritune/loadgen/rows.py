@@ -1,8 +1,7 @@
 """The same requests, sent to a config that declares their first dimension as the batch dimension."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
 from tritune.loadgen.generator import Endpoints, LoadCall, LoadGenerator, LoadOutput, Report, Windows
 from tritune.triton.inputs.plan import InputPlan
@@ -20,10 +19,4 @@ class InRows:
         return self.generator.call(server, inputs.model_copy(update={"rows": self.rows}), stacked, windows, seed)
 
     def read(self, output: LoadOutput) -> Report:
-        report = self.generator.read(output)
-        readings = {
-            metric: value / self.rows if metric is Metric.THROUGHPUT else value
-            for metric, value in report.readings.items()
-        }
-        windows = tuple(replace(window, throughput=window.throughput / self.rows) for window in report.windows)
-        return replace(report, readings=readings, windows=windows)
+        return self.generator.read(output).with_throughput_times(1 / self.rows)

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from tritune.api import GROUP
 from tritune.api.job import describe
+from tritune.api.knobs import Space
 from tritune.api.part import Part
 from tritune.api.policy import EVERY_MODEL
 from tritune.api.policy_reasons import PolicyReason, Unusable
-from tritune.api.sources import Repository
+from tritune.api.sources import Files, Repository
 from tritune.api.spec import Model
 from tritune.api.yaml_text import YamlError, parse
 from tritune.runtime.kubernetes.api.client import Json
@@ -25,8 +26,8 @@ PREFIX = f"{GROUP}/"
 MAX_CHARACTERS = 32_768
 MAX_DEPTH = 16
 MAX_REVISION_LENGTH = 128
-_FOR_MODELS = ("constraints", "objectives", "inputs", "members", "capacity")
-_KNOWN = ("models", "repository", "revision", *_FOR_MODELS)
+_FOR_MODELS = ("constraints", "objectives", "inputs", "members", "capacity", "space", "inputData", "arrivals")
+_KNOWN = ("models", "repository", "inputFiles", "revision", *_FOR_MODELS)
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Overrides:
     models: list[str] = field(default_factory=list)
     repository: str | Json | None = None
     """A path or a URI as the container sees it, or a job's `repository`."""
+    input_files: Json | None = None
     revision: str | None = None
     settings: dict[str, Json] = field(default_factory=dict)
     """Fields of a job's model, by its name or for EVERY_MODEL."""
@@ -63,9 +65,11 @@ def read_overrides(annotations: Mapping[str, str]) -> Overrides:
         elif key == "repository":
             source = _parsed(key, text)
             overrides.repository = source if isinstance(source, str) else _checked(key, Repository, source)
+        elif key == "inputFiles":
+            overrides.input_files = _checked(key, Files, _parsed(key, text))
         else:
-            for name, value in _by_model(_parsed(key, text)).items():
-                _checked(key, Model, {"name": name, key: value})
+            for name, value in _by_model(_parsed(key, text), Space if key == "space" else Part).items():
+                _checked(key, Model, {"name": name} | ({"load": {key: value}} if key == "arrivals" else {key: value}))
                 overrides.settings.setdefault(name, {})[key] = value
     return overrides
 
@@ -80,8 +84,10 @@ def _names(text: str) -> list[str]:
     return names
 
 
-def _by_model(value: Any) -> Json:
-    """A list, or a capacity's own fields, stands for every model."""
+def _by_model(value: Any, part: type[Part]) -> Json:
+    """A list, or a part's own fields, stands for every model. Only a space's fields are all maps, as models' are."""
+    if isinstance(value, dict) and value.keys() & {field.alias for field in part.model_fields.values()}:
+        return {EVERY_MODEL: value}
     named = isinstance(value, dict) and all(isinstance(entry, list | dict) for entry in value.values())
     return {str(name): entry for name, entry in value.items()} if named else {EVERY_MODEL: value}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from tritune.api import patterns
+from tritune.api.names import is_a_result
 from tritune.api.policy import EVERY_MODEL
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.policy import shell
@@ -39,29 +40,22 @@ class Copy:
     left_out: list[str]
 
 
-def relevant_fields(deployment: Json) -> Json:
-    """All that a policy reads, so that a change to anything else is no event. `pod` is None unless it runs Triton."""
-    template = deployment["spec"]["template"]
-    annotations = template["metadata"].get("annotations", {}) | deployment["metadata"].get("annotations", {})
-    return {
-        "labels": deployment["metadata"].get("labels", {}),
-        "annotations": {key: text for key, text in annotations.items() if key.startswith(PREFIX)},
-        "pod": template["spec"] if triton_containers(template["spec"]) else None,
-    }
-
-
 def config_maps_needed(pod: Json) -> set[str]:
     container = triton_containers(pod)[0]
     return config_maps_in(container) | config_maps_to_read(read_mounts(pod, container, Environment()))
 
 
-def copy_of(pod: Json, context: NamespaceContext, *, repository: str | Json | None, result: str) -> Copy:
-    """`repository` stands in for the Deployment's own, and `result` is its job's ConfigMap. Raises Unusable."""
+def copy_of(pod: Json, context: NamespaceContext, *, repository: str | Json | None, job: str) -> Copy:
+    """`repository` stands in for the Deployment's own and `job` is its job's name. Raises Unusable."""
     container, *further = triton_containers(pod)
     try:
         environment = read_environment(container, context.config_maps)
         # A job cannot wait for, or start from, what it has yet to publish.
-        mounts = [mount for mount in read_mounts(pod, container, environment) if mount.source.get("name") != result]
+        mounts = [
+            mount
+            for mount in read_mounts(pod, container, environment)
+            if not is_a_result(job, mount.source.get("name", ""))
+        ]
         launch = read_launch(container, environment)
     except shell.TooLong as error:
         words = f"Its command and variables expand to more than {shell.MAX_CHARACTERS} characters. Shorten them."
@@ -98,6 +92,11 @@ def copy_of(pod: Json, context: NamespaceContext, *, repository: str | Json | No
         has_uncounted_gpu=visible not in ("", "void", "none") or bool(resources.get("claims")),
         left_out=left_out,
     )
+
+
+def served_repository(launch: Launch) -> str:
+    """A URI or a folder of the container. Raises Unusable."""
+    return str(_place(_repository_in(launch), launch))
 
 
 def _repository_in(launch: Launch) -> str:

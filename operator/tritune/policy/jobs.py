@@ -1,5 +1,8 @@
 """A policy's job: its name, the marks that it carries, and what its status means for the policy."""
 
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -10,15 +13,18 @@ from tritune.api.job import ProfileJob, child_name
 from tritune.api.policy import ProfilePolicy
 from tritune.api.policy_status import ModelState
 from tritune.api.status import Phase, Status
+from tritune.policy.prediction import Prediction
+from tritune.policy.savings import Sizes
 from tritune.report.analysis.study import has_own_result
+from tritune.report.sections.rollout import DEPLOYMENT, WORKLOAD
 from tritune.runtime.kubernetes.api.children import MANAGED_BY, MAX_LABEL_LENGTH
 from tritune.runtime.kubernetes.api.client import Json
 
 POLICY = f"{GROUP}/policy"
-DEPLOYMENT = f"{GROUP}/deployment"
 # The job itself remembers what it was made from, so that a restart of the operator tunes nothing.
 SOURCE = f"{GROUP}/source-hash"
 SCHEDULED = f"{GROUP}/scheduled-at"
+PEAK_RATES = f"{GROUP}/peak-rates"
 SUSPENDED_BY_POLICY = f"{GROUP}/suspended-by-policy"
 
 
@@ -45,12 +51,17 @@ class JobView:
     """When it was made, scheduled or finished, whichever is last."""
     tuned_at: datetime | None
     models: tuple[ModelState, ...]
+    rates: Mapping[str, float]
+    """The peaks that its spec was given."""
+    sizes: Sizes
+    prediction: Prediction | None
+    """None until it has published."""
 
 
 def view_of(job: Json) -> JobView:
     metadata, marks = job["metadata"], job["metadata"].get("annotations", {})
     try:
-        status = Status.model_validate(job.get("status", {}) | {"searches": None, "baseline": None})
+        status = Status.model_validate(job.get("status", {}) | {"searches": None})
     except ValidationError:
         status = Status()
     is_current = status.observed_generation == metadata["generation"]
@@ -74,6 +85,9 @@ def view_of(job: Json) -> JobView:
         last_active=max(filter(None, (datetime.fromisoformat(metadata["creationTimestamp"]), scheduled, ended))),
         tuned_at=ended if is_fresh else None,
         models=tuple(_model_state(model["name"], status, phase, is_fresh) for model in job["spec"]["models"]),
+        rates=_rates(marks.get(PEAK_RATES, "")),
+        sizes=Sizes.of(job["spec"], status, _gpus(job)),
+        prediction=Prediction.of(metadata["name"], job["spec"], status),
     )
 
 
@@ -89,7 +103,28 @@ def _model_state(name: str, status: Status, phase: Phase, is_fresh: bool) -> Mod
         state = phase
     if result is None or (result.gain is None and not result.config):
         return ModelState(name=name, state=str(state))
-    return ModelState(name=name, state=str(state), gain=result.gain, stale=not is_fresh)
+    return ModelState(
+        name=name,
+        state=str(state),
+        gain=result.gain,
+        stale=not is_fresh,
+        made_up=result.sent.made_up if result.sent else None,
+    )
+
+
+def _gpus(job: Json) -> int:
+    """Of one server. A run that has only begun has none yet, and a policy's job always names them."""
+    servers = (search["server"] for search in job.get("status", {}).get("searches", ()) if "server" in search)
+    limits = job["spec"].get("server", {}).get("resources", {}).get("limits", {})
+    named = sum(int(amount) for name, amount in limits.items() if "nvidia.com/" in name and str(amount).isdecimal())
+    return int(next((server.get("gpus", 0) for server in servers), named))
+
+
+def _rates(text: str) -> dict[str, float]:
+    """A hand may have written it."""
+    with suppress(ValueError, TypeError, AttributeError):
+        return {name: float(rate) for name, rate in json.loads(text).items() if 0 < float(rate) <= 1e9}
+    return {}
 
 
 def _time(text: str | None) -> datetime | None:
@@ -106,7 +141,7 @@ def owner_reference(policy: ProfilePolicy) -> Json:
     return {"apiVersion": API_VERSION, "kind": "ProfilePolicy", **identity, "controller": True}
 
 
-def claimed(job: Json, policy: ProfilePolicy, deployment: str) -> Json:
+def claimed(job: Json, policy: ProfilePolicy, deployment: str, workload: str) -> Json:
     """The job as this policy's. It gets none of the Deployment's labels, by which Argo CD would prune it."""
     metadata = job["metadata"]
     names = {POLICY: policy.metadata.name, DEPLOYMENT: deployment}
@@ -115,18 +150,19 @@ def claimed(job: Json, policy: ProfilePolicy, deployment: str) -> Json:
     owners = [entry for entry in metadata.get("ownerReferences", ()) if entry["kind"] != "ProfilePolicy"]
     changes = {
         "labels": labels,
-        "annotations": metadata.get("annotations", {}) | names,
+        "annotations": metadata.get("annotations", {}) | names | {WORKLOAD: workload},
         "ownerReferences": [*owners, owner_reference(policy)],
     }
     return job | {"apiVersion": API_VERSION, "kind": "ProfileJob", "metadata": metadata | changes}
 
 
-def with_spec(job: Json, spec: Json, source: str, scheduled: datetime | None) -> Json:
-    """A job that was suspended by hand stays so."""
+def with_spec(job: Json, spec: Json, source: str, scheduled: datetime | None, rates: Mapping[str, float]) -> Json:
+    """`rates` are the peaks in the spec. A job that was suspended by hand stays so."""
     marks = dict(job["metadata"].get("annotations", {}))
     by_hand = job.get("spec", {}).get("suspend") and SUSPENDED_BY_POLICY not in marks
     marks.pop(SUSPENDED_BY_POLICY, None)
-    marks[SOURCE] = source
+    marks.pop(PEAK_RATES, None)
+    marks |= {SOURCE: source} | ({PEAK_RATES: json.dumps(dict(rates))} if rates else {})
     if scheduled:
         marks[SCHEDULED] = scheduled.isoformat()
     if spec.get("suspend") and not by_hand:

@@ -12,10 +12,12 @@ from tritune.api.pods import Resources
 from tritune.api.policy import EVERY_MODEL, TemplateSpec
 from tritune.api.policy_reasons import PolicyReason, Unusable
 from tritune.api.spec import Spec
+from tritune.policy import traffic
 from tritune.policy.annotations import PREFIX, read_overrides
 from tritune.policy.deployment import Copy, copy_of
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.shell import UNKNOWN
+from tritune.policy.traffic import Fitted
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests.gpus import named_gpus
 from tritune.runtime.kubernetes.manifests.pod import present
@@ -55,8 +57,20 @@ class Plan:
         """Raises Unusable."""
         return _valid(self.base | {"models": [{"name": EVERY_MODEL}], "capacity": None})
 
-    def spec(self, models: Models, scheduled: datetime | None) -> Json:
-        """Raises Unusable."""
+    def fitted(self, models: Models, rates: Mapping[str, float], *, colocate: bool) -> Fitted:
+        """Its spec is not yet checked."""
+        entries = [self._model(name, called) for name, called in models.items()]
+        return traffic.fit(self.base | {"models": entries}, rates, colocate=colocate)
+
+    def spec(
+        self,
+        models: Models,
+        scheduled: datetime | None,
+        rates: Mapping[str, float] | None = None,
+        *,
+        colocate: bool = True,
+    ) -> Json:
+        """`rates` are production's peaks. Raises Unusable."""
         if not models:
             raise Unusable(PolicyReason.NO_MODELS, f"Its repository has no model that its user can read. {_NAME_THEM}")
         if len(models) > MAX_MODELS:
@@ -66,8 +80,7 @@ class Plan:
             words = f"An annotation has settings for {strays[0]!r}. Give them to one of: {', '.join(models)}."
             raise Unusable(PolicyReason.INVALID_ANNOTATION, words)
         revision = " ".join(filter(None, (self.base.get("revision"), scheduled.isoformat() if scheduled else None)))
-        entries = [self._model(name, called) for name, called in models.items()]
-        spec = _valid(self.base | {"models": entries, "revision": revision or None})
+        spec = _valid(self.fitted(models, rates or {}, colocate=colocate).spec | {"revision": revision or None})
         return spec.model_dump(mode="json", exclude_defaults=True)
 
     def _settings(self, name: str) -> Json:
@@ -84,13 +97,15 @@ class Plan:
         settings = self._settings(name)
         given = {member["name"]: member for member in settings.get("members", ())}
         members = [entry(member) | given.get(member, {}) for member in dict.fromkeys((*called, *given))]
+        if "arrivals" in settings:
+            settings["load"] = settings.get("load", {}) | {"arrivals": settings.pop("arrivals")}
         return entry(name) | settings | present({"members": members})
 
 
 def plan_for(
-    deployment: Json, template: TemplateSpec, context: NamespaceContext, *, result: str, gpu_resource: str
+    deployment: Json, template: TemplateSpec, context: NamespaceContext, *, job: str, gpu_resource: str
 ) -> Plan:
-    """Takes a Deployment's `relevant_fields`. Raises Unusable."""
+    """Takes a workload's `relevant_fields`, and its job's name. Raises Unusable."""
     if deployment["pod"] is None:
         words = "None of its containers runs tritonserver. Narrow the policy's selector."
         raise Unusable(PolicyReason.NOT_TRITON, words)
@@ -98,15 +113,18 @@ def plan_for(
     # The API server fills in a template's defaults, which must not count as set.
     base = template.model_dump(mode="json", exclude_defaults=True)
     shared = {model.pop("name"): model for model in base.pop("models", ())}
-    copy = copy_of(deployment["pod"], context, repository=overrides.repository or base.get("repository"), result=result)
+    given = overrides.repository or base.get("repository")
+    copy = copy_of(deployment["pod"], context, repository=given or deployment.get("repository"), job=job)
+    left_out = overrides.left_out + copy.left_out + ([] if given else deployment.get("leftOut", []))
     names = [name for name in overrides.models or copy.models if name != EVERY_MODEL]
     if any(UNKNOWN in name or "$(" in name for name in names):
         raise Unusable(PolicyReason.UNKNOWN_COMMAND, f"A --load-model is only known in a running pod. {_NAME_THEM}")
     base |= {key: value for key, value in overrides.settings.get(EVERY_MODEL, {}).items() if key in Spec.model_fields}
     base |= {"repository": copy.repository, "server": _server(copy, base.get("server", {}), gpu_resource)}
+    base |= present({"inputFiles": overrides.input_files})
     if overrides.revision:
         base["revision"] = f"{base.get('revision', '')} {overrides.revision}".strip()
-    return Plan(base, sorted(names), shared, overrides.settings, copy.base_configs, overrides.left_out + copy.left_out)
+    return Plan(base, sorted(names), shared, overrides.settings, copy.base_configs, left_out)
 
 
 def _server(copy: Copy, given: Json, gpu_resource: str) -> Json:

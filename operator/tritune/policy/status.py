@@ -11,7 +11,7 @@ from tritune.api.status import Phase
 from tritune.tuning.records.status import Truth
 
 DISCOVERING, UNUSABLE = "Discovering", "Unusable"
-MAX_ENTRY_BYTES = 256 * 1024
+MAX_ENTRY_BYTES = 512 * 1024
 MAX_MESSAGE_LENGTH = 500
 MAX_LEFT_OUT = 8
 _NAMED_IN_MESSAGE = 3
@@ -36,7 +36,7 @@ def summary(
     now: datetime,
 ) -> PolicyStatus:
     order = list(_COUNTED_AS)
-    states = sorted(states, key=lambda entry: (order.index(entry.state), entry.namespace, entry.name))
+    states = sorted(states, key=lambda entry: (order.index(entry.state), _urgency(entry), entry.namespace, entry.name))
     stale = sum(any(model.stale for model in entry.models or ()) for entry in states)
     counts = Counts(selected=len(states), stale=stale, **Counter(_COUNTED_AS[entry.state] for entry in states))
     listed, room = [], MAX_ENTRY_BYTES
@@ -51,6 +51,13 @@ def summary(
         "omitted": len(states) - len(listed) or None,
     }
     return _with_reason(last, generation, *_verdict(counts, states), now).model_copy(update=details)
+
+
+def _urgency(entry: DeploymentState) -> tuple[float, ...]:
+    """Lowest for those that must not be left out of a long list."""
+    return not (entry.live and entry.live.verdict == "Worse"), *(
+        -each for each in (entry.savings.size if entry.savings else (0, 0, 0))
+    )
 
 
 def refusal(last: PolicyStatus, generation: int, reason: PolicyReason, message: str, now: datetime) -> PolicyStatus:
@@ -68,6 +75,8 @@ def _verdict(counts: Counts, states: Sequence[DeploymentState]) -> tuple[PolicyR
         return f"{', '.join(found[:_NAMED_IN_MESSAGE])}{more}. status.deployments says what to do."
 
     tuned = f"{counts.tuned} of {counts.selected} Deployments are tuned."
+    if worse := [f"{entry.namespace}/{entry.name}" for entry in states if entry.live and entry.live.verdict == "Worse"]:
+        tuned += f" {len(worse)} do worse after a rollout, such as {worse[0]}: see `live` in status.deployments."
     if not states:
         return PolicyReason.NOTHING_SELECTED, "No Deployment matches spec.namespaceSelector and spec.selector."
     if counts.tuning:

@@ -1,11 +1,13 @@
-"""Raw samples from Prometheus."""
+"""Asking Prometheus for raw samples, or for the values of an expression."""
 
 import asyncio
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import requests
 from prometheus_api_client.exceptions import PrometheusApiClientException
@@ -22,6 +24,28 @@ class Series:
     labels: Mapping[str, str]
     points: tuple[tuple[float, float], ...]
     """Time and value, oldest first."""
+
+
+Vector = list[tuple[Mapping[str, str], float]]
+Ask = Callable[[str], Awaitable[Vector]]
+"""Evaluates an expression for now. Raises QueryFailed."""
+
+
+def vector_of(result: list[Any]) -> Vector:
+    """A ratio of nothing to nothing is left out."""
+    values = ((entry["metric"], float(entry["value"][1])) for entry in result)
+    return [(labels, value) for labels, value in values if math.isfinite(value)]
+
+
+@contextmanager
+def asking(timeout: float) -> Iterator[None]:
+    """Turns whatever went wrong, with the query or its answer, into QueryFailed."""
+    try:
+        yield
+    except (TimeoutError, requests.Timeout) as error:
+        raise QueryFailed(f"no answer in {timeout:g} s") from error
+    except (PrometheusApiClientException, OSError, ValueError, KeyError, TypeError) as error:
+        raise QueryFailed(str(error)[:300]) from error
 
 
 def selector(names: str, labels: Mapping[str, str]) -> str:
@@ -43,15 +67,20 @@ class Prometheus:
 
     async def series(self, query: str, seconds: float, *, timeout: float) -> list[Series]:
         """The samples of the last `seconds`, as they were scraped. Raises QueryFailed."""
-        try:
-            async with asyncio.timeout(timeout):
-                return await asyncio.to_thread(self._series, f"{query}[{math.ceil(seconds)}s]", timeout)
-        except (TimeoutError, requests.Timeout) as error:
-            raise QueryFailed(f"no answer in {timeout:g} s") from error
-        except (PrometheusApiClientException, OSError, ValueError, KeyError, TypeError) as error:
-            raise QueryFailed(str(error)[:300]) from error
+        with asking(timeout):
+            found = await self._result(f"{query}[{math.ceil(seconds)}s]", timeout, "GET")
+            return [Series(each["metric"], tuple((float(t), float(v)) for t, v in each["values"])) for each in found]
 
-    def _series(self, query: str, timeout: float) -> list[Series]:
+    async def vector(self, query: str, *, timeout: float) -> Vector:
+        """By POST, since one query may ask about many workloads. Raises QueryFailed."""
+        with asking(timeout):
+            return vector_of(await self._result(query, timeout, "POST"))
+
+    async def _result(self, query: str, timeout: float, method: str) -> list[Any]:
+        async with asyncio.timeout(timeout):
+            return await asyncio.to_thread(self._blocking, query, timeout, method)
+
+    def _blocking(self, query: str, timeout: float, method: str) -> list[Any]:
         # Read each time, since a projected token is rotated.
         token = Path(self.token_file).read_text(encoding="utf-8").strip() if self.token_file else None
         with requests.Session() as session:
@@ -62,9 +91,6 @@ class Prometheus:
                 retry=Retry(total=0),
                 session=session,
                 timeout=math.ceil(timeout),
+                method=method,
             )
-            found = connection.custom_query(query)
-        return [
-            Series(entry["metric"], tuple((float(time), float(value)) for time, value in entry["values"]))
-            for entry in found
-        ]
+            return list(connection.custom_query(query))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
+from tritune.api.knobs import ARRIVALS
 from tritune.api.metrics import METRICS, Metric, Readings, Unit, show
 from tritune.api.results import Settings, Traffic
 from tritune.api.status import Interval
@@ -129,7 +130,7 @@ def goal(target: Target) -> str:
         for aim in target.objectives
     )
     limits = " and ".join(f"{bound.metric} {limit(bound)}" for bound in bounds(Problem((), (target,))))
-    arrivals = f", under {target.arrivals.replace('Constant', 'evenly spaced')} arrivals" if target.arrivals else ""
+    arrivals = f", under {ARRIVALS[target.arrivals]}" if target.arrivals else ""
     return (f"{aims}, with {limits}" if limits else aims) + arrivals
 
 

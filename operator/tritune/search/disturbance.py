@@ -42,10 +42,10 @@ def speed(observation: Observation) -> float:
 def fullness(problem: Problem, seen: Observation, target: int) -> float:
     """Under a rate: the share of the instances' batches that is in use, by Little's law. 0 if that cannot be told."""
     traffic = seen.point.load[target]
-    running = traffic.level * traffic.client_batch_size * seen.readings[target].get(Metric.COMPUTE_TIME, 0) / 1000
+    running = traffic.level * traffic.rows * seen.readings[target].get(Metric.COMPUTE_TIME, 0) / 1000
     for config, settings in zip(problem.configs, seen.point.candidate, strict=True):
         if problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL":
-            batch = max(space.largest_batch(config, settings), traffic.client_batch_size)
+            batch = max(space.largest_batch(config, settings), traffic.rows)
             return running / batch / space.instances(problem, settings)
     return 0
 

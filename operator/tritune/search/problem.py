@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from tritune.api.goals import Constraint, Objective
-from tritune.api.knobs import Arrivals, InstanceKind
+from tritune.api.knobs import ArrivalKind, InstanceKind
 from tritune.api.metrics import Metric
 from tritune.api.results import Settings, Traffic
 
@@ -88,7 +88,7 @@ class ConfigAxes:
 class Rates:
     axis: Axis[float]
     """Unless listed, the doubling ladder of a range, in which any rate may be measured."""
-    arrivals: Arrivals
+    arrivals: ArrivalKind
 
 
 @dataclass(frozen=True)
@@ -106,18 +106,24 @@ class Target:
     weight: float = 1
     rates: Rates | None = None
     """Open-loop load, in place of the concurrency."""
+    mean_rows: float | None = None
+    """Of its requests, if they are a mix of sizes."""
+    random_arrivals: ArrivalKind = "Poisson"
+    """Those under which its capacity is measured."""
+    share: float | None = None
+    """If all targets have one, their rates keep these proportions."""
 
     @property
     def levels(self) -> Axis[float]:
         return self.rates.axis if self.rates else self.concurrency
 
     @property
-    def arrivals(self) -> Arrivals | None:
+    def arrivals(self) -> ArrivalKind | None:
         return self.rates.arrivals if self.rates else None
 
     def traffic(self, level: float, client_batch_size: int) -> Traffic:
         kind = Traffic(name=self.name, concurrency=0, client_batch_size=client_batch_size, arrivals=self.arrivals)
-        return kind.at(level)
+        return kind.model_copy(update={"mean_rows": self.mean_rows}).at(level)
 
 
 @dataclass(frozen=True)

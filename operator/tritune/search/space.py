@@ -256,7 +256,9 @@ def filling_concurrency(problem: Problem, target: Target, candidate: Candidate, 
     """
     return (
         sum(
-            2 * instances(problem, settings) * max(largest_batch(config, settings) / client_batch_size, 1)
+            2
+            * instances(problem, settings)
+            * max(largest_batch(config, settings) / (target.mean_rows or client_batch_size), 1)
             for config, settings in zip(problem.configs, candidate, strict=True)
             if settings.name in target.path and settings.instance_kind != "MODEL"
         )

@@ -56,6 +56,12 @@ class Control:
         async with self._client(timeout) as client:
             await client.load_model(name, self._headers, config=configs.to_json(config) if config else None)
 
+    async def create(self, config: ModelConfig, *, timeout: float) -> None:
+        """Loads an ensemble that is not in the repository. Triton asks for a version's folder all the same."""
+        async with self._client(timeout) as client:
+            files = {"file:1/version": b"1"}
+            await client.load_model(config.name, self._headers, config=configs.to_json(config), files=files)
+
     async def unload_all(self, *, timeout: float) -> None:
         """Returns once the models are gone, which is later than Triton's answer."""
         async with self._client(timeout) as client:

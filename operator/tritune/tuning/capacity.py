@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from decimal import ROUND_DOWN, Context
 
 from tritune.api.goals import Capacity
+from tritune.api.knobs import ARRIVALS, ArrivalKind
 from tritune.api.metrics import Metric, Readings, rounded, to_figures
 from tritune.api.status import AutoscalerTarget, CapacityResult, ModelResult
 from tritune.search.steps import Observation
@@ -18,16 +19,17 @@ def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> lis
     """For each target. Colocated ones share their replicas and their cost."""
     # Random arrivals may fall short of their rate, and only what was served is known to keep the limits.
     rates = [
-        min(traffic.level * traffic.client_batch_size, readings[Metric.THROUGHPUT])
+        min(traffic.level * traffic.rows, readings[Metric.THROUGHPUT])
         for traffic, readings in zip(sustained.point.load, sustained.readings, strict=True)
     ]
     rates = list(map(_three_digits_down, rates))
-    replicas = max(math.ceil(own.target_rate / rate) for own, rate in zip(asked, rates, strict=True))
+    needed = (math.ceil(own.target_rate / rate) for own, rate in zip(asked, rates, strict=True) if own.target_rate)
+    replicas = max(needed, default=None)
     gpu_hours = gpus * 1e6 / sum(rates) / HOUR
     plans = []
     for own, rate, traffic, readings in zip(asked, rates, sustained.point.load, sustained.readings, strict=True):
         target = rate / AUTOSCALER_TOLERANCE
-        in_flight = target / traffic.client_batch_size * _seconds_in_the_server(readings)  # Little's law
+        in_flight = target / traffic.rows * _seconds_in_the_server(readings)  # Little's law
         plans.append(
             CapacityResult(
                 sustained_rate=rate,
@@ -49,16 +51,23 @@ def _seconds_in_the_server(readings: Readings) -> float:
     return (inside or readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99])) / 1000
 
 
-def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity) -> str:
+def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity, kind: ArrivalKind = "Poisson") -> str:
     """`baseline` is None if it is itself the best."""
+    arrivals = ARRIVALS[kind]
     if (after := best.capacity) is None:
-        return "No rate of Poisson arrivals keeps the latency limits."
-    said = f"One replica sustains {after.sustained_rate:.10g}/s, so {asked.target_rate:.10g}/s needs {after.replicas}"
+        return f"No rate of {arrivals} keeps the latency limits."
+    said = f"One replica sustains {after.sustained_rate:.10g}/s"
+    said += f", so {asked.target_rate:.10g}/s needs {after.replicas}" if asked.target_rate else ""
     if baseline is None:
         return f"{said}."
     if (before := baseline.capacity) is None:
         return f"{said}. With the baseline, no rate keeps the latency limits."
-    said = f"{said}, against {before.replicas} with the baseline."
-    if after.replicas > before.replicas and not best.request_rate:
-        return f"{said} To tune for Poisson arrivals, set space.requestRate."
-    return said
+    said += (
+        f", against {before.replicas if asked.target_rate else f'{before.sustained_rate:.10g}/s'} with the baseline."
+    )
+    is_worse = (
+        (after.replicas or 0) > (before.replicas or 0)
+        if asked.target_rate
+        else after.sustained_rate < before.sustained_rate
+    )
+    return f"{said} To tune for {arrivals}, set space.requestRate." if is_worse and not best.request_rate else said

@@ -9,7 +9,7 @@ from functools import partial
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason
 from tritune.api.spec import Model
-from tritune.api.trial import Measurement, Stage
+from tritune.api.trial import AFTER_THE_VERDICT, Measurement, Stage
 from tritune.api.verification import CheckName
 from tritune.search import ranking, space
 from tritune.search.driver import next_step
@@ -23,6 +23,7 @@ from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.trial_runner import TrialRunner
 from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.outputs.checker import OutputChecker
+from tritune.tuning.published import Published
 from tritune.tuning.records import results
 from tritune.tuning.records.observations import load_of
 from tritune.tuning.records.progress import SearchProgress
@@ -59,6 +60,8 @@ class Context:
     session: ServerSession
     reference: Reference | None
     # From preflight on:
+    published: Published | None = None
+    """Set if the config that is checked is a published winner."""
     workload: Workload = field(init=False)
     trials: TrialHistory = field(init=False)
     runner: TrialRunner = field(init=False)
@@ -122,7 +125,7 @@ class Context:
             work = partial(self.measurer.measure, point, history, effort, soak)
         self.measurer.begin(self.trials.next_index())
         await self.runner.run(point, stage, check, work)
-        if stage != "Capacity":
+        if stage not in AFTER_THE_VERDICT:
             await self._see_if_the_baseline_fails_too(point.candidate)
 
     async def stress(self, point: Point) -> Measurement:

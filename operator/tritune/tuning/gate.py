@@ -10,7 +10,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.metrics import Readings, rounded, show, to_readings
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.api.status import GateResult, ModelResult, Outcome, Phase
+from tritune.api.status import GateResult, ModelResult, Outcome, Phase, Result
 from tritune.search.problem import Problem
 from tritune.search.ranking import objective_shares, rank_key
 from tritune.tuning.runtime import Store
@@ -24,10 +24,14 @@ class Reference:
     """A job's last good result."""
 
     gate: Gate
-    job: str
+    source: ProfileJob
     generation: int
     figures: Mapping[str, Readings]
     """By the name of the model that is compared with them."""
+
+    @property
+    def job(self) -> str:
+        return self.source.metadata.name
 
     def pass_mark(self, problem: Problem) -> float | None:
         """The lowest score that passes. None for models that are new."""
@@ -74,9 +78,7 @@ async def find_reference(
     is_own = gate.job in (None, job.metadata.name)
     source = job if is_own else await _when_ended(str(gate.job), job, store, waiting)
     best, name = source.status.best, source.metadata.name
-    good: dict[str, ModelResult] = {m.name: m for m in (best.models if best else ()) if m.outcome in _GOOD}
-    if not is_own and len(good) == len(source.spec.models) == len(job.spec.models) == 1:
-        good = {job.spec.models[0].name: next(iter(good.values()))}
+    good = {model: result for model, result in results_for(job, source, best).items() if result.outcome in _GOOD}
     figures = {model: to_readings(result.metrics or {}) for model, result in good.items()}
     for model in job.spec.models:
         if model.name not in figures and not is_own:
@@ -90,7 +92,15 @@ async def find_reference(
         if lacking:
             message = f"The last good result of {name} has no {lacking[0]} for {model.name!r}, which is an objective."
             raise Failure(Reason.NO_REFERENCE, f"{message} Run that job once with this objective and no gate.")
-    return Reference(gate, name, best.observed_generation, figures) if best else None
+    return Reference(gate, source, best.observed_generation, figures) if best else None
+
+
+def results_for(job: ProfileJob, source: ProfileJob, result: Result | None) -> dict[str, ModelResult]:
+    """A result of `source`, by the job's names. If two jobs have one model each, its names may differ."""
+    models = result.models if result else ()
+    if source is not job and len(models) == len(source.spec.models) == len(job.spec.models) == 1:
+        return {job.spec.models[0].name: models[0]}
+    return {model.name: model for model in models}
 
 
 async def _when_ended(

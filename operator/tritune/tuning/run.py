@@ -18,6 +18,7 @@ from tritune.tuning.records.progress import Progress
 from tritune.tuning.records.results import Findings, of_failure
 from tritune.tuning.runtime import Runtime, Store
 from tritune.tuning.stages.baseline import baseline
+from tritune.tuning.stages.compare import compare
 from tritune.tuning.stages.conclude import conclude
 from tritune.tuning.stages.confirm import confirm
 from tritune.tuning.stages.gate import gate
@@ -37,6 +38,7 @@ STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
     verify,
     conclude,
     gate,
+    compare,
     shorten,
     size,
 )

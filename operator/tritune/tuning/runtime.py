@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason
@@ -119,6 +119,13 @@ class Runtime(Protocol):
         """
 
 
+class ConfigMaps(NamedTuple):
+    """The names of those that hold a result, if there are any."""
+
+    latest: str | None = None
+    immutable: str | None = None
+
+
 class Store(Protocol):
     """One job's records."""
 
@@ -132,8 +139,8 @@ class Store(Protocol):
     async def save_status(self, status: Status) -> None:
         """Replace the status whole."""
 
-    async def publish(self, configs: Mapping[str, str]) -> str | None:
-        """Store each model's config.pbtxt, and return the ConfigMap's name if there is one. May raise Failure."""
+    async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
+        """Store each model's config.pbtxt. May raise Failure."""
 
     async def other_job(self, name: str) -> ProfileJob | None:
         """A job beside this one. None if it may yet be created. Raises Failure if it is no use to wait for it."""

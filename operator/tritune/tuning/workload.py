@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tritune.api.load import LoadSettings
 from tritune.api.metrics import Metric
 from tritune.api.spec import Model, Spec
+from tritune.api.status import Sent
+from tritune.loadgen.arrivals import POISSON, Pattern
 from tritune.loadgen.generator import LoadGenerator
 from tritune.loadgen.rows import InRows
 from tritune.search.problem import Candidate, Problem
@@ -14,6 +16,7 @@ from tritune.triton.config import ModelConfig
 from tritune.triton.config_file import ConfigFile
 from tritune.triton.fill_ins import as_written, serve_alike
 from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.survey import Survey
 
 _MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
 
@@ -29,6 +32,11 @@ class ModelClient:
     settings: LoadSettings
     members: tuple[str, ...]
     """Every model that it calls, however deep."""
+    survey: Survey = field(default_factory=Survey)
+    pattern: Pattern = POISSON
+    """Of its random arrivals."""
+    relay: ModelConfig | None = None
+    """Set if its requests are sent with all their rows."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Workload:
     """A hash of all that a measurement rests on, apart from the candidate and the load."""
     files: Mapping[str, ConfigFile] = field(default_factory=dict)
     """Each config as the user wrote it, where there is one that can be read."""
+    sent: Mapping[str, Sent] = field(default_factory=dict)
+    """What each client sends, in words."""
 
     @property
     def goal_metrics(self) -> set[Metric]:

@@ -30,14 +30,17 @@ spec:
       type: string
       jsonPath: .status.progress
     - name: Throughput
-      type: number
-      jsonPath: .status.best.models[0].metrics.throughput
+      type: string
+      jsonPath: .status['summary.throughput','best.models.*.metrics.throughput']
     - name: P99-ms
-      type: number
-      jsonPath: .status.best.models[0].metrics.latencyP99Ms
+      type: string
+      jsonPath: .status['summary.latencyP99Ms','best.models.*.metrics.latencyP99Ms']
     - name: Gain
-      type: number
-      jsonPath: .status.best.models[0].gain
+      type: string
+      jsonPath: .status['summary.gain','best.models.*.gain']
+    - name: Models
+      type: string
+      jsonPath: .status['summary.models','best.models.*.name']
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -222,7 +225,44 @@ spec:
                             maxItems: 16
                             items:
                               type: integer
-                              minimum: 0
+                              minimum: -1
+                          length:
+                            description: Varies from request to request the size of each -1 in the shape or, for BYTES, the
+                              characters of a random string. Inputs that are given the same length have the same size in each
+                              request.
+                            type: object
+                            properties:
+                              min:
+                                description: Shortest length of the range. Default 1.
+                                type: integer
+                                minimum: 1
+                                maximum: 100000000
+                              max:
+                                description: Longest length of the range. All are equally likely.
+                                type: integer
+                                minimum: 1
+                                maximum: 100000000
+                              values:
+                                description: The lengths, in place of a range.
+                                type: array
+                                minItems: 1
+                                maxItems: 64
+                                items:
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 100000000
+                              weights:
+                                description: 'How often each of the values occurs, such as [9, 1]. Default: equally often.'
+                                type: array
+                                maxItems: 64
+                                items:
+                                  type: number
+                                  maximum: 1000000000.0
+                                  minimum: 0
+                                  exclusiveMinimum: true
+                            x-kubernetes-validations:
+                            - rule: '(has(self.max) ? 1 : 0) + (has(self.values) ? 1 : 0) == 1'
+                              message: set exactly one of max, values
                           constant:
                             description: One value for every element. For BOOL, 0 or 1.
                             type: number
@@ -293,6 +333,10 @@ spec:
                             type: string
                             minLength: 1
                             maxLength: 1024
+                        keepBatches:
+                          description: Sends each request body with all its rows, so that the figures are those of the file's
+                            mix of sizes. By default, each row is a request of its own.
+                          type: boolean
                     space:
                       description: The configs and the loads that may be tried.
                       type: object
@@ -600,6 +644,7 @@ spec:
                                 maximum: 1000000
                             arrivals:
                               description: Poisson is random, as the requests of many clients are. Constant is evenly spaced.
+                                For bursts or recorded times, set load.arrivals.
                               type: string
                               enum:
                               - Poisson
@@ -885,6 +930,37 @@ spec:
                           type: integer
                           minimum: 1
                           maximum: 2147483647
+                        arrivals:
+                          description: 'When requests come under a requestRate and for a capacity: in bursts, or as in a file.
+                            Default: Poisson.'
+                          type: object
+                          properties:
+                            burstSize:
+                              description: Requests come in bursts of this many, and the bursts at random.
+                              type: integer
+                              minimum: 2
+                              maximum: 1000
+                            burstMilliseconds:
+                              description: 'How long a burst lasts. Default 0: its requests come at once.'
+                              type: integer
+                              minimum: 0
+                              maximum: 60000
+                            timesFile:
+                              description: A file in `inputFiles` with the time of one request on each line, as a number in
+                                any unit or in ISO 8601.
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                            intervalsFile:
+                              description: A file in `inputFiles` with the gap before one request on each line, as for perf_analyzer's
+                                --request-intervals.
+                              type: string
+                              minLength: 1
+                              maxLength: 1024
+                          x-kubernetes-validations:
+                          - rule: '(has(self.burstSize) ? 1 : 0) + (has(self.timesFile) ? 1 : 0) + (has(self.intervalsFile)
+                              ? 1 : 0) == 1'
+                            message: set exactly one of burstSize, timesFile, intervalsFile
                         args:
                           description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                           type: array
@@ -1025,11 +1101,10 @@ spec:
                     capacity:
                       description: The capacity to plan for this model, replacing the job's.
                       type: object
-                      required:
-                      - targetRate
                       properties:
                         targetRate:
-                          description: Inferences a second that all replicas together must serve.
+                          description: Inferences a second that all replicas together must serve. A policy fills in production's
+                            peak. Without it, only what one replica sustains is measured.
                           type: number
                           maximum: 1000000000.0
                           minimum: 0
@@ -1267,11 +1342,10 @@ spec:
                 description: Measures the rate that one replica sustains, before and after tuning, and how many a target rate
                   needs.
                 type: object
-                required:
-                - targetRate
                 properties:
                   targetRate:
-                    description: Inferences a second that all replicas together must serve.
+                    description: Inferences a second that all replicas together must serve. A policy fills in production's
+                      peak. Without it, only what one replica sustains is measured.
                     type: number
                     maximum: 1000000000.0
                     minimum: 0
@@ -1321,8 +1395,16 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
               checkOnly:
-                description: Measures the current config against the constraints. No other is tried, and no ConfigMap is written.
+                description: Measures one config against the constraints. No other is tried, and no ConfigMap is written.
                 type: boolean
+              checkConfig:
+                description: 'Which config checkOnly measures: the repository''s own, or the published winner of this job
+                  or of the gate''s. Default: with a gate, the winner if the repository still has the config that it replaced,
+                  and else Own.'
+                type: string
+                enum:
+                - Own
+                - Published
               search:
                 description: How the space is searched.
                 type: object
@@ -1862,6 +1944,37 @@ spec:
                     type: integer
                     minimum: 1
                     maximum: 2147483647
+                  arrivals:
+                    description: 'When requests come under a requestRate and for a capacity: in bursts, or as in a file. Default:
+                      Poisson.'
+                    type: object
+                    properties:
+                      burstSize:
+                        description: Requests come in bursts of this many, and the bursts at random.
+                        type: integer
+                        minimum: 2
+                        maximum: 1000
+                      burstMilliseconds:
+                        description: 'How long a burst lasts. Default 0: its requests come at once.'
+                        type: integer
+                        minimum: 0
+                        maximum: 60000
+                      timesFile:
+                        description: A file in `inputFiles` with the time of one request on each line, as a number in any
+                          unit or in ISO 8601.
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                      intervalsFile:
+                        description: A file in `inputFiles` with the gap before one request on each line, as for perf_analyzer's
+                          --request-intervals.
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                    x-kubernetes-validations:
+                    - rule: '(has(self.burstSize) ? 1 : 0) + (has(self.timesFile) ? 1 : 0) + (has(self.intervalsFile) ? 1
+                        : 0) == 1'
+                      message: set exactly one of burstSize, timesFile, intervalsFile
                   args:
                     description: Further flags for perf_analyzer. Those that a field of the job sets are refused.
                     type: array
@@ -2252,6 +2365,9 @@ spec:
                                 clientBatchSize:
                                   description: Inferences in one request.
                                   type: integer
+                                meanRows:
+                                  description: With keepBatches, the mean of the inferences in one request.
+                                  type: number
                                 requestRate:
                                   description: Requests sent in a second, if the load is open-loop.
                                   type: number
@@ -2261,8 +2377,11 @@ spec:
                                   enum:
                                   - Poisson
                                   - Constant
+                                  - Bursty
+                                  - Replayed
                                 metrics:
-                                  description: Throughput, p99 latency, memory and the goal's metrics.
+                                  description: The figures. A search's points have only throughput, p99 latency, memory and
+                                    the goal's metrics.
                                   type: object
                                   properties:
                                     throughput:
@@ -2419,6 +2538,9 @@ spec:
                                 clientBatchSize:
                                   description: Inferences in one request.
                                   type: integer
+                                meanRows:
+                                  description: With keepBatches, the mean of the inferences in one request.
+                                  type: number
                                 requestRate:
                                   description: Requests sent in a second, if the load is open-loop.
                                   type: number
@@ -2428,8 +2550,11 @@ spec:
                                   enum:
                                   - Poisson
                                   - Constant
+                                  - Bursty
+                                  - Replayed
                                 metrics:
-                                  description: Throughput, p99 latency, memory and the goal's metrics.
+                                  description: The figures. A search's points have only throughput, p99 latency, memory and
+                                    the goal's metrics.
                                   type: object
                                   properties:
                                     throughput:
@@ -2495,6 +2620,187 @@ spec:
                           meetsConstraints:
                             description: Whether it keeps the constraints.
                             type: boolean
+                    contributions:
+                      description: What each of the winner's changes contributed.
+                      type: array
+                      items:
+                        description: One step on the way from the baseline to the winner.
+                        type: object
+                        required:
+                        - trial
+                        - settings
+                        - models
+                        - meetsConstraints
+                        - change
+                        - gain
+                        properties:
+                          trial:
+                            description: The ProfileTrial with its measurements.
+                            type: string
+                          settings:
+                            description: Its tuned settings.
+                            type: array
+                            items:
+                              description: The tuned part of one model's config.
+                              type: object
+                              required:
+                              - name
+                              - maxBatchSize
+                              - instanceCount
+                              - instanceKind
+                              - dynamicBatching
+                              properties:
+                                name:
+                                  description: The model.
+                                  type: string
+                                maxBatchSize:
+                                  description: max_batch_size.
+                                  type: integer
+                                instanceCount:
+                                  description: Instances, for each GPU.
+                                  type: integer
+                                instanceKind:
+                                  description: Where the instances run.
+                                  type: string
+                                  enum:
+                                  - GPU
+                                  - CPU
+                                  - MODEL
+                                dynamicBatching:
+                                  description: Whether dynamic batching is on.
+                                  type: boolean
+                                maxQueueDelayMicroseconds:
+                                  description: How long the dynamic batcher may hold a request.
+                                  type: integer
+                                preferredBatchSizes:
+                                  description: The dynamic batcher's preferred batch sizes.
+                                  type: array
+                                  items:
+                                    type: integer
+                                fields:
+                                  description: Other fields that were set. Those not listed are as in the user's config.
+                                  type: array
+                                  items:
+                                    description: The value of a field or a backend parameter.
+                                    type: object
+                                    required:
+                                    - path
+                                    - value
+                                    properties:
+                                      path:
+                                        description: The field's path, or `parameters.` and the parameter's key.
+                                        type: string
+                                      value:
+                                        description: The value, as the space gives it.
+                                        type: string
+                          models:
+                            description: 'Load and figures: one entry, or one for each colocated model.'
+                            type: array
+                            items:
+                              description: A load, and what it gave.
+                              type: object
+                              required:
+                              - name
+                              - concurrency
+                              - metrics
+                              properties:
+                                name:
+                                  description: The model that requests are sent to.
+                                  type: string
+                                concurrency:
+                                  description: Requests in flight. 0 under a request rate.
+                                  type: integer
+                                clientBatchSize:
+                                  description: Inferences in one request.
+                                  type: integer
+                                meanRows:
+                                  description: With keepBatches, the mean of the inferences in one request.
+                                  type: number
+                                requestRate:
+                                  description: Requests sent in a second, if the load is open-loop.
+                                  type: number
+                                arrivals:
+                                  description: How those requests are spaced.
+                                  type: string
+                                  enum:
+                                  - Poisson
+                                  - Constant
+                                  - Bursty
+                                  - Replayed
+                                metrics:
+                                  description: The figures. A search's points have only throughput, p99 latency, memory and
+                                    the goal's metrics.
+                                  type: object
+                                  properties:
+                                    throughput:
+                                      description: Inferences a second, end to end.
+                                      type: number
+                                    latencyMeanMs:
+                                      description: Mean latency of a request, as the client sees it.
+                                      type: number
+                                    latencyP50Ms:
+                                      description: Median latency of a request.
+                                      type: number
+                                    latencyP90Ms:
+                                      description: 90th percentile of latency.
+                                      type: number
+                                    latencyP95Ms:
+                                      description: 95th percentile of latency.
+                                      type: number
+                                    latencyP99Ms:
+                                      description: 99th percentile of latency.
+                                      type: number
+                                    clientTimeMs:
+                                      description: Mean time that the client spends sending and receiving.
+                                      type: number
+                                    networkTimeMs:
+                                      description: Mean time on the network and in Triton's front end.
+                                      type: number
+                                    responseWaitMs:
+                                      description: Mean time that the client waits for the response.
+                                      type: number
+                                    queueTimeMs:
+                                      description: Mean time in Triton's queue.
+                                      type: number
+                                    computeTimeMs:
+                                      description: 'Mean time in the backend: input, inference and output.'
+                                      type: number
+                                    computeInputTimeMs:
+                                      description: Mean time that the backend spends on inputs.
+                                      type: number
+                                    computeInferTimeMs:
+                                      description: Mean time that the backend spends on inference.
+                                      type: number
+                                    computeOutputTimeMs:
+                                      description: Mean time that the backend spends on outputs.
+                                      type: number
+                                    meanBatchSize:
+                                      description: Inferences in one execution of the model.
+                                      type: number
+                                    gpuMemoryMiB:
+                                      description: Peak memory in use, summed over the server's GPUs.
+                                      type: number
+                                    gpuFreeMemoryMiB:
+                                      description: GPU memory left free at the peak.
+                                      type: number
+                                    gpuUtilizationPercent:
+                                      description: Mean utilisation of the server's GPUs.
+                                      type: number
+                                    gpuPowerWatts:
+                                      description: Mean power, summed over the server's GPUs.
+                                      type: number
+                                    hostMemoryMiB:
+                                      description: Peak host memory of the server alone.
+                                      type: number
+                          meetsConstraints:
+                            description: Whether it keeps the constraints.
+                            type: boolean
+                          change:
+                            description: What it changes, on top of the steps before it.
+                            type: string
+                          gain:
+                            description: How many times better it is on the objectives than the step before.
+                            type: number
                     gate:
                       description: The gate's comparison, once it is made.
                       type: object
@@ -2630,6 +2936,9 @@ spec:
                   configMap:
                     description: 'The ConfigMap with one key for each model and member: <model>.pbtxt.'
                     type: string
+                  immutableConfigMap:
+                    description: A ConfigMap with the same keys that never changes, and is named by its content.
+                    type: string
                   models:
                     description: One entry for each of spec.models.
                     type: array
@@ -2683,9 +2992,27 @@ spec:
                           enum:
                           - Poisson
                           - Constant
+                          - Bursty
+                          - Replayed
                         clientBatchSize:
                           description: Inferences in one request.
                           type: integer
+                        meanRows:
+                          description: With keepBatches, the mean of the inferences in one request.
+                          type: number
+                        sent:
+                          description: The requests that it was measured with.
+                          type: object
+                          required:
+                          - description
+                          - madeUp
+                          properties:
+                            description:
+                              description: Where their values came from, their sizes, and how they arrived.
+                              type: string
+                            madeUp:
+                              description: Whether tritune invented values. Real ones may be slower, or batch less well.
+                              type: boolean
                         metrics:
                           description: The figures, end to end. One that could not be had is absent.
                           type: object
@@ -2750,6 +3077,102 @@ spec:
                             hostMemoryMiB:
                               description: Peak host memory of the server alone.
                               type: number
+                        sameTraffic:
+                          description: The winner under the baseline's own load, which is fair to its latency.
+                          type: object
+                          required:
+                          - name
+                          - concurrency
+                          - metrics
+                          properties:
+                            name:
+                              description: The model that requests are sent to.
+                              type: string
+                            concurrency:
+                              description: Requests in flight. 0 under a request rate.
+                              type: integer
+                            clientBatchSize:
+                              description: Inferences in one request.
+                              type: integer
+                            meanRows:
+                              description: With keepBatches, the mean of the inferences in one request.
+                              type: number
+                            requestRate:
+                              description: Requests sent in a second, if the load is open-loop.
+                              type: number
+                            arrivals:
+                              description: How those requests are spaced.
+                              type: string
+                              enum:
+                              - Poisson
+                              - Constant
+                              - Bursty
+                              - Replayed
+                            metrics:
+                              description: The figures. A search's points have only throughput, p99 latency, memory and the
+                                goal's metrics.
+                              type: object
+                              properties:
+                                throughput:
+                                  description: Inferences a second, end to end.
+                                  type: number
+                                latencyMeanMs:
+                                  description: Mean latency of a request, as the client sees it.
+                                  type: number
+                                latencyP50Ms:
+                                  description: Median latency of a request.
+                                  type: number
+                                latencyP90Ms:
+                                  description: 90th percentile of latency.
+                                  type: number
+                                latencyP95Ms:
+                                  description: 95th percentile of latency.
+                                  type: number
+                                latencyP99Ms:
+                                  description: 99th percentile of latency.
+                                  type: number
+                                clientTimeMs:
+                                  description: Mean time that the client spends sending and receiving.
+                                  type: number
+                                networkTimeMs:
+                                  description: Mean time on the network and in Triton's front end.
+                                  type: number
+                                responseWaitMs:
+                                  description: Mean time that the client waits for the response.
+                                  type: number
+                                queueTimeMs:
+                                  description: Mean time in Triton's queue.
+                                  type: number
+                                computeTimeMs:
+                                  description: 'Mean time in the backend: input, inference and output.'
+                                  type: number
+                                computeInputTimeMs:
+                                  description: Mean time that the backend spends on inputs.
+                                  type: number
+                                computeInferTimeMs:
+                                  description: Mean time that the backend spends on inference.
+                                  type: number
+                                computeOutputTimeMs:
+                                  description: Mean time that the backend spends on outputs.
+                                  type: number
+                                meanBatchSize:
+                                  description: Inferences in one execution of the model.
+                                  type: number
+                                gpuMemoryMiB:
+                                  description: Peak memory in use, summed over the server's GPUs.
+                                  type: number
+                                gpuFreeMemoryMiB:
+                                  description: GPU memory left free at the peak.
+                                  type: number
+                                gpuUtilizationPercent:
+                                  description: Mean utilisation of the server's GPUs.
+                                  type: number
+                                gpuPowerWatts:
+                                  description: Mean power, summed over the server's GPUs.
+                                  type: number
+                                hostMemoryMiB:
+                                  description: Peak host memory of the server alone.
+                                  type: number
                         gain:
                           description: How many times better than the baseline it is on the objectives. For throughput alone,
                             the ratio.
@@ -2836,7 +3259,6 @@ spec:
                           type: object
                           required:
                           - sustainedRate
-                          - replicas
                           - autoscalerTarget
                           - metrics
                           properties:
@@ -2844,7 +3266,7 @@ spec:
                               description: Inferences a second, on one replica.
                               type: number
                             replicas:
-                              description: Replicas that the target rate needs.
+                              description: Replicas that the target rate needs, if there is one.
                               type: integer
                             autoscalerTarget:
                               description: What an autoscaler should keep each replica at.
@@ -2968,6 +3390,9 @@ spec:
                   configMap:
                     description: 'The ConfigMap with one key for each model and member: <model>.pbtxt.'
                     type: string
+                  immutableConfigMap:
+                    description: A ConfigMap with the same keys that never changes, and is named by its content.
+                    type: string
                   models:
                     description: One entry for each of spec.models.
                     type: array
@@ -3021,9 +3446,27 @@ spec:
                           enum:
                           - Poisson
                           - Constant
+                          - Bursty
+                          - Replayed
                         clientBatchSize:
                           description: Inferences in one request.
                           type: integer
+                        meanRows:
+                          description: With keepBatches, the mean of the inferences in one request.
+                          type: number
+                        sent:
+                          description: The requests that it was measured with.
+                          type: object
+                          required:
+                          - description
+                          - madeUp
+                          properties:
+                            description:
+                              description: Where their values came from, their sizes, and how they arrived.
+                              type: string
+                            madeUp:
+                              description: Whether tritune invented values. Real ones may be slower, or batch less well.
+                              type: boolean
                         metrics:
                           description: The figures, end to end. One that could not be had is absent.
                           type: object
@@ -3088,6 +3531,102 @@ spec:
                             hostMemoryMiB:
                               description: Peak host memory of the server alone.
                               type: number
+                        sameTraffic:
+                          description: The winner under the baseline's own load, which is fair to its latency.
+                          type: object
+                          required:
+                          - name
+                          - concurrency
+                          - metrics
+                          properties:
+                            name:
+                              description: The model that requests are sent to.
+                              type: string
+                            concurrency:
+                              description: Requests in flight. 0 under a request rate.
+                              type: integer
+                            clientBatchSize:
+                              description: Inferences in one request.
+                              type: integer
+                            meanRows:
+                              description: With keepBatches, the mean of the inferences in one request.
+                              type: number
+                            requestRate:
+                              description: Requests sent in a second, if the load is open-loop.
+                              type: number
+                            arrivals:
+                              description: How those requests are spaced.
+                              type: string
+                              enum:
+                              - Poisson
+                              - Constant
+                              - Bursty
+                              - Replayed
+                            metrics:
+                              description: The figures. A search's points have only throughput, p99 latency, memory and the
+                                goal's metrics.
+                              type: object
+                              properties:
+                                throughput:
+                                  description: Inferences a second, end to end.
+                                  type: number
+                                latencyMeanMs:
+                                  description: Mean latency of a request, as the client sees it.
+                                  type: number
+                                latencyP50Ms:
+                                  description: Median latency of a request.
+                                  type: number
+                                latencyP90Ms:
+                                  description: 90th percentile of latency.
+                                  type: number
+                                latencyP95Ms:
+                                  description: 95th percentile of latency.
+                                  type: number
+                                latencyP99Ms:
+                                  description: 99th percentile of latency.
+                                  type: number
+                                clientTimeMs:
+                                  description: Mean time that the client spends sending and receiving.
+                                  type: number
+                                networkTimeMs:
+                                  description: Mean time on the network and in Triton's front end.
+                                  type: number
+                                responseWaitMs:
+                                  description: Mean time that the client waits for the response.
+                                  type: number
+                                queueTimeMs:
+                                  description: Mean time in Triton's queue.
+                                  type: number
+                                computeTimeMs:
+                                  description: 'Mean time in the backend: input, inference and output.'
+                                  type: number
+                                computeInputTimeMs:
+                                  description: Mean time that the backend spends on inputs.
+                                  type: number
+                                computeInferTimeMs:
+                                  description: Mean time that the backend spends on inference.
+                                  type: number
+                                computeOutputTimeMs:
+                                  description: Mean time that the backend spends on outputs.
+                                  type: number
+                                meanBatchSize:
+                                  description: Inferences in one execution of the model.
+                                  type: number
+                                gpuMemoryMiB:
+                                  description: Peak memory in use, summed over the server's GPUs.
+                                  type: number
+                                gpuFreeMemoryMiB:
+                                  description: GPU memory left free at the peak.
+                                  type: number
+                                gpuUtilizationPercent:
+                                  description: Mean utilisation of the server's GPUs.
+                                  type: number
+                                gpuPowerWatts:
+                                  description: Mean power, summed over the server's GPUs.
+                                  type: number
+                                hostMemoryMiB:
+                                  description: Peak host memory of the server alone.
+                                  type: number
                         gain:
                           description: How many times better than the baseline it is on the objectives. For throughput alone,
                             the ratio.
@@ -3174,7 +3713,6 @@ spec:
                           type: object
                           required:
                           - sustainedRate
-                          - replicas
                           - autoscalerTarget
                           - metrics
                           properties:
@@ -3182,7 +3720,7 @@ spec:
                               description: Inferences a second, on one replica.
                               type: number
                             replicas:
-                              description: Replicas that the target rate needs.
+                              description: Replicas that the target rate needs, if there is one.
                               type: integer
                             autoscalerTarget:
                               description: What an autoscaler should keep each replica at.
@@ -3293,5 +3831,26 @@ spec:
                         trial:
                           description: The ProfileTrial with its measurements.
                           type: string
+              summary:
+                description: '`best` in a line, if it has several models.'
+                type: object
+                required:
+                - models
+                - throughput
+                - latencyP99Ms
+                - gain
+                properties:
+                  models:
+                    description: Their names.
+                    type: string
+                  throughput:
+                    description: Inferences a second.
+                    type: string
+                  latencyP99Ms:
+                    description: p99 latencies.
+                    type: string
+                  gain:
+                    description: Gains.
+                    type: string
             default:
               observedGeneration: -1

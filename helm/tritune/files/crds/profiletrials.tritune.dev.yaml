@@ -213,6 +213,9 @@ spec:
                   clientBatchSize:
                     description: Inferences in one request.
                     type: integer
+                  meanRows:
+                    description: With keepBatches, the mean of the inferences in one request.
+                    type: number
                   requestRate:
                     description: Requests sent in a second, if the load is open-loop.
                     type: number
@@ -222,6 +225,8 @@ spec:
                     enum:
                     - Poisson
                     - Constant
+                    - Bursty
+                    - Replayed
                   metrics:
                     description: The figures. One that could not be had is absent.
                     type: object
@@ -471,12 +476,13 @@ spec:
                       type: integer
                     stage:
                       description: Confirm measures the winner and the baseline again, on a fresh server. Verify checks them.
-                        Capacity finds the rate that they sustain.
+                        Compare finds what each change contributed. Capacity finds the rate that they sustain.
                       type: string
                       enum:
                       - Search
                       - Confirm
                       - Verify
+                      - Compare
                       - Capacity
                     check:
                       description: The check that a Verify measurement was made for.
@@ -510,6 +516,9 @@ spec:
                           clientBatchSize:
                             description: Inferences in one request.
                             type: integer
+                          meanRows:
+                            description: With keepBatches, the mean of the inferences in one request.
+                            type: number
                           requestRate:
                             description: Requests sent in a second, if the load is open-loop.
                             type: number
@@ -519,6 +528,8 @@ spec:
                             enum:
                             - Poisson
                             - Constant
+                            - Bursty
+                            - Replayed
                           metrics:
                             description: The figures. One that could not be had is absent.
                             type: object
@@ -882,6 +893,9 @@ spec:
                             clientBatchSize:
                               description: Inferences in one request.
                               type: integer
+                            meanRows:
+                              description: With keepBatches, the mean of the inferences in one request.
+                              type: number
                             requestRate:
                               description: Requests sent in a second, if the load is open-loop.
                               type: number
@@ -891,6 +905,8 @@ spec:
                               enum:
                               - Poisson
                               - Constant
+                              - Bursty
+                              - Replayed
                     count:
                       description: How many there are.
                       type: integer

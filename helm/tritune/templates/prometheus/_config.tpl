@@ -23,6 +23,33 @@ scrape_configs:
       - {source_labels: [__meta_kubernetes_pod_phase], regex: Succeeded|Failed, action: drop}
       - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
       - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
+  {{- if (.Values.prometheus.bundled.production).enabled }}
+  - job_name: production
+    scrape_interval: {{ .Values.prometheus.bundled.production.interval | default "15s" }}
+    kubernetes_sd_configs:
+      - role: pod
+        selectors: [{role: pod, label: "app.kubernetes.io/managed-by!=tritune"}]
+        {{- with .Values.watchNamespaces }}
+        namespaces: {names: {{ toJson . }}}
+        {{- end }}
+    relabel_configs:
+      # KServe names the port only in an annotation.
+      - source_labels:
+          - __meta_kubernetes_pod_container_port_number
+          - __meta_kubernetes_pod_annotation_prometheus_io_port
+          - __meta_kubernetes_pod_annotation_prometheus_kserve_io_port
+        regex: (.*;)?8002(;.*)?
+        action: keep
+      - {source_labels: [__meta_kubernetes_pod_phase], regex: Running, action: keep}
+      - {source_labels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", replacement: "$1:8002", target_label: __address__}
+      - {source_labels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", replacement: "[$1]:8002", target_label: __address__}
+      - {source_labels: [__meta_kubernetes_namespace], target_label: namespace}
+      - {source_labels: [__meta_kubernetes_pod_name], target_label: pod}
+    metric_relabel_configs:
+      - source_labels: [__name__]
+        regex: nv_inference_(count|exec_count|request_(success|failure|duration_us)|queue_duration_us)
+        action: keep
+  {{- end }}
   {{- with .Values.prometheus.bundled.kubelet }}
   {{- if .enabled }}
   # Found through the pods, so only nodes that run a server are asked, each once.

@@ -4,16 +4,20 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from tritune.api.policy import TemplateSpec
 from tritune.api.policy_reasons import Unusable
-from tritune.policy.deployment import config_maps_needed, relevant_fields
+from tritune.api.policy_status import WorkloadKind
+from tritune.policy import kserve, workloads
+from tritune.policy.annotations import PREFIX
+from tritune.policy.deployment import config_maps_needed
 from tritune.policy.jobs import job_name, view_of
 from tritune.policy.mounts import NamespaceContext
 from tritune.policy.plan import Plan, plan_for
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, path_of
 from tritune.runtime.kubernetes.api.informer import Informer, Key
-from tritune.runtime.kubernetes.store import config_map_name
 
 # A watch of all ConfigMaps would cost far more than reading the few that Deployments name.
 CONFIG_MAP_SECONDS = 300
@@ -23,10 +27,21 @@ class ClusterCache:
     def __init__(self, client: KubeClient, changed: Callable[[], None]) -> None:
         self._client = client
         self.namespaces = Informer(client, "namespaces", _labels_unless_leaving, changed)
-        self.deployments = Informer(client, "deployments", _fields_unless_leaving, changed)
+        kinds: tuple[WorkloadKind, ...] = ("Deployment", "StatefulSet")
+        self._own = [Informer(client, workloads.PLURALS[kind], partial(_fields, kind), changed) for kind in kinds]
+        self._services = Informer(client, "inferenceservices", _service, changed, optional=True)
+        plurals = ("servingruntimes", "clusterservingruntimes")
+        self._runtimes = [Informer(client, plural, _spec, changed, optional=True) for plural in plurals]
         self.jobs = Informer(client, "profilejobs", view_of, changed)
         self._claims = Informer(client, "persistentvolumeclaims", _access_modes, changed)
-        self._informers = (self.namespaces, self.deployments, self.jobs, self._claims)
+        self._informers: tuple[Informer[Any], ...] = (
+            self.namespaces,
+            *self._own,
+            self._services,
+            *self._runtimes,
+            self.jobs,
+            self._claims,
+        )
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
         self._read: dict[Key, tuple[float, Json, dict[str, Mapping[str, str]]]] = {}
 
@@ -37,6 +52,17 @@ class ClusterCache:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def workloads(self) -> list[tuple[Key, Json]]:
+        """Each with its namespace and its stem, which two may share. Deployments come first."""
+        runtimes = {key: spec for informer in self._runtimes for key, spec in informer.views.items()}
+        services = {key: kserve.relevant_fields(body, runtimes) for key, body in self._services.views.items() if body}
+        found = [pair for informer in self._own for pair in informer.views.items()] + list(services.items())
+        return [
+            ((namespace, workloads.stem_of(fields)), fields)
+            for (namespace, _), fields in found
+            if fields and not _is_made_by_one(fields, namespace, services)
+        ]
 
     def claims_by_namespace(self) -> Mapping[str, Mapping[str, Sequence[str]]]:
         claims: dict[str, dict[str, Sequence[str]]] = defaultdict(dict)
@@ -51,7 +77,7 @@ class ClusterCache:
         until, read_for, found = self._read.get(key, (0, {}, {}))
         if time.monotonic() > until or read_for != pod:
             until, found = time.monotonic() + CONFIG_MAP_SECONDS, {}
-            self._read = {other: entry for other, entry in self._read.items() if other in self.deployments.views}
+            self._read = {other: entry for other, entry in self._read.items() if entry[0] > time.monotonic()}
         # One that is missing is asked for each time, since it is often applied a moment after its Deployment.
         for name in names - found.keys():
             if body := await self._client.get(path_of("configmaps", key[0], name)):
@@ -71,9 +97,8 @@ class PlanCache:
         """Raises Unusable."""
         made_from, plan = self._known.get(key, (None, None))
         if plan is None or made_from != (deployment, template, context):
-            result = config_map_name(job_name(key[1]))
             try:
-                plan = plan_for(deployment, template, context, result=result, gpu_resource=self._gpu_resource)
+                plan = plan_for(deployment, template, context, job=job_name(key[1]), gpu_resource=self._gpu_resource)
             except Unusable as error:
                 plan = error
         self._known[key] = ((deployment, template, context), plan)
@@ -89,8 +114,27 @@ def _labels_unless_leaving(namespace: Json) -> dict[str, str] | None:
     return None if "deletionTimestamp" in namespace["metadata"] else namespace["metadata"].get("labels", {})
 
 
-def _fields_unless_leaving(deployment: Json) -> Json | None:
-    return None if "deletionTimestamp" in deployment["metadata"] else relevant_fields(deployment)
+def _fields(kind: WorkloadKind, body: Json) -> Json | None:
+    return None if "deletionTimestamp" in body["metadata"] else workloads.relevant_fields(body, kind)
+
+
+def _service(body: Json) -> Json | None:
+    """Without what changes as it runs."""
+    metadata, status = body["metadata"], body.get("status", {})
+    marks = {key: text for key, text in metadata.get("annotations", {}).items() if key.startswith(PREFIX)}
+    about = {key: metadata[key] for key in ("name", "namespace", "labels") if key in metadata} | {"annotations": marks}
+    chosen = {key: value for key, value in status.items() if key.endswith("RuntimeName")}
+    return None if "deletionTimestamp" in metadata else {"metadata": about, "spec": _spec(body), "status": chosen}
+
+
+def _spec(body: Json) -> Json:
+    return dict(body.get("spec", {}))
+
+
+def _is_made_by_one(workload: Json, namespace: str, services: Mapping[Key, Json]) -> bool:
+    """Whether it is KServe's Deployment for a predictor, which is seen as an InferenceService."""
+    service = services.get((namespace, workload["labels"].get(kserve.SERVICE_LABEL)))
+    return bool(service and service["pod"] and workload["labels"].get("component") == "predictor")
 
 
 def _access_modes(claim: Json) -> Sequence[str]:

@@ -15,7 +15,8 @@ from tritune.api.policy_status import DeploymentState, PolicyStatus
 from tritune.api.status import Phase
 from tritune.controller.policies.cache import ClusterCache, PlanCache
 from tritune.controller.policies.listings import Listings
-from tritune.policy import catalogue, status
+from tritune.controller.policies.monitor import Monitor, Reading
+from tritune.policy import catalogue, status, traffic
 from tritune.policy.jobs import JobView, job_name, owner_reference
 from tritune.policy.plan import Models, Plan
 from tritune.policy.schedule import Schedule, schedule_of
@@ -31,10 +32,14 @@ class JobWrite:
 
     policy: ProfilePolicy
     deployment: Key
+    workload: str
+    """KIND/NAME."""
     source: str
     spec: Json | None
     """None if it only passes to this policy."""
     scheduled: datetime | None
+    rates: Mapping[str, float] = field(default_factory=dict)
+    """The peaks that the spec was given."""
 
 
 @dataclass
@@ -50,14 +55,15 @@ class Planner:
         cache: ClusterCache,
         plans: PlanCache,
         listings: Listings,
+        monitor: Monitor,
         refusals: Mapping[tuple[Key, str], str],
         now: datetime,
     ) -> None:
         """`refusals` are the API server's words for the jobs, by Deployment and source, that it would not take."""
         self._cache, self._listings, self._refusals = cache, listings, refusals
-        self._plans, self._now = plans, now
+        self._plans, self._monitor, self._now = plans, monitor, now
         # Copies, since the watches go on while a pass yields.
-        self._deployments, self._jobs = dict(cache.deployments.views), dict(cache.jobs.views)
+        self._workloads, self._jobs = cache.workloads(), dict(cache.jobs.views)
         self._claims = cache.claims_by_namespace()
         self._listed: set[Key] = set()
         self._frozen: dict[str | None, str] = {}
@@ -73,11 +79,12 @@ class Planner:
         bodies = sorted(policies, key=lambda body: (body["metadata"]["creationTimestamp"], body["metadata"]["name"]))
         actives = [(body, active) for body in bodies if (active := self._activate(body))]
         wanted = set()
-        for key, deployment in self._deployments.items():
-            selecting = [
-                active for _, active in actives if deployment and self._selects(active.policy, key, deployment)
-            ]
-            if not (deployment and selecting):
+        for key, deployment in self._workloads:
+            if not (selecting := [active for _, active in actives if self._selects(active.policy, key, deployment)]):
+                continue
+            if key in wanted:
+                words = f"Its job would be {job_name(key[1])}, as that of another workload is. Rename one of them."
+                selecting[0].states.append(_unusable(_entry(key, deployment), Unusable(PolicyReason.NAME_TAKEN, words)))
                 continue
             wanted.add(key)
             job = self._jobs.get((key[0], job_name(key[1])))
@@ -89,12 +96,13 @@ class Planner:
                 await asyncio.sleep(0)
             for active in selecting:
                 words = f"The policy {owner} has it. Narrow one of the selectors."
-                active.states.append(_unusable(_entry(key), Unusable(PolicyReason.OTHER_POLICY, words)))
+                active.states.append(_unusable(_entry(key, deployment), Unusable(PolicyReason.OTHER_POLICY, words)))
         owners = {active.policy.metadata.uid for _, active in actives}
         for key, job in self._jobs.items():
             if job.owner in owners and job.deployment and (key[0], job.deployment) not in wanted and not job.is_leaving:
                 self.unwanted.append((key, job))
         self._plans.keep_only(wanted)
+        self._monitor.keep_only(wanted)
         self._listings.keep_only(self._listed)
         for body, active in actives:
             last, generation = active.policy.status, active.policy.metadata.generation
@@ -132,17 +140,21 @@ class Planner:
     async def _state(self, active: _Active, key: Key, deployment: Json, job: JobView | None) -> DeploymentState:
         if job and job.deployment != key[1]:
             words = f"The ProfileJob {job_name(key[1])} is not a policy's. Delete it, or create it under another name."
-            return _unusable(_entry(key), Unusable(PolicyReason.NAME_TAKEN, words))
-        entry = _entry(key, job)
+            return _unusable(_entry(key, deployment), Unusable(PolicyReason.NAME_TAKEN, words))
+        entry = _entry(key, deployment, job)
         if job and job.is_leaving:
             return _outdated(entry, Phase.PENDING)
         if job and job.owner != active.policy.metadata.uid and (key, "") not in self._refusals:
-            self.writes.append(JobWrite(active.policy, key, "", None, None))
+            self.writes.append(JobWrite(active.policy, key, _reference(deployment), "", None, None))
         try:
             context = await self._cache.context(key, deployment["pod"], self._claims[key[0]])
             plan = self._plans.of(key, deployment, active.policy.spec.template.spec, context)
             entry = entry.model_copy(update={"left_out": tuple(plan.left_out)})
-            return self._advance(active, key, plan, job, entry)
+            window = active.policy.spec.traffic.seconds
+            reading, check = self._monitor.of(key, deployment, window, job.prediction if job else None)
+            if job and reading:
+                entry = _with_traffic(entry, active.policy, deployment, plan, job, reading)
+            return self._advance(active, key, deployment, plan, job, reading, entry.model_copy(update={"live": check}))
         except Unusable as error:
             return _unusable(entry, error)
         except (Refused, Unavailable):
@@ -153,7 +165,14 @@ class Planner:
             return _unusable(entry, Unusable(PolicyReason.JOB_REFUSED, words))
 
     def _advance(
-        self, active: _Active, key: Key, plan: Plan, job: JobView | None, entry: DeploymentState
+        self,
+        active: _Active,
+        key: Key,
+        workload: Json,
+        plan: Plan,
+        job: JobView | None,
+        reading: Reading | None,
+        entry: DeploymentState,
     ) -> DeploymentState:
         """Raises Unusable."""
         schedule, source = active.schedule, plan.source
@@ -164,10 +183,15 @@ class Planner:
             self.times.append(next_time)
         # A run that is under way is never cut short by the schedule, or a slow one would never end.
         is_due = bool(job and job.phase.finished and is_late)
-        if job and job.source == source and not is_due:
+        # What Prometheus no longer has is not forgotten.
+        rates = {**(job.rates if job else {}), **_rates_in(reading)}
+        colocate = active.policy.spec.traffic.colocate
+        if job and job.source == source and not is_due and not _has_other_traffic(job, plan, rates, colocate=colocate):
             if job.phase is Phase.SUSPENDED and is_late:
                 return _outdated(entry, job.phase, entry.reason, entry.message)
             return entry.model_copy(update={"next_run_time": next_time if job.phase.finished else None})
+        if reading is None:
+            return _outdated(entry, status.DISCOVERING, message="Its traffic is being read from Prometheus.")
         models: Models = dict.fromkeys(plan.names, ())
         if not models:
             self._listed.add(key)
@@ -183,15 +207,56 @@ class Planner:
                 return _outdated(entry, status.DISCOVERING, **why)
             models = catalogue.outermost(listing.calls, plan.members_of)
         scheduled = latest if is_due else job and job.scheduled
-        spec = plan.spec(models, scheduled or None)
+        spec = plan.spec(models, scheduled or None, rates, colocate=colocate)
         if words := self._refusals.get((key, source)):
             raise Unusable(PolicyReason.JOB_REFUSED, f"The cluster refused its job: {words}")
-        self.writes.append(JobWrite(active.policy, key, source, spec, scheduled or None))
+        used = plan.fitted(models, rates, colocate=colocate).rates
+        self.writes.append(JobWrite(active.policy, key, _reference(workload), source, spec, scheduled or None, used))
         return _outdated(entry, Phase.PENDING)
 
 
-def _entry(key: Key, job: JobView | None = None) -> DeploymentState:
-    entry = DeploymentState(namespace=key[0], name=key[1], state=str(job.phase if job else Phase.PENDING))
+def _reference(workload: Json) -> str:
+    return f"{workload['kind'].lower()}/{workload['name']}"
+
+
+def _rates_in(reading: Reading | None) -> dict[str, float]:
+    return {name: peak.rate for name, peak in reading.peaks.items() if peak.rate} if reading else {}
+
+
+def _has_other_traffic(job: JobView, plan: Plan, rates: Mapping[str, float], *, colocate: bool) -> bool:
+    if not (job.phase.finished and rates):
+        return False
+    fitted = plan.fitted({model.name: () for model in job.models}, rates, colocate=colocate)
+    is_regrouped = bool(fitted.rates) and bool(fitted.spec.get("colocate")) != job.sizes.colocated
+    return is_regrouped or traffic.has_drifted(job.rates, fitted.rates)
+
+
+def _with_traffic(
+    entry: DeploymentState, policy: ProfilePolicy, workload: Json, plan: Plan, job: JobView, reading: Reading
+) -> DeploymentState:
+    names, settings = [model.name for model in job.models], policy.spec.traffic
+    peaks = {name: reading.peaks[name] for name in names if name in reading.peaks}
+    rates = {**job.rates, **{name: rate for name, rate in _rates_in(reading).items() if name in peaks}}
+    fitted = plan.fitted(dict.fromkeys(names, ()), rates, colocate=settings.colocate)
+    notes = [
+        *traffic.missing(names, peaks, settings, reading.failure),
+        *fitted.notes,
+        *traffic.doubts(fitted.spec, peaks),
+    ]
+    # A model that has traffic and no capacity leaves the sum unknown.
+    demand = {name: rate for name, rate in rates.items() if name in job.rates or name not in job.sizes.targets}
+    seen = max((peak.replicas for peak in peaks.values()), default=None)
+    changes = {
+        "models": tuple(model.model_copy(update={"peak": peaks.get(model.name)}) for model in job.models),
+        "traffic": tuple(notes) or None,
+        "savings": job.sizes.savings(seen if workload["replicas"] is None else workload["replicas"], demand),
+    }
+    return entry.model_copy(update=changes)
+
+
+def _entry(key: Key, workload: Json, job: JobView | None = None) -> DeploymentState:
+    kind, state = None if workload["kind"] == "Deployment" else workload["kind"], job.phase if job else Phase.PENDING
+    entry = DeploymentState(namespace=key[0], name=workload["name"], kind=kind, state=str(state))
     if job is None:
         return entry
     shown = {"reason": job.reason, "message": job.message, "tuned_at": job.tuned_at, "models": job.models}

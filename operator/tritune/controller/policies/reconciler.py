@@ -13,6 +13,7 @@ from tritune.api.policy_status import PolicyStatus
 from tritune.controller.lease import Lease
 from tritune.controller.policies.cache import ClusterCache, PlanCache
 from tritune.controller.policies.listings import Listings
+from tritune.controller.policies.monitor import Monitor
 from tritune.controller.policies.planner import JobWrite, Planner
 from tritune.controller.settings import OperatorSettings
 from tritune.policy import jobs
@@ -38,13 +39,14 @@ class PolicyReconciler:
         self._changed = asyncio.Event()
         self._policies = Informer(client, "profilepolicies", _whole, self._changed.set)
         self._listings = Listings(client, settings, lease, self._changed.set)
+        self._monitor = Monitor(client, settings.prometheus.connection(), self._changed.set)
         self._plans = PlanCache(settings.defaults.gpu_resource)
         self._cache: ClusterCache | None = None
         self._refusals: dict[tuple[Key, str], tuple[float, str]] = {}
         self._pause = GATHER_SECONDS
 
     async def run(self) -> None:
-        watching = asyncio.create_task(self._policies.run())
+        watching = asyncio.gather(self._policies.run(), self._monitor.run())
         try:
             while True:
                 self._changed.clear()
@@ -68,6 +70,7 @@ class PolicyReconciler:
         self._cache = None
         self._plans.keep_only(())
         self._listings.keep_only(())
+        self._monitor.keep_only(())
 
     async def _round(self) -> float:
         """Returns how long the next can wait if nothing changes."""
@@ -92,7 +95,7 @@ class PolicyReconciler:
         self._refusals = {key: entry for key, entry in self._refusals.items() if entry[0] > time.monotonic()}
         refusals = {key: words for key, (_, words) in self._refusals.items()}
         began = time.thread_time()
-        planner = Planner(cache, self._plans, self._listings, refusals, now())
+        planner = Planner(cache, self._plans, self._listings, self._monitor, refusals, now())
         await planner.plan(self._policies.views.values())
         self._pause = max(GATHER_SECONDS, (time.thread_time() - began) * (1 / BUSY_SHARE - 1))
         return planner
@@ -128,9 +131,9 @@ class PolicyReconciler:
             return
         if stored and jobs.view_of(stored).deployment != deployment:
             return  # someone has just taken the name
-        job = jobs.claimed(stored or {"metadata": {"name": name}}, write.policy, deployment)
+        job = jobs.claimed(stored or {"metadata": {"name": name}}, write.policy, deployment, write.workload)
         if write.spec is not None:
-            job = jobs.with_spec(job, write.spec, write.source, write.scheduled)
+            job = jobs.with_spec(job, write.spec, write.source, write.scheduled, write.rates)
         method, rest = ("PUT", [name]) if stored else ("POST", [])
         cache.jobs.wrote(await self._client.send(method, path_of("profilejobs", namespace, *rest), job, retry=False))
         logger.info("The policy %s wrote the job %s/%s", write.policy.metadata.name, namespace, name)

@@ -26,7 +26,8 @@ _FIELDS = {
     "-s|--stability-percentage|-r|--max-trials": "load.stabilityPercent",
     "--percentile": "load.stabilityPercentile",
     "-t|-c|-d|--concurrency-range|--binary-search|--periodic-concurrency-range": "space.concurrency",
-    "--request-rate-range|--request-intervals": "space.requestRate",
+    "--request-rate-range": "space.requestRate",
+    "--request-intervals": "space.requestRate and load.arrivals",
     "-l|--latency-threshold": "spec.constraints",
     "-z|--shape|--input-data|--data-directory|--string-data|--string-length": "spec.models[].inputs",
     "--shared-memory": "load.sharedMemory",
@@ -76,7 +77,7 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
 
 
 def _load(traffic: Traffic, seed: int) -> dict[str, str]:
-    if traffic.arrivals == "Poisson":
+    if traffic.is_random:
         # Its own Poisson schedule is the same every time, and starts a fifth under the rate.
         return {"--request-intervals": SCHEDULE_FILE.format(seed)}
     return {"--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}"}

@@ -25,13 +25,16 @@ _SHARED_MEMORY_TROUBLE = {
 @dataclass(frozen=True)
 class PerfAnalyzer:
     options: flags.Options
+    pattern: arrivals.Pattern = arrivals.POISSON
 
     def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
         args = flags.arguments(self.options, address, traffic, windows, seed)
         files = {}
-        if traffic.arrivals == "Poisson":
-            files[flags.SCHEDULE_FILE.format(seed)] = arrivals.schedule(traffic.level, windows.seconds, seed)
+        if traffic.is_random:
+            files[flags.SCHEDULE_FILE.format(seed)] = arrivals.schedule(
+                traffic.level, windows.seconds, seed, self.pattern
+            )
         return LoadCall(args, inputs, files=tuple(files.items()), shared_memory=self.options.shared_memory)
 
     def read(self, output: LoadOutput) -> Report:

@@ -59,6 +59,11 @@ def read_windows(log: str) -> tuple[Window, ...]:
     return tuple(Window(float(rate), float(latency) / 1000) for rate, latency in _WINDOW.findall(log))
 
 
+def members_queue_ms(log: str) -> float:
+    """An ensemble's report counts the wait in its members as network time. Only the log gives it."""
+    return (_first(rf"Avg request latency: .*? queue {_NUMBER} usec", log) or 0) / 1000
+
+
 def only_lacked_time(log: str) -> bool:
     """Whether a run without a result had nothing wrong but windows that were empty or differed."""
     return any(words in log for words in _NO_RESULT) and not request_failed(log)

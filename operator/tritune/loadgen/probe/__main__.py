@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import shutil
 import sys
 from pathlib import Path
 
+from tritune.loadgen.generator import SURVEY
 from tritune.loadgen.probe import requests
 from tritune.loadgen.probe.grpc_client import GrpcClient
 from tritune.loadgen.probe.task import Task
@@ -12,6 +14,9 @@ from tritune.loadgen.probe.work import carry_out
 
 
 def main(task_json: str, inputs: str, report: str) -> None:
+    if task_json == SURVEY:
+        shutil.copyfile(inputs, report)
+        return
     task = Task(**json.loads(task_json))
     with asyncio.Runner() as runner:
         text = carry_out(GrpcClient(task, runner), task, requests.read(Path(inputs), task.requests))

@@ -27,7 +27,12 @@ def bottlenecks(study: Study) -> list[Note]:
     found = _client(lead)
     for index, target in enumerate(study.goal.targets):
         members = lead.members(mean, index)
-        found += _time(target.name, history.with_members_queue(mean, index, members.values()), members)
+        shapes = [note for note in study.warnings if note.reason == Reason.UNEQUAL_SHAPES]
+        held = [
+            note.message for note in shapes if any(f"of {name!r}" in note.message for name in (target.name, *members))
+        ]
+        figures = history.with_members_queue(mean, index, members.values())
+        found += [*(("Shapes", message) for message in held), *_time(target.name, figures, members, is_held=bool(held))]
     found += (*_constraint(study, lead.best), *_edges(study, lead, lead.best))
     if study.search.stopped and study.search.stopped.reason == Reason.BUDGET_SPENT:
         found.append(("Budget", study.search.stopped.message))
@@ -39,8 +44,10 @@ def _client(config: ConfigRecord) -> list[tuple[str, str]]:
     return [("Client", note.message) for note in notes[-1:]]
 
 
-def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> Iterator[tuple[str, str]]:
-    """Where most of a request's time goes."""
+def _time(
+    model: str, readings: Readings, members: Mapping[str, Readings], *, is_held: bool
+) -> Iterator[tuple[str, str]]:
+    """Where most of a request's time goes. `is_held` if unequal shapes keep its batches small."""
     mean = readings.get(Metric.LATENCY_MEAN)
     if not mean or Metric.COMPUTE_TIME not in readings:
         return
@@ -62,6 +69,7 @@ def _time(model: str, readings: Readings, members: Mapping[str, Readings]) -> It
         yield "Client", f"{share(outside)} spent in the client, the network and Triton's front end. {advice}"
     elif queue > compute:
         advice = "More load would only wait longer, and less may give the same throughput sooner."
+        advice = "Larger batches would shorten that." if is_held else advice
         yield "Queue", f"{share(queue)} waiting in the queue of {whose}.{_usage(figures, readings)} {advice}"
     else:
         advice = "A faster model, backend or device would shorten that."

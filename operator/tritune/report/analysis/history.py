@@ -8,7 +8,7 @@ from tritune.api.metrics import Metric, Readings, to_readings
 from tritune.api.results import Traffic
 from tritune.api.spec import Model, Spec
 from tritune.api.status import LoadFigures, ModelResult, SearchStatus
-from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
+from tritune.api.trial import AFTER_THE_VERDICT, Measurement, ModelMeasurement, ProfileTrial
 from tritune.report.record import Record
 from tritune.search.problem import Axis, Candidate, ConfigAxes, Point, Problem, Target
 from tritune.search.steps import Observation
@@ -47,7 +47,7 @@ def goal_of(spec: Spec, models: Sequence[Model], baseline: Candidate) -> Problem
             objectives=spec.objectives_of(model),
             constraints=spec.constraints_of(model),
             weight=model.weight,
-            rates=rates(model.space or Space()),
+            rates=rates(model.space or Space(), spec.load_settings(model).random_arrivals),
         )
         for model in models
     )
@@ -60,6 +60,7 @@ def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult 
             name=model.name,
             concurrency=model.concurrency or 0,
             client_batch_size=model.client_batch_size or 1,
+            mean_rows=model.mean_rows,
             request_rate=model.request_rate,
             arrivals=model.arrivals,
         )
@@ -105,7 +106,7 @@ def _called(seen: Observation) -> set[str]:
 
 def of_the_search(trial: ProfileTrial) -> list[Measurement]:
     """Those for a capacity go past the limits on purpose, and an overload that passed has no figures."""
-    entries = (entry for entry in trial.status.measurements if entry.stage != "Capacity")
+    entries = (entry for entry in trial.status.measurements if entry.stage not in AFTER_THE_VERDICT)
     return [entry for entry in entries if entry.failure or entry.check != "Overload"]
 
 

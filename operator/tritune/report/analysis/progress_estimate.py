@@ -63,7 +63,7 @@ def estimate_progress(record: Record) -> ProgressEstimate:
             left += max(0, _most(record, models) - search.spent.measurements)
             room += max(0, _caps(spec)["seconds"] - search.spent.seconds)
     is_last = sum(not search.stopped for search in searches.values()) <= 1
-    confirming = is_last and status.reason in (Reason.CONFIRMING, Reason.VERIFYING)
+    confirming = is_last and status.reason in (Reason.CONFIRMING, Reason.VERIFYING, Reason.COMPARING)
     if confirming or not left:
         return ProgressEstimate(measured, measured, None)
     if measured < _FEWEST_FOR_A_PACE or not status.spent:

@@ -8,7 +8,7 @@ from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.rivals import why_it_lost
 from tritune.report.analysis.study import BASELINE, WINNER, ConfigRecord, Study, state, studies
 from tritune.report.record import NothingToReport, Record
-from tritune.report.sections import capacity, checks, repeat, summary, tables
+from tritune.report.sections import capacity, changes, checks, repeat, summary, tables
 from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.ranking import rank_key
 
@@ -39,7 +39,15 @@ def _blocks(job: ProfileJob, study: Study, lead: ConfigRecord, programs: repeat.
         tables.plain(tables.top(study)),
         *(["", tables.plain(members)] if (members := tables.members_at_best(lead)) else []),
     )
-    for title, entries in (("Checks", checks.made(study)), ("Rejected configs", checks.rejected(study))):
+    if table := changes.before_and_after(study):
+        yield _section("Before and after", tables.plain(table))
+    if table := changes.contributions(study):
+        yield _section("What each change contributed", changes.caption(study), "", tables.plain(table))
+    for title, entries in (
+        ("What was sent", summary.sent(study)),
+        ("Checks", checks.made(study)),
+        ("Rejected configs", checks.rejected(study)),
+    ):
         if entries:
             yield _section(title, *(f"{name}: {text}" for name, text in entries))
     if plans := capacity.table(study):

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tritune.api.metrics import Metric
+from tritune.api.metrics import LATENCIES, Metric, to_readings
 from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import BASELINE, NEAREST_MISS, Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, chart, checks, detail, diff, summary, tables
+from tritune.report.sections import capacity, changes, chart, checks, detail, diff, rollout, summary, tables
 
 MOST_CARDS = 4
 FULL_LOGS = 20
@@ -25,6 +25,8 @@ class Card(NamedTuple):
     value: float
     interval: str | None
     baseline: float | None
+    same_traffic: float | None
+    """Its own figure under the baseline's load."""
 
 
 def page(record: Record) -> str:
@@ -40,9 +42,13 @@ def _cards(study: Study, target: int) -> Iterator[Card]:
     before = baseline.best.readings[target] if baseline and baseline.best and baseline is not lead else {}
     known = study.results[target].intervals if study.results else None
     intervals = {Metric.THROUGHPUT: known.throughput, Metric.LATENCY_P99: known.latency_p99_ms} if known else {}
+    same = study.results[target].same_traffic if study.results else None
+    is_lighter = same and baseline and baseline.best and baseline.best.point.load != lead.best.point.load
+    lighter = to_readings(same.metrics) if same and is_lighter else {}
     for metric in tables.key_metrics(study.goal, [figures])[:MOST_CARDS]:
         ends = intervals.get(metric)
-        yield Card(metric, figures[metric], formatting.interval(ends) if ends else None, before.get(metric))
+        fair = lighter.get(metric) if metric in LATENCIES else None
+        yield Card(metric, figures[metric], formatting.interval(ends) if ends else None, before.get(metric), fair)
 
 
 @cache
@@ -54,7 +60,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    modules = (capacity, chart, checks, detail, diff, summary, tables, formatting)
+    modules = (capacity, changes, chart, checks, detail, diff, rollout, summary, tables, formatting)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals |= {"bottlenecks": bottlenecks, "cards": _cards, "Metric": Metric}
     environment.globals |= {"BASELINE": BASELINE, "NEAREST_MISS": NEAREST_MISS, "FULL_LOGS": FULL_LOGS}

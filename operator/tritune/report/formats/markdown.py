@@ -8,7 +8,7 @@ from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, checks, diff, summary, tables
+from tritune.report.sections import capacity, changes, checks, diff, rollout, summary, tables
 from tritune.report.sections.tables import Table
 
 _MARK_UP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -26,6 +26,8 @@ def text(record: Record) -> str:
         blocks += _blocks(job, study)
     if job.status.warnings:
         blocks += ["### Warnings", "\n".join(_item(note.reason, note.message) for note in job.status.warnings)]
+    for step in rollout.steps(job):
+        blocks += [f"### {step.title}", _paragraph(step.words), _fenced(step.commands, "sh")]
     return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
 
 
@@ -35,23 +37,26 @@ def _blocks(job: ProfileJob, study: Study) -> Iterator[str]:
     yield f"**{_escaped(sentence.strip())}**"
     yield log and _fenced(log, "text")
     yield _paragraph(summary.passed_gate(study))
-    yield "\n".join(_item(f"Goal for {target.name}", formatting.goal(target)) for target in study.goal.targets)
+    goals = [_item(f"Goal for {target.name}", formatting.goal(target)) for target in study.goal.targets]
+    yield "\n".join([*goals, *(_item(f"Sent to {name}", words) for name, words in summary.sent(study))])
     if study.lead:
         yield _table(tables.top(study))
         members = tables.members_at_best(study.lead)
         yield _table(members) if members else ""
+        yield _table(table) if (table := changes.before_and_after(study)) else ""
+        if table := changes.contributions(study):
+            yield from (_paragraph(changes.caption(study)), _table(table))
         if plans := capacity.table(study):
             yield from (_paragraph(capacity.caption(job.spec, study)), _table(plans))
-        changes = diff.of_study(study)
-        yield _fenced(changes, "diff") if changes else ""
+        yield _fenced(patch, "diff") if (patch := diff.of_study(study)) else ""
     for title, entries in (("Checks:", checks.made(study)), ("Rejected configs:", checks.rejected(study))):
         if entries:
             yield from (title, "\n".join(_item(*entry) for entry in entries))
     if found := bottlenecks(study):
         yield "What limits it:"
         yield "\n".join(_item(note.reason, note.message) for note in found)
-    if facts := summary.facts(study):
-        yield "<details><summary>Hardware, versions and cost</summary>"
+    if facts := summary.facts(job, study):
+        yield "<details><summary>What was tuned, where, and at what cost</summary>"
         yield "\n".join(_item(*fact) for fact in facts)
         yield "</details>"
 

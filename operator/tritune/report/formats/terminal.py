@@ -28,6 +28,7 @@ def ending(record: Record) -> str:
     lines = [state(job), *(f"{study.search.model}: {summary.verdict(job, study)}" for study in improved)]
     for study in found:
         lines += [f"{study.search.model}: {said}"] if (said := summary.passed_gate(study)) else []
+        lines += [f"{name}: Sent: {words}" for name, words in summary.sent(study)]
         lines += [f"{study.search.model}: Checks: {made}."] if (made := checks.in_a_line(study)) else []
         lines += ["", tables.plain(table)] if (table := capacity.table(study)) else []
     with suppress(NothingToReport):

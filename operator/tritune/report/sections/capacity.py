@@ -1,5 +1,6 @@
 """The table of what the winner and the baseline sustain."""
 
+from tritune.api.knobs import ARRIVALS
 from tritune.api.metrics import Metric, to_readings
 from tritune.api.spec import Spec
 from tritune.api.status import CapacityResult
@@ -29,8 +30,10 @@ def table(study: Study) -> Table | None:
 
 def caption(spec: Spec, study: Study) -> str:
     asked = filter(None, map(spec.capacity_of, study.models))
-    rates = " + ".join(f"{own.target_rate:,.10g}/s" for own in asked) or "the target rate"
-    return f"What one replica sustains under Poisson arrivals within the latency limits, and the replicas for {rates}."
+    rates = " + ".join(f"{own.target_rate:,.10g}/s" for own in asked if own.target_rate)
+    arrivals = " and ".join(dict.fromkeys(ARRIVALS[spec.load_settings(m).random_arrivals] for m in study.models))
+    replicas = f", and the replicas for {rates}" * bool(rates)
+    return f"What one replica sustains under {arrivals} within the latency limits{replicas}."
 
 
 def _figures(plan: CapacityResult | None) -> list[str]:
@@ -39,7 +42,7 @@ def _figures(plan: CapacityResult | None) -> list[str]:
     return [
         formatting.number(plan.sustained_rate),
         formatting.number(to_readings(plan.metrics).get(Metric.LATENCY_P99)),
-        f"{plan.replicas:,}",
+        formatting.ABSENT if plan.replicas is None else f"{plan.replicas:,}",
         formatting.number(plan.autoscaler_target.rate),
         formatting.number(plan.autoscaler_target.requests_in_flight),
         formatting.ABSENT if plan.cost_per_million is None else f"{plan.cost_per_million:,.10g}",

@@ -17,9 +17,11 @@ from tritune.loadgen.generator import Windows
 from tritune.loadgen.perf_analyzer.flags import SCHEDULE_FILE
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.triton import config as pbtxt
+from tritune.triton import relay
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.server_flags import EXPLICIT_CONTROL, name_of
+from tritune.tuning.preflight import clients
 from tritune.tuning.records.redaction import Redactor
 
 Programs = Mapping[str, Sequence[str]]
@@ -49,13 +51,17 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
         if study.baseline and study.baseline.trial
     }
     ports = _PORTS | {name_of(arg): arg.partition("=")[2] for arg in server.args if name_of(arg) in _PORTS}
+    pairs = list(zip(study.models, taken[-1].models, strict=True))
+    relays = [relay.config_for(configs[m.name], m.version or -1) for m, figures in pairs if figures.mean_rows]
+    plans = [_plan(spec, *pair, configs | own, configs) for pair in pairs]
     lines = [
         *_folders(spec),
         'cd "$(mktemp -d)" && mkdir tuned',
         *(line for name, parsed in configs.items() for line in _model(name, parsed)),
-        *(_inputs(spec, *pair, configs | own, configs) for pair in zip(study.models, taken[-1].models, strict=True)),
-        *(line for model in taken[-1].models for line in _arrivals(model)),
-        f"{_server(spec, server, list(configs), programs)} >triton.log 2>&1 & server=$!",
+        *(line for each in relays for line in (f"mkdir -p tuned/{each.name}/1", _config(each.name, each))),
+        *(_rendering(plan, _file(spec, plan.model, "inputs.json")) for plan in plans),
+        *(line for pair, plan in zip(pairs, plans, strict=True) for line in _arrivals(spec, *pair, plan)),
+        f"{_server(spec, server, [*configs, *(each.name for each in relays)], programs)} >triton.log 2>&1 & server=$!",
         # Its own log, and not its port, on which another Triton may answer.
         "while kill -0 $server && ! grep -qs 'Started HTTPService' triton.log; do sleep 1; done",
     ]
@@ -77,49 +83,49 @@ def _folders(spec: Spec) -> Iterator[str]:
         return f"$(realpath -- {shlex.quote(source.path)})" if source.path else "/path/to/a/copy"
 
     yield f"repository={folder(spec.repository)}"
-    if any(model.input_data or any(entry.file for entry in model.inputs or ()) for model in spec.models):
+    if any(map(spec.files_of, spec.models)):
         yield f"files={folder(spec.input_files) if spec.input_files else '$PWD'}"
 
 
 def _model(name: str, config: ModelConfig) -> Iterator[str]:
-    text = text_format.MessageToString(
-        config, as_one_line=True, as_utf8=False, use_short_repeated_primitives=True, use_index_order=True
-    )
     yield f'cp -RL "$repository"/{shlex.quote(name)} tuned/'
     # With no named config left, --model-config-name falls back to config.pbtxt.
     yield f"rm -rf {shlex.quote(f'tuned/{name}/configs')}"
-    yield f"printf '%s\\n' {shlex.quote(text)} >{shlex.quote(f'tuned/{name}/config.pbtxt')}"
+    yield _config(name, config)
+
+
+def _config(name: str, config: ModelConfig) -> str:
+    text = text_format.MessageToString(
+        config, as_one_line=True, as_utf8=False, use_short_repeated_primitives=True, use_index_order=True
+    )
+    return f"printf '%s\\n' {shlex.quote(text)} >{shlex.quote(f'tuned/{name}/config.pbtxt')}"
 
 
 def _file(spec: Spec, model: str, ending: str) -> str:
     return f"{[entry.name for entry in spec.models].index(model)}-{ending}"
 
 
-def _inputs(
+def _plan(
     spec: Spec,
     model: Model,
     taken: ModelMeasurement,
     configs: Mapping[str, ModelConfig],
     tuned: Mapping[str, ModelConfig],
-) -> str:
-    def has_sequences(name: str) -> bool:
-        return pbtxt.is_sequence(configs[name]) or any(map(has_sequences, pbtxt.steps_of(configs[name])))
-
+) -> InputPlan:
     is_declared = tuned[model.name].max_batch_size > 0 == configs[model.name].max_batch_size
-    plan = InputPlan(
-        model=model.name,
-        field=f"spec.models[{spec.models.index(model)}]",
-        tensors=pbtxt.tensors_of(configs[model.name]),
-        batched=configs[model.name].max_batch_size > 0,
-        sequence=has_sequences(model.name),
-        inputs=model.inputs or (),
-        input_data=model.input_data,
-        largest_client_batch=taken.client_batch_size,
-        seed=spec.search.seed,
-        rows=int(_flags(taken)["-b"]) if is_declared else None,
+    as_sent = {
+        "largest_client_batch": taken.client_batch_size,
+        "rows": int(_flags(taken)["-b"]) if is_declared else None,
+        "whole_bodies": bool(taken.mean_rows),
+    }
+    return clients.input_plan(spec, model, f"spec.models[{spec.models.index(model)}]", configs).model_copy(
+        update=as_sent
     )
+
+
+def _rendering(plan: InputPlan, file: str) -> str:
     described = shlex.quote(json.dumps(plan.model_dump(mode="json", exclude_defaults=True), separators=(",", ":")))
-    render = [sys.executable, "-m", "tritune.triton.inputs", "/dev/stdin", _file(spec, model.name, "inputs.json")]
+    render = [sys.executable, "-m", "tritune.triton.inputs", "/dev/stdin", file]
     return f"printf %s {described} | {shlex.join(render)}" + ' "$files"' * plan.needs_files
 
 
@@ -127,11 +133,16 @@ def _flags(taken: ModelMeasurement) -> dict[str, str]:
     return dict(reversed(list(pairwise(taken.argv or ()))))
 
 
-def _arrivals(taken: ModelMeasurement) -> Iterator[str]:
+def _arrivals(spec: Spec, model: Model, taken: ModelMeasurement, plan: InputPlan) -> Iterator[str]:
     """The very schedule that was sent."""
     values = _flags(taken)
     if named := re.fullmatch(SCHEDULE_FILE.format(r"(\d+)"), values.get("--request-intervals", "")):
-        draw = map(str, (taken.level, Windows(int(values["-p"])).seconds, named[1]))
+        draw = list(map(str, (taken.level, Windows(int(values["-p"])).seconds, named[1])))
+        if (pattern := spec.load_settings(model).arrivals) and pattern.file:
+            draw.append(_file(spec, model.name, "survey.json"))
+            yield _rendering(clients.survey_plan(spec, model, plan), draw[-1])
+        elif pattern:
+            draw += map(str, (pattern.burst_size, pattern.burst_milliseconds or 0))
         yield f"{shlex.join([sys.executable, '-m', 'tritune.loadgen.arrivals', *draw])} >{shlex.quote(named[0])}"
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from tritune.api.job import ProfileJob
 from tritune.api.metrics import Metric, to_readings
 from tritune.api.results import ServerFacts
+from tritune.api.sources import Files, Repository
 from tritune.api.status import Outcome, Phase
 from tritune.report import formatting
 from tritune.report.analysis.history import texts_of
 from tritune.report.analysis.study import Study, has_own_result, state
+from tritune.triton.log_lines import without_credentials
 
 
 def verdict(job: ProfileJob, study: Study) -> str:
@@ -63,16 +65,26 @@ def notices(job: ProfileJob, studies: list[Study]) -> Iterator[str]:
         yield "Some trials are missing. For their configs, this shows what the status keeps."
 
 
-def facts(study: Study) -> list[tuple[str, str]]:
-    """Hardware, versions and cost."""
+def sent(study: Study) -> list[tuple[str, str]]:
+    """What each model was sent."""
+    return [(result.name, result.sent.description) for result in study.results if result.sent]
+
+
+def facts(job: ProfileJob, study: Study) -> list[tuple[str, str]]:
+    """What was tuned, on which hardware and versions, and at what cost."""
     search = study.search
     server, spent = search.server or ServerFacts(), search.spent
     device = f"{server.gpus} x {server.gpu_product or 'GPU'}" if server.gpus else "CPU only"
+    device += f", {server.cpus} CPU{'s' * (server.cpus != 1)}" if server.cpus else ""
     idle = (
         f"{formatting.name(metric)} {formatting.quantity(metric, value)}"
         for metric, value in to_readings(search.idle or {}).items()
     )
     known = {
+        "Repository": _place(job.spec.repository),
+        "Revision": job.spec.revision or "not set",
+        "Model version": ", ".join(f"{model.version}" for model in study.models if model.version),
+        "Input files": job.spec.input_files and _place(job.spec.input_files),
         "Hardware": device if search.server else None,
         "Node": server.node,
         "Idle server": ", ".join(idle),
@@ -86,4 +98,14 @@ def facts(study: Study) -> list[tuple[str, str]]:
         "GPU time": formatting.duration(spent.gpu_seconds) if server.gpus else None,
         "Search ended": search.stopped and search.stopped.message,
     }
-    return [(name, value) for name, value in known.items() if value]
+    return [(name, value) for name, value in known.items() if isinstance(value, str) and value]
+
+
+def _place(source: Files) -> str:
+    if claim := source.persistent_volume_claim:
+        return f"claim {claim.claim_name}" + (f", folder {claim.sub_path}" if claim.sub_path else "")
+    if source.config_map:
+        return f"ConfigMap {source.config_map.name}"
+    if source.image:
+        return f"{source.image.path} in the image {source.image.reference}"
+    return without_credentials(source.uri) if isinstance(source, Repository) and source.uri else str(source.path)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
@@ -10,15 +9,24 @@ from http import HTTPStatus
 
 from pydantic import ValidationError
 
-from tritune.api.job import ProfileJob, child_name, describe, digest
+from tritune.api.job import ProfileJob, child_name, describe
+from tritune.api.names import config_key, config_map_name, immutable_name
 from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.runtime.kubernetes import quota
-from tritune.runtime.kubernetes.api.children import RESULT, Owner
+from tritune.runtime.kubernetes.api.children import (
+    HISTORY,
+    JOB_NAME,
+    JOB_UID,
+    PUBLISHED_AT,
+    PUBLISHED_BY,
+    RESULT,
+    Owner,
+)
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
+from tritune.tuning.runtime import ConfigMaps
 
-MAX_NAME_LENGTH = 253
 MAX_EVENT_LENGTH = 1024
 # etcd takes 1.5 MiB, and the API server adds its record of the fields.
 MAX_OBJECT_BYTES = 1_200_000
@@ -28,15 +36,6 @@ logger = logging.getLogger(__name__)
 
 class JobGone(Exception):
     """The job was deleted, whether or not another has taken its name."""
-
-
-def config_map_name(job: str) -> str:
-    return name if len(name := f"{job}-best") <= MAX_NAME_LENGTH else child_name(job, "best")
-
-
-def config_key(model: str) -> str:
-    legal = re.sub(r"[^-._a-zA-Z0-9]", "_", model)
-    return f"{model}.pbtxt" if legal == model else f"{legal}-{digest(model)[:6]}.pbtxt"
 
 
 def _fits(body: Json) -> bool:
@@ -115,9 +114,9 @@ class KubernetesStore:
             await self.job()
             raise
 
-    async def publish(self, configs: Mapping[str, str]) -> str | None:
+    async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
         if not configs:
-            return None
+            return ConfigMaps()
         name = config_map_name(self._owner.name)
         try:
             write = partial(self._write_config_map, name, self._config_map(configs))
@@ -125,16 +124,17 @@ class KubernetesStore:
         except Refused as refusal:
             message = f"The ConfigMap {name} was refused: {refusal}. The configs are in status.best."
             raise Failure(Reason.CONFIG_MAP_CONFLICT, message) from refusal
-        return name
+        return ConfigMaps(name, await self._add_to_history(configs))
 
-    async def has_config_map(self) -> bool:
-        """Whether any holds the name, ours or not."""
-        return bool(await self._client.get(self._owner.path("configmaps", config_map_name(self._owner.name))))
+    async def has_config_maps(self, configs: Mapping[str, str]) -> bool:
+        """Whether any hold their names, ours or not."""
+        names = (config_map_name(self._owner.name), immutable_name(self._owner.name, configs))
+        return all([await self._client.get(self._owner.path("configmaps", name)) for name in names])
 
     async def restore(self, configs: Mapping[str, str]) -> None:
         """It only creates, so it cannot undo what a run has just published."""
-        if configs:
-            await self._client.create(self._owner.path("configmaps"), self._config_map(configs))
+        for body in (self._config_map(configs), self._immutable(configs)) if configs else ():
+            await self._client.create(self._owner.path("configmaps"), body)
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
         logger.log(logging.WARNING if warning else logging.INFO, "%s", message, extra={"reason": reason})
@@ -161,6 +161,33 @@ class KubernetesStore:
         metadata = self._owner.metadata(config_map_name(self._owner.name), RESULT)
         data = {config_key(model): text for model, text in configs.items()}
         return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+    def _immutable(self, configs: Mapping[str, str]) -> Json:
+        """With no owner, or it would go with its job while a workload still names it."""
+        marks = {JOB_NAME: self._owner.name, PUBLISHED_AT: datetime.now(UTC).isoformat(timespec="microseconds")}
+        name, labels = immutable_name(self._owner.name, configs), self._owner.labels(HISTORY)
+        labels[PUBLISHED_BY] = labels.pop(JOB_UID)
+        metadata = {"name": name, "namespace": self._owner.namespace, "labels": labels, "annotations": marks}
+        return self._config_map(configs) | {"metadata": metadata, "immutable": True}
+
+    async def _add_to_history(self, configs: Mapping[str, str]) -> str | None:
+        """Its name. The result stands without it."""
+        body = self._immutable(configs)
+        name, ours = body["metadata"]["name"], body["metadata"]
+        try:
+            while not await self._client.create(self._owner.path("configmaps"), body):
+                if existing := await self._client.get(path := self._owner.path("configmaps", name)):
+                    if existing.get("data") != body["data"]:
+                        raise Refused(HTTPStatus.CONFLICT, "one of that name holds something else")
+                    theirs = existing["metadata"]
+                    marks = {key: theirs.get(key, {}) | ours[key] for key in ("labels", "annotations")}
+                    await self._client.send("PUT", path, body | {"metadata": theirs | marks})
+                    break
+        except Refused as refusal:
+            message = f"The immutable ConfigMap {name} was refused: {refusal}."
+            await self.announce(Reason.CONFIG_MAP_CONFLICT, message, warning=True)
+            return None
+        return str(name)
 
     async def _write_config_map(self, name: str, body: Json) -> None:
         path = self._owner.path("configmaps", name)

@@ -48,10 +48,7 @@ class Folders:
     def content_hash(self, spec: Spec) -> str:
         """Of the models, their members and the input files. Other models of the repository do not count."""
         used = [self.repository / name for name in self.model_names(spec)] if self.repository else []
-        for model in spec.models:
-            named = [entry.file for entry in model.inputs or () if entry.file]
-            named += model.input_data.files if model.input_data else ()
-            used += [self.input_files / name for name in named]
+        used += [self.input_files / name for model in spec.models for name in spec.files_of(model)]
         try:
             return digest([[str(file.relative_to(root)), _hash(file)] for root in used for file in _files(root)])
         except OSError as error:

@@ -14,6 +14,7 @@ from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.status import Phase, Status
 from tritune.api.trial import ProfileTrial
 from tritune.report.record import Record
+from tritune.tuning.runtime import ConfigMaps
 
 Resource = TypeVar("Resource", bound=Part)
 
@@ -90,12 +91,13 @@ class FileStore:
         write_file(self._folder / "job.json", _json(self._job))
         self._show()
 
-    async def publish(self, configs: Mapping[str, str]) -> None:
+    async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
         files = {self._folder / "best" / f"{model}.pbtxt": text for model, text in configs.items()}
         for path, text in files.items():
             write_file(path, text)
         for stale in set(self._folder.glob("best/*.pbtxt")) - set(files):
             stale.unlink()
+        return ConfigMaps()
 
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
         self._announced.add(shorten(message))

@@ -1,4 +1,4 @@
-"""What one config sustains under Poisson arrivals: which load to measure next, and the answer."""
+"""What one config sustains under random arrivals: which load to measure next, and the answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Sizing:
         self, problem: Problem, candidate: Candidate, target_rates: Sequence[float], history: Sequence[Observation]
     ) -> None:
         """`history` is the search's, which must have ended."""
-        self.candidate, self.target_rates = candidate, target_rates
+        self.candidate, self.target_rates, self.targets = candidate, target_rates, problem.targets
         self.limits = [bound for bound in bounds(problem) if bound.is_upper and bound.metric in GROWS_WITH_LOAD]
         own = [seen for seen in history if seen.readings and seen.point.candidate == candidate]
         self.guide = max(filter(self._holds, own), key=self._share, default=None)
@@ -62,13 +62,15 @@ class Sizing:
     def _share(self, seen: Observation) -> float:
         """The share of the target rates that it suggests for one replica."""
         share = min(own[Metric.THROUGHPUT] / rate for own, rate in zip(seen.readings, self.target_rates, strict=True))
-        return share if seen.point.load[0].arrivals == "Poisson" else share / HEADROOM
+        return share if seen.point.load[0].is_random else share / HEADROOM
 
     def _load(self, guide: Observation, rung: int) -> Load:
         pairs = zip(guide.point.load, self.target_rates, strict=True)
-        rates = [self._share(guide) * RUNG**rung * rate / traffic.client_batch_size for traffic, rate in pairs]
+        rates = [self._share(guide) * RUNG**rung * rate / traffic.rows for traffic, rate in pairs]
         least = min(SLOWEST_COMPANION, max(rates))
         return tuple(
-            traffic.model_copy(update={"concurrency": 0, "arrivals": "Poisson"}).at(round_rate(max(rate, least)))
-            for traffic, rate in zip(guide.point.load, rates, strict=True)
+            traffic.model_copy(update={"concurrency": 0, "arrivals": target.random_arrivals}).at(
+                round_rate(max(rate, least))
+            )
+            for target, traffic, rate in zip(self.targets, guide.point.load, rates, strict=True)
         )

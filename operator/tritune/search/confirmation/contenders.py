@@ -82,6 +82,9 @@ def successors(
         level = _at_most(target, traffic.level * math.exp(drop - back_off))
         load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
+    if all(target.share and target.rates for target in problem.targets):  # their rates keep their proportions
+        share = min(now.level / before.level for now, before in zip(load, fallen.point.load, strict=True))
+        point = lowered(problem, fallen, share, ()).point
     # After a miss as wide as a stall's, the loads just below have no better chance.
     is_wide = not problem.is_open_loop and any(bound.room(readings) < -WIDE_MISS for bound in broken)
     lowest_lost = point if is_wide else fallen.point

@@ -36,6 +36,6 @@ class Decision:
 
 
 def worth_having(problem: Problem) -> float:
-    random = (target.arrivals == "Poisson" for target in problem.targets)
+    random = (target.arrivals not in (None, "Constant") for target in problem.targets)
     share = sum(abs(share) for _, metric, share in objective_shares(problem) if metric in TAILS) * any(random)
     return WORTH_HAVING + share * (WORTH_HAVING_IN_A_TAIL - WORTH_HAVING)

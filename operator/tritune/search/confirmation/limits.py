@@ -40,7 +40,7 @@ def standing(readings: ConfirmedReadings, point: Point) -> Standing:
     figures, limits = readings.figures(point), bounds(readings.problem)
     soak_is_due = readings.problem.soaks and not _was_soaked_at_more_load(readings, point)
     if readings.is_within_bounds(figures):
-        if soak_is_due and (point.load[0].arrivals != "Poisson" or _is_sure(readings, point, with_one_more=True)):
+        if soak_is_due and (not point.load[0].is_random or _is_sure(readings, point, with_one_more=True)):
             return Standing.NEEDS_SOAK
         if not limits or (_is_sure(readings, point) and len(readings.evidence.repeats[point]) > 1):
             return Standing.KEEPS

@@ -68,7 +68,7 @@ class ConfirmedReadings:
         """Those that its tail is published from. Of soaks that disagree on a limit, the others met an odd moment."""
         soaks = [each for each in self.of(point) if each.soak]
         within = [each for each in soaks if self.is_within_bounds(with_stalls(each))]
-        if point.load[0].arrivals == "Poisson" and not self.evidence.is_noisy:
+        if point.load[0].is_random and not self.evidence.is_noisy:
             return soaks
         return within if within and (self.evidence.is_noisy or 2 * len(within) > len(soaks)) else soaks
 
@@ -90,7 +90,7 @@ class ConfirmedReadings:
         readings, soaks = self.of(point) or self.taken(point), self._tail_readings(point)
         if metric not in TAILS:
             return self.noise.of_mean(readings, target, metric)
-        if point.load[0].arrivals == "Poisson":
+        if point.load[0].is_random:
             readings = soaks or readings
             scatter = Noise(self.problem, [readings]).scatter(target, metric)
             least = _poisson_noise(self.problem, averaged(readings), target, metric)
@@ -133,6 +133,6 @@ class ConfirmedReadings:
     def _tail_readings(self, point: Point) -> list[Observation]:
         """Under Poisson arrivals every confirming reading is long."""
         soaks = self.soaks(point)
-        if soaks and point.load[0].arrivals == "Poisson":
+        if soaks and point.load[0].is_random:
             return [each for each in self.of(point) if not each.soak or each in soaks]
         return soaks

@@ -87,4 +87,4 @@ def _p99(seen: Observation) -> float:
 
 def _mean_latency(seen: Observation) -> float:
     (traffic,), throughput = seen.point.load, seen.readings[0].get(Metric.THROUGHPUT)
-    return 1000 * traffic.concurrency * traffic.client_batch_size / throughput if throughput else math.inf
+    return 1000 * traffic.concurrency * traffic.rows / throughput if throughput else math.inf

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tritune.api.metrics import Metric
-from tritune.api.results import Traffic
 from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
@@ -67,7 +66,7 @@ class Acquisition:
         load = []
         for target, pair, ceiling in zip(self.problem.targets, suggestion.load, self.ceilings, strict=True):
             concurrency, size = ceiling.clip(target, space.client_batch_sizes(target, suggestion.candidate), *pair)
-            load.append(Traffic(name=target.name, concurrency=concurrency, client_batch_size=size))
+            load.append(target.traffic(concurrency, size))
         return Point(suggestion.candidate, tuple(load))
 
     def evaluate(self, pool: Iterable[Candidate]) -> list[Suggestion]:
@@ -140,7 +139,7 @@ class Acquisition:
         for target, (traffic, readings) in enumerate(zip(self.best.point.load, self.best.readings, strict=True)):
             speed = np.exp(samples[target, Metric.THROUGHPUT].mean(axis=-1))
             latency_ms = np.maximum(latency_ms, 1000 * features.in_flight[target] / speed)
-            best_ms = max(best_ms, 1000 * traffic.concurrency * traffic.client_batch_size / readings[Metric.THROUGHPUT])
+            best_ms = max(best_ms, 1000 * traffic.concurrency * traffic.rows / readings[Metric.THROUGHPUT])
         return np.asarray(np.maximum(latency_ms / best_ms, 1) ** SLOWNESS)[..., None]
 
 

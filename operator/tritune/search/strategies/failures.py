@@ -178,6 +178,8 @@ def batches_at(problem: Problem, point: Point) -> tuple[int, ...]:
         # A rate puts no bound on the requests that wait, and a member may be called many times for one request.
         bounded = loads and all(traffic.concurrency and traffic.name == settings.name for traffic in loads)
         limit = space.largest_batch(config, settings)
+        # In a mix, large requests may meet.
+        bounded = bounded and not any(traffic.mean_rows for traffic in loads)
         limits.append(min(limit, sum(t.concurrency * t.client_batch_size for t in loads)) if bounded else limit)
     return tuple(limits)
 

@@ -73,7 +73,8 @@ def _items(traffic: Traffic) -> int:
 
 def queued_share(traffic: Traffic, readings: Readings) -> float:
     """The share of the requests in flight that wait in the queue, by Little's law; 0 if that is not known."""
-    return min(readings.get(Metric.QUEUE_TIME, 0) / 1000 * readings.get(Metric.THROUGHPUT, 0) / _items(traffic), 1)
+    waiting = readings.get(Metric.QUEUE_TIME, 0) / 1000 * readings.get(Metric.THROUGHPUT, 0)
+    return min(waiting / (traffic.concurrency * traffic.rows), 1)
 
 
 def loads_for(

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import geometric_mean
 
 from tritune.api.goals import Constraint
 from tritune.api.metrics import Metric
@@ -15,7 +16,7 @@ from tritune.search import space
 from tritune.search.confirmation.contenders import Contender, favourite
 from tritune.search.evidence import Evidence
 from tritune.search.noise import Noise
-from tritune.search.problem import Candidate, Point, Target
+from tritune.search.problem import Candidate, Point, Problem, Target
 from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
@@ -107,10 +108,9 @@ class OpenLoopSearch:
         starts = {}
         for candidate, contender in self._guided.items():
             readings = self.guide.evidence.means[contender.point].readings
-            load = tuple(
-                target.traffic(own.get(Metric.THROUGHPUT, 0) / t.client_batch_size / HEADROOM, t.client_batch_size)
-                for target, t, own in zip(self.problem.targets, contender.point.load, readings, strict=True)
-            )
+            served = [own.get(Metric.THROUGHPUT, 0) / HEADROOM for own in readings]
+            parts = zip(self.problem.targets, contender.point.load, _in_proportion(self.problem, served), strict=True)
+            load = tuple(target.traffic(rate / t.rows, t.client_batch_size) for target, t, rate in parts)
             starts[candidate] = Point(candidate, snapped(self.problem, load))
         return starts
 
@@ -164,8 +164,18 @@ class OpenLoopSearch:
                 yield Contender(point, Rank(True, 0, 0, guided.rank.score - place), tie=0)
 
 
+def _in_proportion(problem: Problem, rates: list[float]) -> list[float]:
+    """The walk moves all rates by one factor, so it keeps the proportions that it starts with."""
+    shares = [target.share for target in problem.targets if target.share]
+    if len(shares) < len(rates):
+        return rates
+    # The guide may have starved one target to feed another, so the mean is nearer than the least.
+    scale = geometric_mean(max(rate, 1e-9) / share for rate, share in zip(rates, shares, strict=True))
+    return [scale * share for share in shares]
+
+
 def _closed_loop(target: Target) -> Target:
     """The same goal, for a server that could serve the lowest rate with room to spare."""
-    least = target.levels.values[0] * target.client_batch_size.values[0] * HEADROOM
+    least = target.levels.values[0] * (target.mean_rows or target.client_batch_size.values[0]) * HEADROOM
     enough = Constraint(metric=Metric.THROUGHPUT, min=f"{least:.3f}/s")
     return replace(target, rates=None, constraints=(*target.constraints, enough))

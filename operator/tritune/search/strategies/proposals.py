@@ -35,8 +35,8 @@ def _forms_no_batches(problem: Problem, target: int, observations: Sequence[Obse
         (settings,) = space.on_path(problem.targets[target], each.point.candidate)
         traffic, readings = each.point.load[target], each.readings[target]
         waiting = queued_share(traffic, readings) * traffic.concurrency / space.instances(problem, settings)
-        if settings.dynamic_batching and min(settings.batch_limit / traffic.client_batch_size, waiting) >= 2:
-            formed.append(readings.get(Metric.MEAN_BATCH_SIZE, math.inf) / traffic.client_batch_size)
+        if settings.dynamic_batching and min(settings.batch_limit / traffic.rows, waiting) >= 2:
+            formed.append(readings.get(Metric.MEAN_BATCH_SIZE, math.inf) / traffic.rows)
     return max(formed, default=math.inf) < 1.05
 
 

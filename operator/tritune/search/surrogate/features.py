@@ -55,13 +55,14 @@ class Features:
             [_position(axis, space.values_of(problem.configs[index], each[index])[place]) for each in candidates]
             for index, place, axis in opaque_knobs(problem)
         ]
+        mix = np.array([target.mean_rows or 1 for target in problem.targets])
         return cls(
             np.maximum(batch, 1),
             np.maximum(instances, 1),
             batches > 0,
             delay / 1000,
             concurrency.astype(np.float32),
-            client_batch.astype(np.float32),
+            (client_batch * mix[:, None, None]).astype(np.float32),
             np.array(knobs).reshape(len(knobs), len(candidates)),
         )
 

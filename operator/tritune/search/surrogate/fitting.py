@@ -102,7 +102,7 @@ def batch_times(problem: Problem, observations: Sequence[Observation], seen: Fea
         rows = []
         for place, each in enumerate(observations):
             own, calls = _own_readings(problem, each, settings.name)
-            unbatched = None if seen.batches[index, place, 0] else each.point.load[0].client_batch_size
+            unbatched = None if seen.batches[index, place, 0] else each.point.load[0].rows
             time, batch = own.get(Metric.COMPUTE_TIME, 0), own.get(Metric.MEAN_BATCH_SIZE, unbatched) or 0
             if time > 0 and batch > 0:
                 busy = min(seen.instances[index, place, 0], sum(traffic.concurrency for traffic in each.point.load))

@@ -42,6 +42,9 @@ def sound_inputs(plan: InputPlan, problems: InputErrors) -> list[tuple[Tensor, I
             continue
         with problems.at(place_of(plan, tensor.name, "shape")):
             _check_shape(plan, tensor, entry)
+        if entry.length:
+            with problems.at(place_of(plan, tensor.name, "length")):
+                _check_length(plan, tensor, entry)
         for field in ("constant", "range", "text"):
             if getattr(entry, field) is not None:
                 with problems.at(place_of(plan, tensor.name, field)):
@@ -55,7 +58,8 @@ def can_generate(plan: InputPlan, tensor: Tensor, entry: Input, problems: InputE
     """Whether an input that no file gives has all that it needs."""
     before = len(problems)
     listed = any(entry is other for other in plan.inputs)
-    if entry.shape is None and entry.text is None and -1 in tensor.dims:
+    has_sizes = entry.shape is not None or entry.text or (entry.length and tensor.datatype != "BYTES")
+    if not has_sizes and -1 in tensor.dims:
         sizes = ", ".join("N" if dim == -1 else str(dim) for dim in tensor.dims)
         fix = f"Set shape: [{sizes}]" if listed else f"Add {{name: {quoted(tensor.name)}, shape: [{sizes}]}}"
         problems.add(
@@ -98,6 +102,18 @@ def _check_shape(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
         if count in lengths:
             fix = f"Remove shape to send one string, or list {count} strings."
             raise InputError(f"{rule}, and {count} is the length of the text. {fix}")
+
+
+def _check_length(plan: InputPlan, tensor: Tensor, entry: Input) -> None:
+    if plan.input_data:
+        raise InputError("the requests of inputData have their own lengths. Remove length.")
+    if plan.largest_client_batch > 1 and tensor.datatype != "BYTES":
+        raise InputError("rows of different lengths cannot be stacked into one request. Remove it or clientBatchSize.")
+    if tensor.datatype == "BYTES":
+        if -1 in (entry.shape or ()):
+            raise InputError("for BYTES it counts the characters of a string. Give the number of strings in shape.")
+    elif -1 not in (shape := tensor.dims if entry.shape is None else entry.shape):
+        raise InputError(f"the shape {list(shape)} has no -1 for it to fill. Put one in shape, or remove length.")
 
 
 def _check_values(tensor: Tensor, entry: Input) -> None:

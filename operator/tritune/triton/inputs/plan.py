@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tritune.api.inputs import Input, InputData
+from tritune.api.load import ArrivalPattern
 from tritune.api.part import Part
 
 
@@ -33,7 +34,14 @@ class InputPlan(Part):
     seed: int = 0
     rows: int | None = None
     """If set, each request is written as this many steps without its first dimension, for a config that declares it."""
+    whole_bodies: bool = False
+    """Whether each body is one step with its rows as the first dimension, for a model that does not declare it."""
+    only_survey: bool = False
+    """Whether a Survey is written in place of the requests."""
+    arrivals: ArrivalPattern | None = None
+    """For the survey to read."""
 
     @property
     def needs_files(self) -> bool:
-        return self.input_data is not None or any(entry.file for entry in self.inputs)
+        named = (self.input_data, self.arrivals and self.arrivals.file, *(entry.file for entry in self.inputs))
+        return any(named)

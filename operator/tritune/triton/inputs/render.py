@@ -2,13 +2,14 @@
 
 import base64
 import json
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, cycle
 from pathlib import Path
 from typing import BinaryIO
 
 from tritune.api.inputs import Input
-from tritune.triton.inputs import checks, generation, rows, tensor_files
+from tritune.triton.inputs import checks, generation, lengths, order, rows, survey, tensor_files, times
 from tritune.triton.inputs.plan import InputPlan, Tensor
 from tritune.triton.inputs.problems import MAX_BYTES, InputErrors, place_of, quoted, require_room
 from tritune.triton.inputs.request_files import RequestReader
@@ -17,10 +18,14 @@ from tritune.triton.inputs.values import Request, Value
 # Enough that requests vary, and little enough that perf_analyzer starts at once.
 _MOST_REQUESTS = 64
 _GENERATED_BYTES = 4 * 2**20
+# A mix of sizes needs more requests to show its tail.
+_MIX_BYTES = 32 * 2**20
 # perf_analyzer's own default.
 _SEQUENCE_LENGTH = 20
 
 Named = list[tuple[Tensor, Input]]
+Body = Sequence[Request]
+"""The rows that are sent as one step."""
 
 
 def render(plan: InputPlan, out: Path, files: Path | None) -> None:
@@ -28,8 +33,9 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     problems = InputErrors()
     named = checks.sound_inputs(plan, problems)
     sequences: list[list[Request]] = []
+    bodies: list[Body] = []
     if plan.input_data is not None:
-        sequences, named = _whole_requests(plan, plan.input_data.files, files, named, problems)
+        sequences, bodies, named = _whole_requests(plan, plan.input_data.files, files, named, problems)
     read = _read_files(plan, files, named, problems)
     generated = [(t, entry) for t, entry in named if not entry.file and checks.can_generate(plan, t, entry, problems)]
     _check_stackable(plan, list(chain(*sequences)), read, problems)
@@ -39,18 +45,52 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     sequences = sequences or _blank_requests(plan, read, generated, size)
     with problems.at(f"{plan.field}.inputs"):
         require_room(sum(size + _size(request.values()) for request in chain(*sequences)))
+    gaps: tuple[int, ...] = ()
+    if plan.arrivals and plan.arrivals.file:
+        with problems.at(f"load.arrivals of {quoted(plan.model)}"):
+            gaps = times.read_gaps(files, plan.arrivals)
     problems.raise_any()
 
-    sources: dict[str, Iterator[Value]] = {name: cycle(found) for name, found in read.items()}
-    sources |= {tensor.name: generation.generate(tensor, entry, plan.seed) for tensor, entry in generated}
+    steps = [bodies] if plan.whole_bodies else [[[request] for request in sequence] for sequence in sequences]
+    from_files = {name: cycle(found) for name, found in read.items()}
+    pairs = [[(body, _next_of(from_files)) for body in own] for own in steps]
+    if not plan.sequence:
+        pairs = [_in_sending_order(plan, list(chain(*pairs)))]
+    count = sum(map(len, pairs))
+    made = {tensor.name: generation.generate(tensor, entry, plan.seed, count) for tensor, entry in generated}
+    requests = ((_request(plan, body, added | _next_of(made)) for body, added in own) for own in pairs)
+    if plan.only_survey:
+        found = survey.of_shapes([{name: value.shape for name, value in each.items()} for each in chain(*requests)])
+        given = tuple(sorted({name for body in bodies for name in body[0]}))
+        found = found.model_copy(update={"bodies": dict(Counter(map(len, bodies))), "given": given, "gaps": gaps})
+        out.write_text(found.model_dump_json(indent=0), encoding="utf-8")
+        return
     with out.open("wb") as file:
-        _write(file, sequences, sources, plan)
+        _write(file, requests, plan)
+
+
+def _next_of(sources: Mapping[str, Iterator[Value]]) -> Request:
+    return {name: next(source) for name, source in sources.items()}
+
+
+def _request(plan: InputPlan, body: Body, added: Request) -> Request:
+    return rows.joined(body, added) if plan.whole_bodies else body[0] | added
+
+
+def _in_sending_order(plan: InputPlan, steps: list[tuple[Body, Request]]) -> list[tuple[Body, Request]]:
+    """Every measurement starts at the first request, so a file that is sorted by size would mislead them all."""
+    sizes = [sum(_size((row | added).values()) for row in body) for body, added in steps]
+    if len(set(sizes)) < 2 or not (plan.whole_bodies or len(steps) > order.BLOCK):
+        return steps
+    # Each of perf_analyzer's threads sends every n-th request, and should meet all sizes too.
+    at_least = max(1, min(lengths.REQUESTS, _MIX_BYTES * len(sizes) // sum(sizes)))
+    return [steps[place] for place in order.representative(sizes, plan.seed, at_least=at_least)]
 
 
 def _whole_requests(
     plan: InputPlan, names: Iterable[str], files: Path | None, named: Named, problems: InputErrors
-) -> tuple[list[list[Request]], Named]:
-    """The requests of `inputData`, and the inputs that the job adds to each."""
+) -> tuple[list[list[Request]], list[Body], Named]:
+    """The rows of `inputData` by sequence and by body, and the inputs that the job adds to each."""
     listed = {entry.name for entry in plan.inputs}
     with_values = {entry.name for entry in plan.inputs if entry.to_json().keys() - {"name", "shape"}}
     reader = RequestReader(plan, {tensor.name for tensor, _ in named} - listed, problems)
@@ -64,7 +104,11 @@ def _whole_requests(
             problems.add(place_of(plan, tensor.name), "inputData gives its values too. Keep one of the two.")
         elif intact and not tensor.optional and any(tensor.name not in request for request in chain(*sequences)):
             problems.add(place_of(plan, tensor.name), "only some requests of inputData have it. Add it to all.")
-    return sequences, [(tensor, entry) for tensor, entry in named if tensor.name in listed - reader.mentioned]
+    return (
+        sequences,
+        reader.bodies,
+        [(tensor, entry) for tensor, entry in named if tensor.name in listed - reader.mentioned],
+    )
 
 
 def _read_files(plan: InputPlan, files: Path | None, named: Named, problems: InputErrors) -> dict[str, list[Value]]:
@@ -107,7 +151,9 @@ def _check_stackable(
 def _blank_requests(plan: InputPlan, read: dict[str, list[Value]], generated: Named, size: int) -> list[list[Request]]:
     """Whole rounds of the user's files and strings, so that each is sent as often as the others."""
     round_length = max([1, *map(len, read.values()), *(generation.requests_needed(*pair) for pair in generated)])
-    affordable = max(generation.FEWEST_REQUESTS, min(_MOST_REQUESTS, _GENERATED_BYTES // max(size, 1)))
+    is_a_mix = any(entry.length for _, entry in generated)
+    most, room = (lengths.REQUESTS, _MIX_BYTES) if is_a_mix else (_MOST_REQUESTS, _GENERATED_BYTES)
+    affordable = max(generation.FEWEST_REQUESTS, min(most, room // max(size, 1)))
     if plan.sequence and round_length == 1:
         round_length = min(_SEQUENCE_LENGTH, affordable)
     varies = any(generation.is_random(entry) for _, entry in generated) and size * affordable <= MAX_BYTES
@@ -118,15 +164,12 @@ def _size(found: Iterable[Value]) -> int:
     return sum(len(value.data) for value in found)
 
 
-def _write(
-    file: BinaryIO, sequences: list[list[Request]], sources: dict[str, Iterator[Value]], plan: InputPlan
-) -> None:
+def _write(file: BinaryIO, sequences: Iterable[Iterable[Request]], plan: InputPlan) -> None:
     """Piece by piece, as json.dump would hold several copies of a large file."""
     file.write(b'{"data": [')
     for number, sequence in enumerate(sequences):
         file.write(b"," * bool(number) + b"[" * plan.sequence)
-        wholes = (request | {name: next(source) for name, source in sources.items()} for request in sequence)
-        for index, step in enumerate(step for whole in wholes for step in rows.steps_of(plan, whole)):
+        for index, step in enumerate(step for whole in sequence for step in rows.steps_of(plan, whole)):
             file.write(b"," * bool(index) + b"\n{")
             for position, (name, value) in enumerate(sorted(step.items())):
                 file.write(b", " * bool(position) + f'{json.dumps(name)}: {{"shape": {list(value.shape)}, '.encode())

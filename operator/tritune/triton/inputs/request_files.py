@@ -1,6 +1,6 @@
 """Reads `inputData`: perf_analyzer's JSON or its folder of raw inputs, or KServe v2 request bodies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ class RequestReader:
     def __init__(self, plan: InputPlan, needed: set[str], problems: InputErrors) -> None:
         """`needed` are the inputs that every request must have."""
         self.sequences: list[list[Request]] = []
+        self.bodies: list[Sequence[Request]] = []
+        """The same requests, as the rows of each body."""
         self.mentioned: set[str] = set()
         self._plan = plan
         self._needed = needed
@@ -109,8 +111,8 @@ class RequestReader:
         if len(sizes) > 1:
             self._report(place, None, "its inputs differ in their batch dimension. Make it the same in all.")
         sequence = self._sequence_of(place, body.get("parameters") or {})
-        for row in range(max(sizes, default=1)):
-            self._keep(sequence, {name: found[row % len(found)] for name, found in rows.items()})
+        numbers = range(max(sizes, default=1))
+        self._keep(sequence, *({name: found[row % len(found)] for name, found in rows.items()} for row in numbers))
 
     def _sequence_of(self, place: str, parameters: Any) -> list[Request]:
         if not isinstance(parameters, dict):
@@ -138,10 +140,11 @@ class RequestReader:
                 self._report(place, name, unknown_input(self._plan, name))
         return [name for name in names if name not in self._reported and name not in self._unsendable]
 
-    def _keep(self, sequence: list[Request], request: Request) -> None:
-        sequence.append(request)
-        self._count += 1
-        self._size += sum(len(value.data) for value in request.values())
+    def _keep(self, sequence: list[Request], *rows: Request) -> None:
+        sequence += rows
+        self.bodies += [rows] if rows else []
+        self._count += len(rows)
+        self._size += sum(len(value.data) for row in rows for value in row.values())
         require_room(self._size, self._count)
 
     @contextmanager

@@ -1,7 +1,7 @@
-"""Cutting a request along its first dimension, for a config that declares it as the batch dimension."""
+"""Cutting a request along its first dimension and joining it again, for a config that takes that otherwise."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tritune.api.reasons import Failure, Reason
@@ -22,6 +22,15 @@ def steps_of(plan: InputPlan, request: Request) -> list[Request]:
     strings = {tensor.name for tensor in plan.tensors if tensor.datatype == "BYTES"}
     cut = {name: _rows(value, rows, is_text=name in strings) for name, value in request.items()}
     return [{name: own[row] for name, own in cut.items()} for row in range(rows)]
+
+
+def joined(rows: Sequence[Request], added: Request) -> Request:
+    """One request of these rows, each with the added inputs."""
+    wholes = [row | added for row in rows]
+    return {
+        name: Value((len(rows), *value.shape), b"".join(row[name].data for row in wholes))
+        for name, value in wholes[0].items()
+    }
 
 
 def _rows(value: Value, rows: int, *, is_text: bool) -> list[Value]:

@@ -23,21 +23,22 @@ def not_achieved(traffic: Traffic, why: str, warnings: tuple[Note, ...] = ()) ->
     return StepFailure(Reason.RATE_NOT_ACHIEVED, message, Step.MEASURING, warnings)
 
 
-def require_achieved(traffic: Traffic, report: Report, windows: Windows) -> None:
+def require_achieved(traffic: Traffic, report: Report, windows: Windows, clumping: float = 1) -> None:
+    """`clumping` is that of the arrivals' pattern."""
     if not traffic.request_rate:
         return
-    served = report.readings[Metric.THROUGHPUT] / traffic.client_batch_size
+    served = report.readings[Metric.THROUGHPUT] / traffic.rows
     latencies = [window.latency_ms / 1000 for window in report.windows] or [0]
     seconds = len(latencies) * windows.seconds_each
     is_steady = all(earlier < later for earlier, later in pairwise(latencies))
     growth = latencies[-1] - latencies[0]
-    is_random = traffic.arrivals == "Poisson"
+    chance = clumping * traffic.is_random
     # One window may get more than its share of random arrivals, which queue for about this long and then drain.
-    from_a_burst = math.sqrt(2 * windows.seconds_each / traffic.request_rate) if is_random else 0
+    from_a_burst = math.sqrt(2 * chance * windows.seconds_each / traffic.request_rate)
     if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each), from_a_burst):
         grew = f"latency grew from {latencies[0] * 1000:.0f} to {latencies[-1] * 1000:.0f} ms"
         raise not_achieved(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
-    unanswered = POISSON_ERRORS * math.sqrt(1 + traffic.request_rate * latencies[0]) if is_random else 0
+    unanswered = POISSON_ERRORS * math.sqrt(chance * (chance + traffic.request_rate * latencies[0]))
     by_chance = unanswered / (traffic.request_rate * seconds)
     # No answer comes for the first moments of the first window.
     if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds):

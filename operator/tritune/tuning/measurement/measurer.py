@@ -61,7 +61,7 @@ class Measurer:
         problem = self._workload.problem
         needs = (sizes.warming_concurrency(problem, candidate, index) for index in range(len(problem.targets)))
         load = tuple(
-            Traffic(name=target.name, concurrency=min(need, MOST_WARMING_REQUESTS))
+            Traffic(name=target.name, concurrency=min(need, MOST_WARMING_REQUESTS), mean_rows=target.mean_rows)
             for target, need in zip(problem.targets, needs, strict=True)
         )
         seconds = await self._sender.warm(Point(candidate, load))
@@ -106,7 +106,8 @@ class Measurer:
                 unusual = f"it is made again with longer windows, since {why}"
                 continue
             for each in readings:
-                backlog.require_achieved(each.traffic, each.mean_run, each.windows)
+                clumping = workload.clients[each.traffic.name].pattern.clumping
+                backlog.require_achieved(each.traffic, each.mean_run, each.windows, clumping)
             models, warnings = self._figures(readings, observed, by_window=soak > 0)
             lacking = self._lacking(models)
             gaps = {metric: why for each in readings for metric, why in each.gaps().items()}

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from tritune.api.metrics import Metric, to_readings
 from tritune.api.reasons import Reason
-from tritune.api.results import Traffic
 from tritune.search import space
 from tritune.search.problem import MAX_CONCURRENCY, Point, Problem
 from tritune.search.steps import Observation
@@ -43,7 +42,7 @@ async def _require_within_reach(
     filling = space.filling_concurrency(problem, problem.targets[target], point.candidate, traffic.client_batch_size)
     concurrency, last = round(filling) if filling < MAX_CONCURRENCY else MAX_CONCURRENCY // PROBE_STEP**3, 0.0
     while traffic.level > MOST_OVERLOAD * _most(known, point, target):
-        load = (_closed(other, concurrency if other == traffic else 1) for other in point.load)
+        load = (other.closed(concurrency if other == traffic else 1) for other in point.load)
         probe = Point(point.candidate, tuple(load))
         purpose = f"it probes what this config can serve, before {traffic.in_words} are sent"
         measured = await measurer.measure(probe, known, Effort.SEARCH, purpose=purpose)
@@ -59,8 +58,4 @@ def _most(known: Sequence[Observation], point: Point, target: int) -> float:
     size = point.load[target].client_batch_size
     own = (seen for seen in known if seen.readings and seen.point.candidate == point.candidate)
     alike = (seen for seen in own if seen.point.load[target].client_batch_size == size)
-    return max((seen.readings[target][Metric.THROUGHPUT] / size for seen in alike), default=0)
-
-
-def _closed(traffic: Traffic, concurrency: int) -> Traffic:
-    return Traffic(name=traffic.name, concurrency=concurrency, client_batch_size=traffic.client_batch_size)
+    return max((seen.readings[target][Metric.THROUGHPUT] / point.load[target].rows for seen in alike), default=0)

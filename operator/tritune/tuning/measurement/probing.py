@@ -43,7 +43,7 @@ def task_for(
     executing = [settings[name] for name, base in bases.items() if not configs.is_ensemble(base)]
     forming = [each for each in executing if each.dynamic_batching or configs.is_sequence(bases[each.name])]
     limits = {each.name: max(each.batch_limit, 1) if each in forming else 1 for each in executing}
-    sent = target.client_batch_size.values
+    sent = client.survey.bodies if client.relay else target.client_batch_size.values
     return Task(
         purpose=purpose,
         address=server.grpc,

@@ -34,7 +34,7 @@ def of_a_reading(
 
     rates = [window.throughput for window in report.windows]
     # Random arrivals differ between windows by design.
-    if traffic.arrivals != "Poisson" and rates and max(rates) > min(rates) * (1 + stability_percent / 100):
+    if not traffic.is_random and rates and max(rates) > min(rates) * (1 + stability_percent / 100):
         spread = f"throughput went from {min(rates):.4g} to {max(rates):.4g}/s between windows"
         yield note(Reason.UNSTABLE, f"{spread}. Look for other work on the node, or raise load.windowMilliseconds.")
     sent, served = report.requests, report.served_requests

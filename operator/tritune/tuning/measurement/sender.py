@@ -103,7 +103,8 @@ class Sender:
     ) -> tuple[list[Reading], Observed]:
         """No run is shorter than `unbroken_seconds`, or than a reading of the search needs to be."""
         pairs = list(zip(point.load, timings, strict=True))
-        needed = (timing.window(traffic, Effort.SEARCH, _SHORTEST.milliseconds / 1000) for traffic, timing in pairs)
+        clients, shortest = self._workload.clients, _SHORTEST.milliseconds / 1000
+        needed = (timing.window(each, Effort.SEARCH, shortest, clients[each.name].pattern) for each, timing in pairs)
         least = max(unbroken_seconds / MERGED_WINDOWS, WINDOW_STRETCH * max(needed))
         longest = min(self._footprints[traffic.name].longest_window(traffic, timing) for traffic, timing in pairs)
         whole = planned[0].seconds_each

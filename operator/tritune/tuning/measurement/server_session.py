@@ -54,6 +54,7 @@ class ServerSession:
         self._search = asyncio.current_task()
         self._exit = AsyncExitStack()
         self._held: _Held | None = None
+        self._relays: Mapping[str, ModelConfig] = {}
 
     async def __aenter__(self) -> None:
         return None
@@ -93,8 +94,19 @@ class ServerSession:
         for name, text in texts.items():
             config = configs.parse(text)
             _check_applied(config, await self.load_model(name, config))
+        await self._load_relays(texts)
         (await self._hold()).configs = texts
         return True
+
+    async def use_relays(self, relays: Mapping[str, ModelConfig]) -> None:
+        """From now on, each is loaded with the model whose name it is under."""
+        self._relays = relays
+        await self._load_relays(relays)
+
+    async def _load_relays(self, models: Iterable[str]) -> None:
+        for name in (name for name in models if name in self._relays):
+            async with self.diagnosing(Reason.MODEL_LOAD_FAILED, f"Loading the relay for {name!r}"):
+                await (await self.server()).control.create(self._relays[name], timeout=self.timeout)
 
     async def note_serving(self, texts: Mapping[str, str]) -> None:
         """These were loaded one by one, with `load_model`."""

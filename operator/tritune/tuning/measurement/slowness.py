@@ -26,7 +26,7 @@ def why(
     """What set the length of the windows."""
     needed, timing, traffic = max(
         (
-            (timing.window(traffic, effort), timing, traffic)
+            (timing.window(traffic, effort, pattern=workload.clients[traffic.name].pattern), timing, traffic)
             for timing, traffic in zip(timings, point.load, strict=True)
         ),
         key=lambda entry: entry[0],

@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
+from tritune.loadgen.arrivals import POISSON, Pattern
 from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadOutput, Report, Windows
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
@@ -25,8 +26,8 @@ FEW_REQUESTS = 100
 # Under a rate, latency is made by queues that take many batches to build and to drain.
 BURSTS_UNDER_A_RATE = 25
 REQUESTS_UNDER_A_RATE = 300
-# perf_analyzer gives up on a window without an answer, and random arrivals leave long gaps.
-FEWEST_GAPS = 8
+LONGEST_REPLAY = 300
+"""Seconds. Up to this, a confirmation sends the whole of a recording."""
 STABILITY_PERCENT = 25
 START_BATCHES = 1.5
 _TAILS = {Metric.LATENCY_P90, Metric.LATENCY_P95, Metric.LATENCY_P99}
@@ -41,8 +42,8 @@ class Effort(IntEnum):
 
     @classmethod
     def to_confirm(cls, point: Point) -> "Effort":
-        """Rare bursts set the tail under Poisson arrivals, and a short reading misses them."""
-        return cls.SETTLE if point.load[0].arrivals == "Poisson" else cls.CONFIRM
+        """Rare bursts set the tail under random arrivals, and a short reading misses them."""
+        return cls.SETTLE if point.load[0].is_random else cls.CONFIRM
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Timing:
     def of(cls, readings: Readings, traffic: Traffic) -> "Timing":
         latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
         burst = min(latency, readings.get(Metric.COMPUTE_TIME, 0) / 1000) or latency
-        return cls(burst, latency, traffic.client_batch_size / readings[Metric.THROUGHPUT])
+        return cls(burst, latency, traffic.rows / readings[Metric.THROUGHPUT])
 
     @classmethod
     def seen(cls, report: Report, output: LoadOutput, traffic: Traffic, windows: Windows) -> "Timing":
@@ -69,12 +70,19 @@ class Timing:
         latency = max((window.latency_ms / 1000 for window in report.windows), default=output.ended - output.started)
         return cls(burst=max(latency, windows.seconds_each / 3), latency=latency)
 
-    def window(self, traffic: Traffic, effort: Effort, shortest: float = SHORTEST_WINDOW) -> float:
+    def window(
+        self, traffic: Traffic, effort: Effort, shortest: float = SHORTEST_WINDOW, pattern: Pattern = POISSON
+    ) -> float:
         if traffic.request_rate:
             gap = 1 / traffic.request_rate
-            enough = max(BURSTS_UNDER_A_RATE * self.burst, REQUESTS_UNDER_A_RATE * gap / _MEASURED)
-            least = max(FEWEST_GAPS * gap, FEWEST_BURSTS * self.burst)
-            return max(effort * max(shortest, min(enough, LONG_WINDOW)), least)
+            enough = max(BURSTS_UNDER_A_RATE * self.burst, REQUESTS_UNDER_A_RATE * pattern.clumping * gap / _MEASURED)
+            least = max(pattern.longest_gap * gap, FEWEST_BURSTS * self.burst)
+            window = max(effort * max(shortest, min(enough, LONG_WINDOW)), least)
+            if not (pattern.recorded and effort is Effort.SETTLE):
+                return window
+            # A part of it may miss the one burst that sets the tail.
+            once = min(len(pattern.recorded) * gap, LONGEST_REPLAY) / _MEASURED
+            return math.ceil(window / once) * once
         bursts = max(min(BURSTS * self.burst, LONG_WINDOW), FEWEST_BURSTS * self.burst)
         seconds = max(shortest, bursts, self.latency)
         if effort is Effort.SEARCH:
@@ -120,7 +128,8 @@ def stability_percent(client: ModelClient, timing: Timing, windows: Windows) -> 
 
 
 def _milliseconds(client: ModelClient, timing: Timing, traffic: Traffic, effort: Effort) -> int:
-    given, needed = client.settings.window_milliseconds, round(1000 * timing.window(traffic, effort))
+    given = client.settings.window_milliseconds
+    needed = round(1000 * timing.window(traffic, effort, pattern=client.pattern))
     # A window that was chosen for a concurrency says nothing of how long a queue takes to build.
     return max(given or 0, needed) if traffic.request_rate else given or needed
 
@@ -153,7 +162,7 @@ def expected_timing(problem: Problem, history: Sequence[Observation], point: Poi
 def _timing_under_a_rate(history: Sequence[Observation], point: Point, target: int) -> Timing:
     """Batches grow with the load, so it is that of the same config at the nearest throughput."""
     traffic = point.load[target]
-    wanted = traffic.level * traffic.client_batch_size
+    wanted = traffic.level * traffic.rows
     own = (seen for seen in history if seen.readings and seen.point.candidate == point.candidate)
     nearest = min(own, key=lambda seen: abs(math.log(seen.readings[target][Metric.THROUGHPUT] / wanted)), default=None)
     return Timing.of(nearest.readings[target], nearest.point.load[target]) if nearest else Timing()
@@ -175,12 +184,12 @@ def _parallelism(problem: Problem, point: Point, target: int) -> tuple[float, in
     path = [settings for settings in point.candidate if settings.name in problem.targets[target].path]
     instances = max((_instances(problem, s.instance_count, s.instance_kind) for s in path), default=1)
     largest = max((s.batch_limit for s in path if s.dynamic_batching), default=1)
-    return max(traffic.client_batch_size, min(largest, _items(traffic) / instances)), instances
+    return max(traffic.rows, min(largest, _items(traffic) / instances)), instances
 
 
 def _instances(problem: Problem, count: int, kind: str) -> int:
     return count * (problem.gpus if kind == "GPU" else 1)
 
 
-def _items(traffic: Traffic) -> int:
-    return traffic.concurrency * traffic.client_batch_size
+def _items(traffic: Traffic) -> float:
+    return traffic.concurrency * traffic.rows

@@ -37,8 +37,15 @@ class OutputChecker:
     """Keeps the baseline's answers, so there is one for each pass through preflight."""
 
     def __init__(
-        self, session: ServerSession, workload: Workload, measurer: Measurer, tolerance_percent: float
+        self,
+        session: ServerSession,
+        workload: Workload,
+        measurer: Measurer,
+        tolerance_percent: float,
+        standard: Candidate | None = None,
     ) -> None:
+        """`standard` is the config whose answers count as right. Default: the baseline."""
+        self._standard = workload.problem.baseline if standard is None else standard
         self._session, self._workload, self._measurer = session, workload, measurer
         self._tolerance_percent = tolerance_percent
         # Not the job's seed: without this one, a sketch in a log cannot be turned back.
@@ -61,7 +68,7 @@ class OutputChecker:
         return replace(found, mixed=all(each.mixed for each in answers))
 
     async def _of_the_baseline(self) -> list[Answers]:
-        baseline, workload = self._workload.problem.baseline, self._workload
+        baseline, workload = self._standard, self._workload
         try:
             await self._measurer.prepare(baseline)
             server = await self._session.server()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from tritune.api.knobs import HIGHEST_RATE, ConfigSpace, NumberKnob, Space
+from tritune.api.knobs import HIGHEST_RATE, ArrivalKind, ConfigSpace, NumberKnob, Space
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, Settings
 from tritune.search.problem import MAX_CONCURRENCY, Axis, ConfigAxes, Rates
@@ -32,7 +32,7 @@ def config_axes(
 ) -> tuple[ConfigAxes, list[Note]]:
     """The axes for one config, and warnings on what was left out.
 
-    `least_batch` is what its ensembles send, and `latency_limit_ms` the tightest limit on a request that reaches it.
+    `least_batch` is what it must accept, and `latency_limit_ms` the tightest limit on a request that reaches it.
     `rows` is the first dimension of its requests, or None if that is not known.
     """
     user = configs.settings_of(base)
@@ -64,7 +64,7 @@ def config_axes(
         asked = _ladder(space.max_batch_size, least, _highest_batch(base), also=user.max_batch_size)
         batch = Axis(tuple(value for value in asked.values if value >= least) or batch.values, asked.listed)
         if min(asked.values) < least and (asked.listed or max(asked.values) < least):
-            ignore("maxBatchSize", f"needs at least {least} for its ensemble, warm-up or batcher, so less is left out")
+            ignore("maxBatchSize", f"needs at least {least} for its requests, ensemble, warm-up or batcher")
 
     can_batch_dynamically = max(user.max_batch_size, *batch.values) > 0 and not sequence
     batching = Axis((user.dynamic_batching or (can_batch_dynamically and not manages_itself),))
@@ -145,15 +145,16 @@ def concurrency_axis(space: Space) -> Axis[int]:
     return _ladder(space.concurrency, 1, MAX_CONCURRENCY)
 
 
-def rates(space: Space) -> Rates | None:
+def rates(space: Space, random_arrivals: ArrivalKind = "Poisson") -> Rates | None:
     if (knob := space.request_rate) is None:
         return None
+    arrivals = random_arrivals if knob.arrivals == "Poisson" else knob.arrivals
     if knob.values:
-        return Rates(_listed(sorted(knob.values)), knob.arrivals)
+        return Rates(_listed(sorted(knob.values)), arrivals)
     high = knob.max or HIGHEST_RATE
     low = knob.min or min(1, high)
     rungs = {high, *(low * 2**power for power in range(32))}
-    return Rates(Axis(tuple(sorted(float(rung) for rung in rungs if rung <= high))), knob.arrivals)
+    return Rates(Axis(tuple(sorted(float(rung) for rung in rungs if rung <= high))), arrivals)
 
 
 def client_batch_axis(space: Space, *, field: str, largest: int) -> Axis[int]:

@@ -1,7 +1,8 @@
 """Preflight: from the job and the served models to a problem that can be searched."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from tritune.api.job import digest
 from tritune.api.knobs import BackendOptions, ConfigSpace, Space
@@ -12,16 +13,15 @@ from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Member, Model, Spec
 from tritune.loadgen import shared_memory
 from tritune.loadgen.perf_analyzer import flags
-from tritune.loadgen.perf_analyzer.generator import PerfAnalyzer
 from tritune.search.problem import ConfigAxes, Problem, Target
 from tritune.search.space import candidate_count
 from tritune.triton import backends, server_flags
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
-from tritune.triton.inputs.checks import check
 from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.survey import Survey
 from tritune.tuning.measurement.server_session import ServerSession
-from tritune.tuning.preflight import axes, discovery
+from tritune.tuning.preflight import axes, clients, discovery, sent
 from tritune.tuning.preflight.options import Surroundings, with_options
 from tritune.tuning.records.status import OUTSIDE_THE_RUN
 from tritune.tuning.workload import ModelClient, Workload
@@ -39,6 +39,7 @@ _OUTSIDE_THE_BASIS = (
     "verify",
     "gate",
     "check_only",
+    "check_config",
     "search",
     "colocate",
 )
@@ -49,8 +50,7 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
     shared_memory.check(spec)
     server_flags.check_user_flags(spec.server.args or ())
     for field, model in models.items():
-        open_loop = bool(model.request_rate or spec.capacity_of(model))
-        flags.check_user_flags(spec.load_settings(model).args or (), open_loop=open_loop)
+        flags.check_user_flags(spec.load_settings(model).args or (), open_loop=_is_open_loop(spec, model))
         for entry, place in discovery.entries(model, field):
             discovery.base_config(entry, place)
 
@@ -62,37 +62,76 @@ async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Mode
     if any(map(configs.is_ensemble, bases.values())):
         purpose = "keep a member's config when its ensemble is loaded"
         server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
-    tuned, on_spaces = _config_axes(spec, models, bases, server.facts.cpus)
-    targets, clients = [], {}
+    surveys, versions = {}, {}
     for field, model in models.items():
-        members = discovery.members_of(model, bases)
-        targets.append(target := _target(spec, model, field, bases, tuned, members))
+        plan = clients.survey_plan(spec, model, clients.input_plan(spec, model, field, bases))
+        surveys[model.name] = await clients.survey_of(server, plan, deadline=session.timeout)
         async with session.diagnosing(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
-            version = _version(model, field, await server.control.served_versions(model.name))
-        clients[model.name] = _client(spec, model, field, target, version, bases, members)
-    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, server.facts.gpus)
-    problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
-    _check_size(problem)
-    workload = Workload(problem, bases, clients, _basis(spec, bases, clients, server.facts), files)
-    return workload, [*on_files, *on_spaces, *_remarks(workload, server.facts)]
+            versions[model.name] = _version(model, field, await server.control.served_versions(model.name))
+    workload, notes = _workload(spec, models, bases, surveys, versions, server.facts)
+    if relays := {name: client.relay for name, client in workload.clients.items() if client.relay}:
+        purpose = "keep a model's config when the relay for keepBatches is loaded"
+        server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
+        await session.use_relays(relays)
+    workload = replace(workload, basis=_basis(spec, bases, workload.clients, server.facts), files=files)
+    return workload, [*on_files, *notes, *_remarks(workload, server.facts)]
 
 
-def outline(spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig]) -> tuple[Workload, list[Note]]:
+def outline(
+    spec: Spec,
+    models: Mapping[str, Model],
+    bases: Mapping[str, ModelConfig],
+    survey: Callable[[InputPlan], Survey] = lambda plan: Survey(),
+) -> tuple[Workload, list[Note]]:
     """What `discover` would find if Triton served these configs, less what only a server can tell."""
     discovery.check_config_size(spec, bases)
-    tuned, notes = _config_axes(spec, models, bases)
-    targets, clients = [], {}
+    surveys = {
+        model.name: survey(clients.survey_plan(spec, model, clients.input_plan(spec, model, field, bases)))
+        for field, model in models.items()
+    }
+    versions = {model.name: model.version or 1 for model in models.values()}
+    return _workload(spec, models, bases, surveys, versions, ServerFacts())
+
+
+def _workload(
+    spec: Spec,
+    models: Mapping[str, Model],
+    bases: Mapping[str, ModelConfig],
+    surveys: Mapping[str, Survey],
+    versions: Mapping[str, int],
+    facts: ServerFacts,
+) -> tuple[Workload, list[Note]]:
+    """Without its basis and files."""
+    plans = {model.name: clients.input_plan(spec, model, field, bases) for field, model in models.items()}
+    mixes = {m.name: surveys[m.name] for m in models.values() if clients.is_a_mix(m, plans[m.name], surveys[m.name])}
+    tuned, notes = _config_axes(spec, models, bases, mixes, facts.cpus)
+    targets, callers, said = [], {}, {}
     for field, model in models.items():
-        members = discovery.members_of(model, bases)
-        targets.append(target := _target(spec, model, field, bases, tuned, members))
-        clients[model.name] = _client(spec, model, field, target, model.version or 1, bases, members)
-    problem = Problem(tuple(tuned.values()), tuple(targets), spec.search.strategy, check_only=spec.check_only)
+        targets.append(target := _target(spec, model, field, bases, tuned, mixes.get(model.name)))
+        plan = plans[model.name].model_copy(update={"largest_client_batch": max(target.client_batch_size.values)})
+        callers[model.name] = client = clients.client_for(
+            spec, model, plan, surveys[model.name], versions[model.name], bases
+        )
+        said[model.name] = sent.what_is_sent(
+            client, at_a_rate=_is_open_loop(spec, model), only_to_size=not model.request_rate
+        )
+        notes += sent.doubts(client, at_a_rate=_is_open_loop(spec, model))
+    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, facts.gpus)
+    problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
     _check_size(problem)
-    return Workload(problem, bases, clients, basis=""), notes
+    return Workload(problem, bases, callers, basis="", sent=said), notes
+
+
+def _is_open_loop(spec: Spec, model: Model) -> bool:
+    return bool(model.request_rate or spec.capacity_of(model))
 
 
 def _config_axes(
-    spec: Spec, models: Mapping[str, Model], bases: Mapping[str, ModelConfig], cpus: int | None = None
+    spec: Spec,
+    models: Mapping[str, Model],
+    bases: Mapping[str, ModelConfig],
+    mixes: Mapping[str, Survey],
+    cpus: int | None,
 ) -> tuple[dict[str, ConfigAxes], list[Note]]:
     listed: dict[str, tuple[Model | Member, str]] = {
         entry.name: (entry, place)
@@ -110,7 +149,14 @@ def _config_axes(
         elif spec.check_only:
             tuned[name] = ConfigAxes.pinned(configs.settings_of(base), sequence_batching=configs.is_sequence(base))
         elif isinstance(entry, Model) or entry.tune:
-            callers = (other.max_batch_size for other in bases.values() if name in configs.steps_of(other))
+            callers = [other.max_batch_size for other in bases.values() if name in configs.steps_of(other)]
+            # In a range that reaches the largest request, smaller batches are held by a preferred size.
+            if (
+                name in mixes
+                and (knob := space.max_batch_size)
+                and (knob.values or (knob.max or math.inf) < mixes[name].most_rows)
+            ):
+                callers.append(mixes[name].most_rows)
             reaching = (m for m in models.values() if name in (m.name, *discovery.members_of(m, bases)))
             limit = min((_latency_limit(spec, model) for model in reaching), default=math.inf)
             rows = _rows_of(entry) if isinstance(entry, Model) else 1
@@ -132,10 +178,10 @@ def _config_axes(
 
 def _rows_of(model: Model) -> int | None:
     """The first dimension of its requests, if the job gives all inputs the same one. Files are not read here."""
-    given = {entry.shape[0] for entry in model.inputs or () if entry.shape}
+    given = {entry.shape[0] if entry.shape else -1 for entry in model.inputs or () if entry.shape or entry.length}
     has_files = model.input_data or any(entry.file for entry in model.inputs or ())
     rows = given | {1 for entry in model.inputs or () if entry.text and not entry.shape} or ({0} if has_files else {1})
-    return rows.pop() or None if len(rows) == 1 else None
+    return max(rows.pop(), 0) or None if len(rows) == 1 else None
 
 
 def _latency_limit(spec: Spec, model: Model) -> float:
@@ -149,9 +195,10 @@ def _target(
     field: str,
     bases: Mapping[str, ModelConfig],
     tuned: Mapping[str, ConfigAxes],
-    members: Iterable[str],
+    mix: Survey | None,
 ) -> Target:
-    space, base = model.space or Space(), bases[model.name]
+    space, base, members = model.space or Space(), bases[model.name], discovery.members_of(model, bases)
+    arrivals, capacity = spec.load_settings(model).random_arrivals, spec.capacity_of(model)
     sizes = (base.max_batch_size, *(tuned[model.name].max_batch_size.values if model.name in tuned else ()))
     stateful = any(configs.is_sequence(bases[name]) for name in (model.name, *members))
     client_batch = axes.client_batch_axis(
@@ -165,41 +212,11 @@ def _target(
         objectives=spec.objectives_of(model),
         constraints=spec.constraints_of(model),
         weight=model.weight,
-        rates=axes.rates(space),
+        rates=axes.rates(space, arrivals),
+        mean_rows=mix.mean_rows if mix else None,
+        random_arrivals=arrivals,
+        share=capacity.target_rate if capacity and spec.colocate else None,
     )
-
-
-def _client(
-    spec: Spec,
-    model: Model,
-    field: str,
-    target: Target,
-    version: int,
-    bases: Mapping[str, ModelConfig],
-    members: tuple[str, ...],
-) -> ModelClient:
-    base, settings = bases[model.name], spec.load_settings(model)
-    # An ensemble takes after its steps, while a BLS model's callees are hidden from the client.
-    seen = [base, *(bases[name] for name in members if configs.is_ensemble(base))]
-    streaming = any(map(configs.is_decoupled, seen))
-    if streaming and settings.protocol == "HTTP":
-        message = f"{model.name!r} is decoupled, which Triton serves only over gRPC. Set load.protocol to gRPC."
-        raise Failure(Reason.INVALID_SPEC, message)
-    plan = InputPlan(
-        model=model.name,
-        field=field,
-        tensors=configs.tensors_of(base),
-        batched=base.max_batch_size > 0,
-        sequence=any(map(configs.is_sequence, seen)),
-        inputs=model.inputs or (),
-        input_data=model.input_data,
-        largest_client_batch=max(target.client_batch_size.values),
-        seed=spec.search.seed,
-    )
-    if not plan.needs_files:
-        check(plan)
-    generator = PerfAnalyzer(flags.Options.of(settings, version, streaming=streaming))
-    return ModelClient(generator, version, streaming, plan, settings, members)
 
 
 def _version(model: Model, field: str, served: list[int]) -> int:
@@ -225,7 +242,7 @@ def _check_size(problem: Problem) -> None:
             raise Failure(Reason.INVALID_SPEC, f"{message} Narrow the space, or set spec.search.strategy to Auto.")
 
 
-def _basis(spec: Spec, bases: Mapping[str, ModelConfig], clients: Mapping[str, ModelClient], facts: ServerFacts) -> str:
+def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, ModelClient], facts: ServerFacts) -> str:
     def given(part: Part, *, without: Iterable[str] = ()) -> object:
         return part.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
 
@@ -238,8 +255,10 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], clients: Mapping[str, M
                     client.version,
                     given(client.settings),
                     given(client.inputs, without=("field", "largest_client_batch")),
+                    # A load is told by its mean rows, so those of another file cannot be compared.
+                    *([client.survey.mean_rows] if client.relay else ()),
                 ]
-                for name, client in clients.items()
+                for name, client in callers.items()
             },
             "server": given(facts, without=("node", "args", "cpus")),
         }

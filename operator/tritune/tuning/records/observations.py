@@ -7,7 +7,7 @@ from functools import cached_property
 from tritune.api.metrics import Metric, Readings, to_readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
-from tritune.api.trial import CheckRecord, Measurement, TrialStatus
+from tritune.api.trial import AFTER_THE_VERDICT, CheckRecord, Measurement, TrialStatus
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation
 from tritune.triton.symptoms import batch_ceiling
@@ -98,7 +98,7 @@ class Observations:
         return {note.reason for note in (*failed, *(note for e in entries for note in e.warnings or ())) if note}
 
     def _informs_the_search(self, candidate: Candidate, entry: Measurement) -> bool:
-        if entry.stage == "Capacity" or not self._still_counts(entry):
+        if entry.stage in AFTER_THE_VERDICT or not self._still_counts(entry):
             return False
         is_of_the_load = entry.failure is None or entry.failure.reason == Reason.RATE_NOT_ACHIEVED
         if entry.check == "Soak" and is_of_the_load:

@@ -10,7 +10,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason, shorten
 from tritune.api.results import Note
 from tritune.api.status import Phase, Result, Run, SearchStatus, Spent, Status
-from tritune.tuning.records.status import now, with_state
+from tritune.tuning.records.status import now, summary_of, with_state
 from tritune.tuning.runtime import Place, Store
 
 MAX_WARNINGS = 20
@@ -146,7 +146,8 @@ class Progress:
     async def finish(self, phase: Phase, note: Note, results: tuple[Result | None, Result] | None) -> Status:
         """Ends the run. `results` are the baseline and the best, if they replace those in the status."""
         self._run = self._run.model_copy(update={"completion_time": now()})
-        await self._write(phase, note, **({"baseline": results[0], "best": results[1]} if results else {}))
+        new = {"baseline": results[0], "best": results[1], "summary": summary_of(results[1])} if results else {}
+        await self._write(phase, note, **new)
         await self.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
         return self._saved
 
@@ -156,7 +157,7 @@ class Progress:
         places = [note for note in notes if isinstance(note, Place) and note.position]
         return places[0] if places and len(places) == len(notes) else None
 
-    async def _write(self, phase: Phase, note: Note, **results: Result | None) -> None:
+    async def _write(self, phase: Phase, note: Note, **results: object) -> None:
         async with self._lock:
             searches = tuple(search.status for search in self.searches.values())
             spent = _total([search.spent for search in searches])

@@ -3,6 +3,7 @@
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Rejection
+from tritune.api.trial import AFTER_THE_VERDICT
 from tritune.search.problem import Candidate
 from tritune.tuning.records.trial_history import TrialHistory
 
@@ -18,7 +19,9 @@ def rejections(trials: TrialHistory) -> list[Rejection]:
         if check := next(observations.rejecting_checks(candidate), None):
             why = {"reason": check.reason, "message": check.message, "check": check.name, "gain": check.gain}
             found.append((True, check.index, candidate, why))
-        elif (entry := next((each for each in failures if each.stage != "Capacity"), None)) and entry.failure:
+        elif (
+            entry := next((each for each in failures if each.stage not in AFTER_THE_VERDICT), None)
+        ) and entry.failure:
             load = "" if entry.failure_scope == "Config" else f"At {entry.models[0].in_words}: "
             message = _cut(load + entry.failure.message)
             why = {"reason": entry.failure.reason, "message": message, "check": entry.check}

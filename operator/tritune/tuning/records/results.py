@@ -130,6 +130,8 @@ def _results(estimate: Estimate, workload: Workload, trials: TrialHistory, *, wi
                 "request_rate": traffic.request_rate,
                 "arrivals": traffic.arrivals,
                 "client_batch_size": traffic.client_batch_size,
+                "mean_rows": traffic.mean_rows,
+                "sent": workload.sent.get(traffic.name),
                 "metrics": to_figures(readings),
                 "intervals": Intervals(
                     throughput=_interval(intervals.get(Metric.THROUGHPUT)),

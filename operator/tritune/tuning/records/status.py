@@ -1,11 +1,12 @@
 """A job's phase, its conditions and its runs."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Literal
 
 from tritune.api.job import ProfileJob, digest
 from tritune.api.reasons import shorten
-from tritune.api.status import Condition, Defaults, Phase, Run, Status
+from tritune.api.status import Condition, Defaults, Phase, Result, Run, Status, Summary
 
 OUTSIDE_THE_RUN = {"suspend", "trial_ttl_seconds_after_finished"}
 """The fields of a spec that can be edited without starting a run."""
@@ -66,6 +67,20 @@ def published_configs(status: Status) -> dict[str, str]:
         for entry in (model, *(model.members or ()))
         if entry.config
     }
+
+
+def summary_of(best: Result) -> Summary | None:
+    def listed(figures: Iterable[float | None]) -> str:
+        return ",".join("-" if each is None else f"{each:.0f}" if each >= 100 else f"{each:.3g}" for each in figures)
+
+    if len(best.models) == 1:
+        return None
+    return Summary(
+        models=",".join(model.name for model in best.models),
+        throughput=listed((model.metrics or {}).get("throughput") for model in best.models),
+        latency_p99_ms=listed((model.metrics or {}).get("latencyP99Ms") for model in best.models),
+        gain=listed(model.gain for model in best.models),
+    )
 
 
 def _truth(holds: bool) -> Truth:

@@ -7,7 +7,7 @@ from tritune.api.job import child_name, digest
 from tritune.api.part import Metadata
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
-from tritune.api.trial import CheckRecord, Config, Measurement, ProfileTrial, PrunedLoads, TrialSpec, TrialStatus
+from tritune.api.trial import CheckRecord, Config, Measurement, ProfileTrial, PrunedLoads, Stage, TrialSpec, TrialStatus
 from tritune.api.verification import CheckName
 from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints, rank_key
@@ -40,8 +40,8 @@ class TrialHistory:
     def history(self) -> list[Observation]:
         return self.observations().history(self._serves_the_goal)
 
-    def capacity_history(self, candidate: Candidate) -> list[Observation]:
-        return [self.observations().of(candidate, entry) for entry in self.of(candidate) if entry.stage == "Capacity"]
+    def of_stage(self, candidate: Candidate, stage: Stage) -> list[Observation]:
+        return [self.observations().of(candidate, entry) for entry in self.of(candidate) if entry.stage == stage]
 
     def of(self, candidate: Candidate) -> list[Measurement]:
         """Those of this run, oldest first."""

@@ -9,6 +9,7 @@ from tritune.search.problem import Candidate, Problem
 from tritune.tuning.context import Context, Next
 from tritune.tuning.records import rejections, results
 from tritune.tuning.records.trial_history import TrialHistory
+from tritune.tuning.small_batches import unequal_shapes
 
 
 async def conclude(context: Context) -> Next:
@@ -28,10 +29,13 @@ async def conclude(context: Context) -> Next:
             *([cap] if cap else []),
             *verdict.warnings,
             *_server_wide(context.workload.problem, verdict.best.point.candidate),
+            *unequal_shapes(context.workload, trials.history(), context.workload.configs(verdict.best.point.candidate)),
             *_doubts(trials, (each.point.candidate for each in (verdict.best, verdict.baseline) if each)),
         ]
     )
     context.findings = results.of_verdict(verdict, verdict.best, context.workload, trials)
+    if context.published:
+        context.findings = context.published.marked(context.findings)
     return Next.STAGE if verdict.outcome in (Outcome.IMPROVED, Outcome.KEPT_BASELINE) else Next.END
 
 

@@ -11,6 +11,7 @@ from tritune.tuning.measurement.quality_checks import of_an_idle_server
 from tritune.tuning.measurement.trial_runner import TrialRunner
 from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.preflight import planning
+from tritune.tuning.published import find_published
 from tritune.tuning.records.trial_history import TrialHistory
 
 
@@ -25,7 +26,9 @@ async def preflight(context: Context) -> Next:
         idle = Activity(observed.samples).of_server()
         progress.record(idle=to_figures(idle) or None)
         await progress.warn(of_an_idle_server(idle))
-    workload, notes = await planning.discover(session, job.spec, context.models)
+    context.published = published = await find_published(job, context.models, context.reference, server)
+    models = {field: published.in_place(model) if published else model for field, model in context.models.items()}
+    workload, notes = await planning.discover(session, job.spec, models)
     await progress.warn(notes)
     mark = context.reference.pass_mark(workload.problem) if context.reference else None
     problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
@@ -35,7 +38,8 @@ async def preflight(context: Context) -> Next:
     context.runner = TrialRunner(session, trials)
     context.measurer = Measurer(session, workload, job.spec.load.resources)
     tolerance = job.spec.verification.output_tolerance_percent
-    context.outputs = OutputChecker(session, workload, context.measurer, tolerance)
+    standard = published.unbatched(problem.baseline) if published else problem.baseline
+    context.outputs = OutputChecker(session, workload, context.measurer, tolerance, standard)
     await context.measurer.warm(problem.baseline)
     return Next.STAGE
 

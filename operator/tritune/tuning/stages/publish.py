@@ -29,10 +29,15 @@ async def publish(job: ProfileJob, findings: Sequence[Findings], store: Store, p
     if phase is not Phase.SUCCEEDED and published_configs(job.status):
         # Deployments may be reading the earlier result.
         return await progress.finish(phase, note, None)
-    if not job.spec.check_only and (texts := published_configs(Status(best=best))):
+    texts, last = published_configs(Status(best=best)), job.status.best
+    if job.spec.check_only:
+        if last and texts == published_configs(job.status):  # what was checked is still published
+            best = last.model_copy(update={"observed_generation": generation, "models": best.models})
+    elif texts:
         try:
             _require_one_config_each(best.models)
-            best = best.model_copy(update={"config_map": await store.publish(texts)})
+            latest, immutable = await store.publish(texts)
+            best = best.model_copy(update={"config_map": latest, "immutable_config_map": immutable})
         except Failure as failure:
             phase, note = Phase.FAILED, Note(reason=failure.reason, message=failure.message)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tritune.api.goals import Capacity
+from tritune.api.knobs import ARRIVALS
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import CapacityResult, ModelResult
@@ -24,13 +25,15 @@ async def size(context: Context) -> Next:
     winner, own = context.verdict.best.point.candidate, workload.problem.baseline
     plans = {candidate: await _plans(context, candidate, asked) for candidate in dict.fromkeys((winner, own))}
     if plans[winner] is None:
-        message = f"No rate of Poisson arrivals keeps the latency limits of {', '.join(workload.clients)}."
+        arrivals = ARRIVALS[workload.problem.targets[0].random_arrivals]
+        message = f"No rate of {arrivals} keeps the latency limits of {', '.join(workload.clients)}."
         await context.progress.warn([Note(reason=Reason.NO_CAPACITY, message=message)])
     # A baseline that did not achieve a fixed rate has no figures, yet sustains a lower one.
     baseline = _with(findings.baseline or results.of_configs(own, workload, context.trials), plans[own])
     best = []
-    for after, before, wanted in zip(_with(findings.best, plans[winner]), baseline, asked, strict=True):
-        words = capacity.in_words(after, None if winner == own else before, wanted)
+    parts = zip(_with(findings.best, plans[winner]), baseline, asked, workload.problem.targets, strict=True)
+    for after, before, wanted, target in parts:
+        words = capacity.in_words(after, None if winner == own else before, wanted, target.random_arrivals)
         best.append(after.model_copy(update={"message": f"{after.message} {words}"}))
     context.findings = Findings(tuple(best), baseline)
     context.record_spending()
@@ -39,8 +42,8 @@ async def size(context: Context) -> Next:
 
 async def _plans(context: Context, candidate: Candidate, asked: Sequence[Capacity]) -> list[CapacityResult] | None:
     problem, history = context.workload.problem, context.trials.history()
-    sizing = Sizing(problem, candidate, [own.target_rate for own in asked], history)
-    while isinstance(step := sizing.next_step(sizings := context.trials.capacity_history(candidate)), Size):
+    sizing = Sizing(problem, candidate, [own.target_rate or 1 for own in asked], history)
+    while isinstance(step := sizing.next_step(sizings := context.trials.of_stage(candidate, "Capacity")), Size):
         await context.announce(Reason.SIZING, f"Measuring the rate that {context.progress.label} sustains.")
         effort = Effort.SETTLE if step.long else Effort.SEARCH
         await context.measure(step.point, "Capacity", effort, also_known=sizings)

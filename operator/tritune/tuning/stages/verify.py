@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable
 
 from tritune.api.metrics import rounded
-from tritune.api.reasons import Reason
+from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Outcome
 from tritune.api.trial import CheckRecord
 from tritune.api.verification import CheckName
 from tritune.search.problem import Point
 from tritune.tuning.context import Context, Next
-from tritune.tuning.verification.finding import Finding, RuledOut, skipped
+from tritune.tuning.verification.finding import BASELINE_TOO, Finding, RuledOut, skipped
 from tritune.tuning.verification.light_load import check_light_load
 from tritune.tuning.verification.outputs import check_outputs
 from tritune.tuning.verification.overload import check_overload
@@ -44,14 +44,32 @@ async def verify(context: Context) -> Next:
         if name != "Soak" and name in context.trials.checks(winner.candidate):
             continue
         try:
-            is_pointless = name in _ONLY_OF_A_CHANGE and winner.candidate == context.workload.problem.baseline
-            finding = skipped("It is your own config.") if is_pointless else await check(context, winner)
+            finding = _why_not(context, winner, name) or await check(context, winner)
         except RuledOut:
             return Next.SEARCH
+        _require_as_when_published(context, name, finding)
         await _record(context, winner, name, finding)
         if finding.rejects:
             return Next.SEARCH
     return Next.STAGE if await context.next_step() == verdict else Next.SEARCH
+
+
+def _why_not(context: Context, winner: Point, name: CheckName) -> Finding | None:
+    if context.published:
+        return skipped("It was checked when it was published.") if name == "Requests" else None
+    is_own = winner.candidate == context.workload.problem.baseline
+    return skipped("It is your own config.") if is_own and name in _ONLY_OF_A_CHANGE else None
+
+
+def _require_as_when_published(context: Context, name: CheckName, finding: Finding) -> None:
+    """There is no other config to turn to, so what would have rejected it fails the job."""
+    is_new = (
+        name == "Overload" and finding.result == "Failed" and context.published and context.published.had_passed(name)
+    )
+    if context.published and (finding.rejects or is_new):
+        cause = finding.message.removesuffix(BASELINE_TOO)
+        message = f"The published winner now fails the {name} check. {cause} To find another, remove checkOnly."
+        raise Failure(finding.reason or Reason.REJECTED, message)
 
 
 async def _record(context: Context, winner: Point, name: CheckName, finding: Finding) -> None:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from tritune.api.reasons import Reason
 
+BASELINE_TOO = " Your own config does so too."
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -31,5 +33,5 @@ def skipped(message: str) -> Finding:
 def failed(reason: Reason, message: str, *, baseline_too: bool) -> Finding:
     """What the user's own config also fails is no reason to keep it."""
     if baseline_too:
-        return Finding("Failed", f"{message} Your own config does so too.", reason)
+        return Finding("Failed", message + BASELINE_TOO, reason)
     return Finding("Failed", message, reason, rejects=True)

@@ -2,7 +2,6 @@
 
 from tritune.api.metrics import GROWS_WITH_LOAD, Readings, show
 from tritune.api.reasons import Reason
-from tritune.api.results import Traffic
 from tritune.api.trial import Measurement
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.ranking import Bound, bounds
@@ -20,7 +19,7 @@ async def check_light_load(context: Context, winner: Point) -> Finding:
     limits = [bound for bound in bounds(problem) if bound.is_upper and bound.metric in GROWS_WITH_LOAD]
     if not limits:
         return skipped("The job has no latency limit.")
-    load = tuple(Traffic(name=t.name, concurrency=1, client_batch_size=t.client_batch_size) for t in winner.load)
+    load = tuple(traffic.closed(1) for traffic in winner.load)
     if (readings := await _at_its_best(context, winner.candidate, load, limits)) is None:
         return skipped("It could not be measured with one request in flight. Its trial says why.")
     figures = "; ".join(

@@ -3,7 +3,6 @@
 import math
 
 from tritune.api.reasons import Reason
-from tritune.api.results import Traffic
 from tritune.search import space
 from tritune.search.problem import MAX_CONCURRENCY, Point, Problem
 from tritune.tuning.context import Context
@@ -35,5 +34,5 @@ def overloaded(problem: Problem, point: Point) -> Point:
         filling = space.filling_concurrency(problem, target, point.candidate, traffic.client_batch_size)
         wanted = MARGIN * max(filling if math.isfinite(filling) else 0, traffic.concurrency)
         concurrency = max(min(round(wanted), MAX_CONCURRENCY), traffic.concurrency, LEAST_CONCURRENCY)
-        load.append(Traffic(name=target.name, concurrency=concurrency, client_batch_size=traffic.client_batch_size))
+        load.append(traffic.closed(concurrency))
     return Point(point.candidate, tuple(load))

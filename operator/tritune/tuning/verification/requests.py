@@ -33,7 +33,7 @@ def _refusals(base: ModelConfig, tuned: ModelConfig) -> Iterator[str]:
             f"{base.name!r} refuses requests of {tuned.max_batch_size + 1} to {base.max_batch_size} rows, "
             "which your own config accepts."
         )
-    if (list(tuned.input), list(tuned.output)) != (list(base.input), list(base.output)):
+    if _interface(tuned) != _interface(base):
         yield f"{base.name!r} declares other inputs or outputs than your own config."
     own, new = (config.dynamic_batching.default_queue_policy for config in (base, tuned))
     for limit in ("max_queue_size", "default_timeout_microseconds"):
@@ -41,6 +41,14 @@ def _refusals(base: ModelConfig, tuned: ModelConfig) -> Iterator[str]:
             yield f"{base.name!r} has a {limit} of {getattr(new, limit)}, and may refuse what your own config queues."
     if _sequences(tuned) < _sequences(base):
         yield f"{base.name!r} holds {_sequences(tuned)} sequences at once and your own config {_sequences(base)}."
+
+
+def _interface(config: ModelConfig) -> list[object]:
+    """What a client must match. Whether batches may be ragged is nothing to it."""
+    bare = configs.copy_of(config)
+    for tensor in bare.input:
+        tensor.allow_ragged_batch = False
+    return [list(bare.input), list(bare.output)]
 
 
 def _sequences(config: ModelConfig) -> int:

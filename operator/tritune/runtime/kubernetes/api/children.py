@@ -17,6 +17,11 @@ SERVER = f"{GROUP}/server"
 LOAD = f"{GROUP}/load"
 RESULT = "result"
 RESULTS = f"{MANAGED_BY}=tritune,{COMPONENT}={RESULT}"
+HISTORY = "history"
+HISTORIES = f"{MANAGED_BY}=tritune,{COMPONENT}={HISTORY}"
+PUBLISHED_BY = f"{GROUP}/published-by"
+"""A job's uid, on what outlives it and so is no child."""
+PUBLISHED_AT = f"{GROUP}/published-at"
 SERVERS = f"{MANAGED_BY}=tritune,{COMPONENT}=server"
 MAX_LABEL_LENGTH = 63
 

@@ -26,10 +26,14 @@ WATCH_SECONDS = 300
 LISTED, SYNCED = "LISTED", "SYNCED"
 PAGE_SIZE = 200
 JSON = "application/json"
-_METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _GROUPS = {
-    "deployments": "apis/apps/v1",
-    "jobs": "apis/batch/v1",
+    **dict.fromkeys(
+        ("deployments", "replicasets", "statefulsets", "daemonsets", "controllerrevisions"), "apis/apps/v1"
+    ),
+    **dict.fromkeys(("jobs", "cronjobs"), "apis/batch/v1"),
+    **dict.fromkeys(("servingruntimes", "clusterservingruntimes"), "apis/serving.kserve.io/v1alpha1"),
+    "inferenceservices": "apis/serving.kserve.io/v1beta1",
     "leases": "apis/coordination.k8s.io/v1",
     "profilejobs": f"apis/{API_VERSION}",
     "profilepolicies": f"apis/{API_VERSION}",
@@ -90,7 +94,7 @@ class KubeClient:
         """The name, uid and labels of each matching object, without fetching its body."""
         return [
             {key: item["metadata"].get(key) for key in ("name", "uid", "labels")}
-            async for item in self.listing(path, {"labelSelector": selector}, _METADATA_ONLY)
+            async for item in self.listing(path, {"labelSelector": selector}, METADATA_ONLY)
         ]
 
     async def create(self, path: str, body: Json) -> Json | None:

@@ -8,9 +8,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from tritune.runtime.kubernetes.api.client import LISTED, SYNCED, Json, KubeClient, path_of
+from tritune.runtime.kubernetes.api.client import LISTED, SYNCED, Json, KubeClient, Refused, path_of
 
 MAX_PAUSE_SECONDS = 30
 
@@ -27,9 +28,19 @@ def key_of(body: Json) -> Key:
 
 class Informer(Generic[View]):
     def __init__(
-        self, client: KubeClient, plural: str, view: Callable[[Json], View], changed: Callable[[], None]
+        self,
+        client: KubeClient,
+        plural: str,
+        view: Callable[[Json], View],
+        changed: Callable[[], None],
+        *,
+        optional: bool = False,
     ) -> None:
-        """Only `view` of each object is kept, and `changed` is called only if that has changed."""
+        """Only `view` of each object is kept, and `changed` is called only if that has changed.
+
+        An `optional` kind has no objects while its CRD is not installed.
+        """
+        self._optional = optional
         self._client, self._plural, self._view, self._changed = client, plural, view, changed
         self.views: dict[Key, View] = {}
         self.is_complete = False
@@ -55,6 +66,12 @@ class Informer(Generic[View]):
                             self._take(kind, body)
                             pause = 1
             except Exception as error:  # whatever it was, the watch must go on
+                if self._optional and isinstance(error, Refused) and error.status == HTTPStatus.NOT_FOUND:
+                    if self.views or not self.is_complete:
+                        self.views, self.is_complete = {}, True
+                        self._changed()
+                    await asyncio.sleep(MAX_PAUSE_SECONDS)
+                    continue
                 if told != (told := str(error)):
                     logger.warning("Policies wait, since %s cannot be watched: %s", self._plural, error)
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)

@@ -5,7 +5,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tritune.api.inputs import Input
 from tritune.loadgen.generator import INPUT_FILE
+from tritune.triton.inputs.generation import shape_of
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
 
@@ -33,8 +35,11 @@ def config_map_data(plan: InputPlan) -> dict[str, str]:
 
 
 def _elements(plan: InputPlan) -> int:
-    shapes = {entry.name: entry.shape for entry in plan.inputs}
-    longest = {entry.name: max(map(len, entry.text)) for entry in plan.inputs if entry.text}
-    return sum(
-        abs(math.prod(shapes.get(tensor.name) or tensor.dims)) * longest.get(tensor.name, 1) for tensor in plan.tensors
-    )
+    entries, total = {entry.name: entry for entry in plan.inputs}, 0
+    for tensor in plan.tensors:
+        entry = entries.get(tensor.name) or Input.model_construct(name=tensor.name)
+        longest = max(map(len, entry.text)) if entry.text else 1
+        if entry.length:  # of which more requests are made
+            longest = 4 * (entry.length.ends[1] if tensor.datatype == "BYTES" else 1)
+        total += math.prod(shape_of(tensor, entry)) * longest
+    return total

@@ -38,7 +38,7 @@ def check_load(spec: Spec, gpu_resource: str) -> None:
     if spec.input_files and spec.input_files.path:
         raise Failure(Reason.INVALID_SPEC, f"spec.inputFiles.path is for `tritune run`. On a cluster, use {sources}.")
     for index, model in enumerate(spec.models):
-        if not spec.input_files and (model.input_data or any(entry.file for entry in model.inputs or ())):
+        if not spec.input_files and spec.files_of(model):
             raise Failure(
                 Reason.INVALID_SPEC,
                 f"spec.models[{index}] names a file, but nothing says where it is. Set spec.inputFiles to {sources}.",

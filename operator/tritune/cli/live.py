@@ -1,0 +1,138 @@
+"""`tritune live`."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from google.protobuf import json_format
+
+from tritune.api.job import ProfileJob
+from tritune.api.live import LiveCheck, LiveFigures
+from tritune.cli import metrics_source, output, records, workload
+from tritune.cli.address import OnCluster
+from tritune.cli.cluster import connected
+from tritune.cli.exits import Exit, Stop
+from tritune.policy.command import read_launch, triton_containers
+from tritune.policy.environment import Environment
+from tritune.policy.prediction import Prediction
+from tritune.production import live
+from tritune.production.promql import Pods
+from tritune.production.rollout import Rollout, rollout_of
+from tritune.prometheus.client import Ask, QueryFailed
+from tritune.report import formatting
+from tritune.report.analysis.study import state
+from tritune.report.sections import tables
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable, path_of
+from tritune.triton import config as configs
+from tritune.triton.changes import is_stated_in
+from tritune.tuning.records.status import now, published_configs
+
+_POLL_SECONDS = 5
+_EXITS = {"Passed": Exit.SUCCESS, "Worse": Exit.FAILED, "NoData": Exit.NO_RESULT}
+_HEADINGS = ("Model", "", "Rate (/s)", "Per pod (/s)", "Mean latency (ms)", "Queue (ms)", "Mean batch", "Failed")
+
+
+@dataclass(frozen=True)
+class Terms:
+    workload: str | None
+    ask: Ask | None
+    window: int
+    margin: float
+    wait: int
+
+
+def check_live(address: OnCluster, form: str, terms: Terms) -> Exit:
+    job = records.read(address).job
+    if (prediction := Prediction.of(job.metadata.name, job.spec.to_json(), job.status)) is None:
+        raise Stop(f"{job.metadata.name} has no result to compare with. {state(job)}", Exit.NO_RESULT)
+    found = asyncio.run(_until_known(address, job, prediction, terms))
+    output.emit(_text(found) if form == "text" else output.serialised(found.to_json(), form))
+    return _EXITS[found.verdict]
+
+
+async def _until_known(address: OnCluster, job: ProfileJob, prediction: Prediction, terms: Terms) -> LiveCheck:
+    reference, give_up, said = workload.reference_for(job, terms.workload), time.monotonic() + terms.wait, ""
+    async with connected(address) as (client, namespace):
+        ask = terms.ask or await metrics_source.of_the_operator(client, namespace)
+        while True:
+            target = await workload.from_cluster(client, namespace, reference)
+            fields = workload.fields_of(target)
+            pods = await client.items(path_of("pods", namespace), {"labelSelector": fields["selector"]})
+            rollout = rollout_of(fields, pods) if _has_begun(target.body) else None
+            subject = live.Subject(Pods(namespace, fields["podNames"]), rollout, prediction)
+            try:
+                (found,) = await live.check(ask, [subject], now(), terms.window, terms.margin)
+            except QueryFailed as error:
+                raise Stop(f"Prometheus could not be asked: {error}") from error
+            if found.verdict != "NoData" or time.monotonic() > give_up:
+                return (
+                    await _as_triton_says(client, found, rollout, published_configs(job.status)) if rollout else found
+                )
+            if said != (said := found.message):
+                output.say(f"Waiting for up to {give_up - time.monotonic():.0f} s more. {said}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _has_begun(body: Json) -> bool:
+    """Just after an edit, the newest pods are still those of the last revision."""
+    if body["kind"] == "InferenceService":
+        return True
+    status = body.get("status", {})
+    return bool(status.get("observedGeneration", 0) >= body["metadata"]["generation"] and status.get("updatedReplicas"))
+
+
+async def _as_triton_says(
+    client: KubeClient, found: LiveCheck, rollout: Rollout, winner: Mapping[str, str]
+) -> LiveCheck:
+    """Kubernetes cannot see into the repository. One pod is asked for its configs, if the user may do that."""
+    if found.serves != "Unknown" or not rollout.ready:
+        return found
+    pod = next(pod for pod in rollout.pods if pod["metadata"]["name"] in rollout.ready)
+    port = (*read_launch(triton_containers(pod["spec"])[0], Environment()).values_of("--http-port"), "8000")[0]
+    proxy = path_of("pods", pod["metadata"]["namespace"], f"{pod['metadata']['name']}:{quote(port, safe='')}", "proxy")
+    with suppress(Refused, Unavailable, ValueError, json_format.ParseError):
+        others = []
+        for model, text in winner.items():
+            body = await client.send("GET", f"{proxy}/v2/models/{quote(model, safe='')}/config", retry=False)
+            served = json_format.ParseDict(body, configs.ModelConfig(), ignore_unknown_fields=True)
+            others += [] if is_stated_in(configs.parse(text), served) else [model]
+        said = f"another config than the winner for {', '.join(others)}" if others else "the winner's settings"
+        message = f"{found.message} Triton says that it has {said}."
+        return found.model_copy(update={"serves": "Other" if others else "Winner", "message": message})
+    return found
+
+
+def _text(found: LiveCheck) -> str:
+    rows = [
+        [model.name * (label == "now"), label, *_cells(figures)]
+        for model in found.models
+        for label, figures in (("now", model.now), ("before", model.before), ("predicted", model.predicted))
+    ]
+    blocks = [
+        f"{found.verdict}. {found.message}",
+        tables.plain(tables.Table(_HEADINGS, rows, 2)) if rows else "",
+        "\n".join(f"{model.name}: {model.verdict}. {model.message}" for model in found.models),
+        live.UNSEEN,
+    ]
+    return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
+
+
+def _cells(figures: LiveFigures | None) -> list[str]:
+    if figures is None:
+        return [formatting.ABSENT] * (len(_HEADINGS) - 2)
+    numbers = (
+        figures.rate,
+        figures.rate_per_pod,
+        figures.latency_mean_ms,
+        figures.queue_time_ms,
+        figures.mean_batch_size,
+    )
+    failed = (
+        formatting.ABSENT
+        if figures.failures is None
+        else f"{figures.failures:,} of {figures.failures + (figures.requests or 0):,}"
+    )
+    return [*map(formatting.number, numbers), failed]

@@ -1,0 +1,92 @@
+"""Finding the workload that a command is about: on the cluster, or in a manifest."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tritune.api.job import ProfileJob
+from tritune.api.policy_status import WorkloadKind
+from tritune.cli.address import checked_name
+from tritune.cli.exits import Stop
+from tritune.cli.yaml_file import read_documents
+from tritune.policy import kserve, workloads
+from tritune.policy.command import triton_containers
+from tritune.policy.deployment import config_maps_needed
+from tritune.policy.environment import ConfigMaps
+from tritune.report.sections.rollout import workload_of
+from tritune.runtime.kubernetes.api.client import Json, KubeClient, path_of
+
+_KINDS: dict[str, WorkloadKind] = {
+    **dict.fromkeys(("deployment", "deployments", "deploy"), "Deployment"),
+    **dict.fromkeys(("statefulset", "statefulsets", "sts"), "StatefulSet"),
+    **dict.fromkeys(("inferenceservice", "inferenceservices", "isvc"), "InferenceService"),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    body: Json
+    config_maps: ConfigMaps
+    """Those that its variables come from."""
+
+    @property
+    def reference(self) -> str:
+        return f"{self.body['kind'].lower()}/{self.body['metadata']['name']}"
+
+
+def reference_for(job: ProfileJob, given: str | None) -> str:
+    if reference := given or workload_of(job):
+        return reference
+    raise Stop(f"No policy made {job.metadata.name}, so name what serves its models, as in --workload deployment/NAME.")
+
+
+async def from_cluster(client: KubeClient, namespace: str, reference: str) -> Workload:
+    written, slash, name = reference.rpartition("/")
+    if (kind := _KINDS.get(written.lower().partition(".")[0] if slash else "deployment")) is None:
+        raise Stop(f"{reference!r} is no file, and no deployment/NAME, statefulset/NAME or inferenceservice/NAME.")
+    path = path_of(workloads.PLURALS[kind], namespace, checked_name(name, "--workload"))
+    if (body := await client.get(path)) is None:
+        raise Stop(f"There is no {kind} {name} in the namespace {namespace}. Correct --workload, or set -n.")
+    pod = body["spec"].get("template", {}).get("spec", {})
+    names = sorted(config_maps_needed(pod)) if triton_containers(pod) else ()
+    found = {name: await client.get(path_of("configmaps", namespace, name)) for name in names}
+    return Workload(body, {name: each.get("data", {}) for name, each in found.items() if each})
+
+
+def from_file(path: Path) -> Workload:
+    bodies = [document.data for document in read_documents(path) if isinstance(document.data, dict)]
+    bodies += [item for body in bodies if isinstance(items := body.get("items"), list) for item in items]
+    try:
+        found = [body for body in bodies if body.get("kind") in workloads.PLURALS and _may_run_triton(body)]
+        maps = {body["metadata"]["name"]: body.get("data") or {} for body in bodies if body.get("kind") == "ConfigMap"}
+        names = [Workload(body, maps).reference for body in found]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise Stop(f"{path} is no valid manifest. Check it with `kubectl apply --dry-run=server`.") from error
+    if len(found) != 1:
+        what = (
+            f"has {', '.join(names)}"
+            if found
+            else "has no Deployment, StatefulSet or InferenceService that runs Triton"
+        )
+        raise Stop(f"{path} {what}. Give --workload a file with exactly one.")
+    return Workload(found[0], maps)
+
+
+def fields_of(workload: Workload) -> Json:
+    """As a policy reads it."""
+    body = workload.body
+    if body["kind"] != "InferenceService":
+        fields = workloads.relevant_fields(body, body["kind"])
+    else:  # only its own mounts matter here, and a namespace's user may not read the cluster's runtimes
+        predictor = body["spec"].get("predictor", {})
+        own = predictor.get("model") or predictor.get("triton") or (predictor.get("containers") or [{}])[0]
+        container = {"args": ["tritonserver"], "volumeMounts": own.get("volumeMounts", [])}
+        fields = kserve.relevant_fields(body, {}) | {
+            "pod": {"containers": [container], "volumes": predictor.get("volumes", [])}
+        }
+    if fields["pod"] is None:
+        raise Stop(f"No container of {workload.reference} runs tritonserver. Correct --workload.")
+    return fields
+
+
+def _may_run_triton(body: Json) -> bool:
+    return body["kind"] == "InferenceService" or bool(triton_containers(body["spec"]["template"]["spec"]))

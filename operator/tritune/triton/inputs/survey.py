@@ -1,0 +1,60 @@
+"""What a model's requests are like. It holds sizes and times, and none of their values."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from math import prod
+
+from pydantic import Field
+
+from tritune.api.part import Part
+from tritune.triton.inputs import generation, lengths
+from tritune.triton.inputs.plan import InputPlan
+from tritune.triton.inputs.values import Shape
+
+
+class Survey(Part):
+    bodies: dict[int, int] = Field(default_factory=dict)
+    """How many requests of `inputData` have each number of rows."""
+    given: tuple[str, ...] = ()
+    """The inputs that `inputData` has."""
+    varying: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The fewest and the most elements in a row, of each input whose shape differs between requests."""
+    alike: float = 1
+    """The chance that two requests have equal shapes, without which Triton does not batch them."""
+    gaps: tuple[int, ...] = ()
+    """The recorded arrivals, as `times.read_gaps` gives them."""
+
+    @property
+    def most_rows(self) -> int:
+        return max(self.bodies, default=1)
+
+    @property
+    def mean_rows(self) -> float:
+        return (
+            sum(rows * count for rows, count in self.bodies.items()) / sum(self.bodies.values()) if self.bodies else 1
+        )
+
+
+def of_shapes(requests: Sequence[Mapping[str, Shape]]) -> Survey:
+    shapes: dict[str, set[Shape]] = {}
+    for name, shape in (entry for request in requests for entry in request.items()):
+        shapes.setdefault(name, set()).add(shape)
+    counts = Counter(frozenset(request.items()) for request in requests)
+    return Survey(
+        varying={name: (min(map(prod, own)), max(map(prod, own))) for name, own in shapes.items() if len(own) > 1},
+        alike=sum(count**2 for count in counts.values()) / len(requests) ** 2 if requests else 1,
+    )
+
+
+def of_generated(plan: InputPlan) -> Survey:
+    """For a plan that needs no files."""
+    tensors = {tensor.name: tensor for tensor in plan.tensors}
+    shapes = {
+        entry.name: [
+            generation.shape_of(tensors[entry.name], entry, length)
+            for length in lengths.in_order(entry.length, lengths.REQUESTS, plan.seed)
+        ]
+        for entry in plan.inputs
+        if entry.length
+    }
+    return of_shapes([dict(zip(shapes, own, strict=True)) for own in zip(*shapes.values(), strict=True)])

@@ -1,0 +1,98 @@
+"""Measure the winner under the baseline's load, and what each of its changes contributed."""
+
+import math
+from dataclasses import replace
+
+from tritune.api.metrics import rounded, to_figures
+from tritune.api.reasons import Reason
+from tritune.api.status import Contribution, LoadFigures, Outcome
+from tritune.search import space
+from tritune.search.changes import Change, way
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Candidate, Point, Problem
+from tritune.search.ranking import rank_key
+from tritune.search.steps import Observation
+from tritune.tuning.context import Context, Next
+from tritune.tuning.measurement.windows import Effort
+from tritune.tuning.records import results
+
+MOST_NEW_CONFIGS = 3
+
+
+async def compare(context: Context) -> Next:
+    best, own = context.verdict.best, context.verdict.baseline
+    if not (context.verdict.outcome is Outcome.IMPROVED and best and own):
+        return Next.STAGE
+    ends = Observation(own.point, own.readings), Observation(best.point, best.readings)
+    point = Point(best.point.candidate, own.point.load)
+    known = Evidence(context.workload.problem, context.trials.history()).means | {best.point: ends[1]}
+    if space.has_load(context.workload.problem, point) and (
+        same := known.get(point) or await _measured(context, point)
+    ):
+        pairs = zip(point.load, same.readings, strict=True)
+        loads = (LoadFigures(**traffic.model_dump(), metrics=to_figures(readings)) for traffic, readings in pairs)
+        winners = zip(context.findings.best, loads, strict=True)
+        context.findings = replace(
+            context.findings, best=tuple(m.model_copy(update={"same_traffic": load}) for m, load in winners)
+        )
+    context.progress.record(contributions=tuple(await _contributions(context, *ends)) or None)
+    context.record_spending()
+    return Next.STAGE
+
+
+async def _contributions(context: Context, baseline: Observation, winner: Observation) -> list[Contribution]:
+    problem = context.workload.problem
+    if problem.has_several_rates:  # finding each step's own rate would take a search
+        problem = replace(problem, targets=tuple(replace(target, rates=None) for target in problem.targets))
+    evidence, seen = Evidence(problem, context.trials.history()), dict[Candidate, Observation]()
+    for mean in sorted(evidence.eligible, key=lambda mean: rank_key(problem, mean.readings)):
+        seen[mean.point.candidate] = mean
+    if problem == context.workload.problem:
+        seen |= {end.point.candidate: end for end in (baseline, winner)}
+    first, last = seen.get(baseline.point.candidate), seen.get(winner.point.candidate)
+    if not (first and last):
+        return []
+
+    def may_be_tried(candidate: Candidate) -> bool:
+        """The job may have left it out of the space on purpose."""
+        return bool(space.inside(evidence.problem, [candidate])) and candidate not in evidence.failed_configs
+
+    found, made, before, tried = [], list[Change](), first, 0
+    for changes, candidate in way(first.point.candidate, last.point.candidate, seen.__contains__, may_be_tried):
+        made += changes
+        step = seen.get(candidate)
+        if step is None and (tried := tried + 1) <= MOST_NEW_CONFIGS:
+            step = await _measured(context, _as_full(problem, last.point, candidate))
+        if step:
+            gain = math.exp(rank_key(problem, step.readings).score - rank_key(problem, before.readings).score)
+            (point,) = results.points([step], context.workload, context.trials) or ()
+            found.append(Contribution(**dict(point), change="; ".join(each.words for each in made), gain=rounded(gain)))
+            made, before = [], step
+    return found
+
+
+def _as_full(problem: Problem, winner: Point, candidate: Candidate) -> Point:
+    """Under a load that fills it as far as the winner's fills the winner."""
+    load = []
+    for target, traffic in zip(problem.targets, winner.load, strict=True):
+        own, full = (
+            space.filling_concurrency(problem, target, each, traffic.client_batch_size)
+            for each in (candidate, winner.candidate)
+        )
+        share = own / full if math.isfinite(own + full) else 1
+        load.append(traffic if target.rates else traffic.at(space.nearest_concurrency(target, traffic.level * share)))
+    return Point(candidate, tuple(load))
+
+
+async def _measured(context: Context, point: Point) -> Observation | None:
+    """None if it fails, or the budget has no room for it."""
+
+    def stored() -> Observation | None:
+        return next((seen for seen in context.trials.of_stage(point.candidate, "Compare") if seen.point == point), None)
+
+    sizes = zip(context.workload.problem.targets, point.load, strict=True)
+    is_legal = all(t.client_batch_size in space.client_batch_sizes(target, point.candidate) for target, t in sizes)
+    if not stored() and is_legal and context.meter.remaining(context.searched):
+        await context.announce(Reason.COMPARING, f"Measuring what each change gains for {context.progress.label}.")
+        await context.measure(point, "Compare", Effort.SEARCH)
+    return seen if (seen := stored()) and not seen.failed else None
