@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.cluster import ON_CPU
 from tests.local.test_own_text import COMPLETING, PARTIAL
 from tests.models import one_point, sleeper, space
 
@@ -13,7 +14,7 @@ def test_a_kept_baseline_is_the_same_bytes_and_a_named_partial_config_changes_in
     files["kept/config.pbtxt"] = f"# größe |\t\n\n {files['kept/config.pbtxt']}".replace("\n", "\r\n") + "# end"
     tuned = {"name": "m", "space": space(maxBatchSize=[8], instanceCount=[1], dynamicBatching=[True], concurrency=[8])}
     job = namespace.start_sleeper(
-        files=files, models=[one_point("kept"), tuned], server={"args": ["--model-config-name=short"]}
+        files=files, models=[one_point("kept"), tuned], server=ON_CPU | {"args": ["--model-config-name=short"]}
     )
     status = job.until(phase="Succeeded")
     expected = [files["kept/config.pbtxt"], PARTIAL.replace("size: 1", "size: 8") + "\r\ndynamic_batching { }"]
