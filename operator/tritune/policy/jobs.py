@@ -19,6 +19,7 @@ from tritune.report.analysis.study import has_own_result
 from tritune.report.sections.rollout import DEPLOYMENT, WORKLOAD
 from tritune.runtime.kubernetes.api.children import MANAGED_BY, MAX_LABEL_LENGTH
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.manifests.gpus import gpu_count
 
 POLICY = f"{GROUP}/policy"
 # The job itself remembers what it was made from, so that a restart of the operator tunes nothing.
@@ -116,7 +117,7 @@ def _gpus(job: Json) -> int:
     """Of one server. A run that has only begun has none yet, and a policy's job always names them."""
     servers = (search["server"] for search in job.get("status", {}).get("searches", ()) if "server" in search)
     limits = job["spec"].get("server", {}).get("resources", {}).get("limits", {})
-    named = sum(int(amount) for name, amount in limits.items() if "nvidia.com/" in name and str(amount).isdecimal())
+    named = gpu_count({name: n for name, n in limits.items() if "nvidia.com/" in name and str(n).isdecimal()})
     return int(next((server.get("gpus", 0) for server in servers), named))
 
 
