@@ -3,11 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from kubernetes.utils import parse_quantity
-
 from tritune.doctor.finding import Check, Finding, Result, Unread, some
 from tritune.doctor.pod_plan import PodPlan
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.api.quantities import amount_of
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, sharing_warnings
 
 # Set by the GPU Operator, node feature discovery, GKE, EKS, Karpenter and AKS, with or without a device plugin.
@@ -107,7 +106,7 @@ def _allocatable(node: Json) -> dict[str, str]:
 
 def _offering(nodes: Sequence[Json], plan: PodPlan) -> list[Json]:
     def has(node: Json, name: str) -> bool:
-        return bool(parse_quantity(_allocatable(node).get(name, 0)) >= parse_quantity(plan.gpus[name]))  # type: ignore[no-untyped-call]
+        return amount_of(_allocatable(node).get(name, 0)) >= amount_of(plan.gpus[name])
 
     return [node for node in nodes if all(has(node, name) for name in plan.gpus)]
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from kubernetes.utils import parse_quantity
-
 from tritune.api import GROUP
 from tritune.doctor.finding import Check, Finding, Result, Unread
 from tritune.doctor.pod_plan import PodPlan
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.api.quantities import amount_of, full_name
 
 # The least that a job holds at once: a server and a load, the server's key, the inputs and the result.
 _OBJECTS = {
@@ -36,7 +35,7 @@ class Quotas:
 
     def demanded(self, priority_class: str | None) -> list[str]:
         """What each container must state, since a quota counts it and no LimitRange fills it in."""
-        counted = {_full(name) for quota in self.applying(priority_class) for name in quota["spec"].get("hard", {})}
+        counted = {full_name(name) for quota in self.applying(priority_class) for name in quota["spec"].get("hard", {})}
         filled = {
             f"{kind}.{resource}"
             for limit_range in self.limit_ranges
@@ -73,17 +72,17 @@ def _shortages(quota: Json, plan: PodPlan) -> list[Finding]:
     needs: dict[str, Decimal] = {name: Decimal(count) for name, count in _OBJECTS.items()}
     for resources in (plan.server_resources, plan.load_resources, {"requests": plan.gpus}):
         for name, amount in _stated(resources).items():
-            needs[name] = needs.get(name, Decimal(0)) + _amount(amount)
+            needs[name] = needs.get(name, Decimal(0)) + amount_of(amount)
     found, title = [], f"The quota {quota['metadata']['name']}"
     for name, hard in quota["spec"].get("hard", {}).items():
-        if not (need := needs.get(_full(name))):
+        if not (need := needs.get(full_name(name))):
             continue
         used = quota.get("status", {}).get("used", {}).get(name, 0)
-        if _amount(hard) < need:
+        if amount_of(hard) < need:
             result = Result.FAILED if name in _OBJECTS else plan.if_unmet
             message = f"{title} allows {name}={hard}, and a job needs {need.normalize():f}."
             found.append(Finding(Check.QUOTA, result, message, "Raise the quota, or use another namespace."))
-        elif _amount(hard) - _amount(used) < need:
+        elif amount_of(hard) - amount_of(used) < need:
             message = f"{title} has {used} of {name}={hard} in use, and a job needs {need.normalize():f} more."
             found.append(Finding(Check.QUOTA, Result.WARNING, message, "Raise the quota, or free some of it."))
     return found
@@ -107,12 +106,3 @@ def _applies(spec: Json, priority_class: str | None) -> bool:
         elif term["scopeName"] not in ("Terminating", "NotBestEffort"):
             return False
     return True
-
-
-def _full(name: str) -> str:
-    return f"requests.{name}" if name in ("cpu", "memory", "ephemeral-storage") else name
-
-
-def _amount(quantity: object) -> Decimal:
-    amount: Decimal = parse_quantity(quantity)  # type: ignore[no-untyped-call]
-    return amount

@@ -4,10 +4,9 @@ import copy
 import re
 from contextlib import suppress
 
-from kubernetes.utils import parse_quantity
-
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
+from tritune.runtime.kubernetes.api.quantities import amount_of
 from tritune.runtime.kubernetes.manifests import generator_sidecar, mesh
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 
@@ -113,4 +112,4 @@ def _add_amount(resources: Json, kind: str, resource: str) -> None:
         return
     request = requests.setdefault(resource, LOAD_AMOUNTS["requests", resource])
     if kind == "limits":
-        limits[resource] = max(LOAD_AMOUNTS[kind, resource], request, key=parse_quantity)
+        limits[resource] = max(LOAD_AMOUNTS[kind, resource], request, key=amount_of)

@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 
-from kubernetes.utils import parse_quantity
-
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.runtime.kubernetes.api.children import SERVERS, Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused
+from tritune.runtime.kubernetes.api.quantities import amount_of, full_name
 from tritune.tuning.blame import Interrupted
 from tritune.tuning.budget import clock
 
@@ -144,12 +143,11 @@ _KINDS = ("requests", "limits")
 
 def _plain(resource: str) -> str:
     """A quota has two names for some resources."""
-    bare = resource in ("cpu", "memory", "ephemeral-storage")
-    return f"requests.{resource}" if bare else resource.removeprefix("count/")
+    return full_name(resource).removeprefix("count/")
 
 
 def _parsed(amounts: Json) -> Amounts:
-    return {name: parse_quantity(amount) for name, amount in amounts.items()}  # type: ignore[no-untyped-call]
+    return {name: amount_of(amount) for name, amount in amounts.items()}
 
 
 def _amounts_of(pod: Json) -> Amounts:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 
 import aiohttp
-from kubernetes.utils import parse_quantity
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.runtime.kubernetes import pod_state
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
+from tritune.runtime.kubernetes.api.quantities import amount_of
 from tritune.runtime.kubernetes.cpus import CpuWatch
 from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
@@ -111,7 +111,7 @@ class PodServer:
         is_alike = bool(machine) and machine == machine_of(labels)
         main = next(each for each in self._pod["spec"]["containers"] if each["name"] == CONTAINER)
         bounds = (main.get("resources", {}).get("limits", {}), node.get("status", {}).get("capacity", {}))
-        cpus = [math.ceil(parse_quantity(bound["cpu"])) for bound in bounds if "cpu" in bound]  # type: ignore[no-untyped-call]
+        cpus = [math.ceil(amount_of(bound["cpu"])) for bound in bounds if "cpu" in bound]
         found = labels.get(PRODUCT, product if is_alike else None) if self._gpus else None
         self.facts = self.facts.model_copy(update={"gpu_product": found, "cpus": min(filter(None, cpus), default=None)})
         self.warnings = [*self.warnings, *sharing_warnings(self._gpus, name, labels)]

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from kubernetes.utils import parse_quantity
-
 from tritune.api.pods import Resources
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.runtime.kubernetes.api.quantities import amount_of
 
 PRODUCT = "nvidia.com/gpu.product"
 SHARING = "nvidia.com/gpu.sharing-strategy"
@@ -46,8 +45,7 @@ def without_gpus(resources: Resources | None, default: str) -> Json:
 
 def _whole(amount: int | str) -> int:
     """The cluster reads 2000m as 2, so the cap must too."""
-    whole: int = math.ceil(parse_quantity(amount))  # type: ignore[no-untyped-call]
-    return whole
+    return math.ceil(amount_of(amount))
 
 
 def _is_gpu(resource: str, default: str) -> bool:
