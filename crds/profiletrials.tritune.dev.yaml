@@ -152,7 +152,8 @@ spec:
                         - value
                         properties:
                           path:
-                            description: The field's path, or `parameters.` and the parameter's key.
+                            description: The field's path, `parameters.` and the parameter's key, or `engine.` and a key of
+                              the engine's file.
                             type: string
                           value:
                             description: The value, as the space gives it.
@@ -173,6 +174,22 @@ spec:
                     config:
                       description: The config.pbtxt.
                       type: string
+                    files:
+                      description: An LLM engine's own file.
+                      type: array
+                      items:
+                        description: A file of a model's folder.
+                        type: object
+                        required:
+                        - path
+                        - content
+                        properties:
+                          path:
+                            description: Its place in the folder, such as 1/model.json.
+                            type: string
+                          content:
+                            description: The user's own text, with the tuned keys changed.
+                            type: string
           status:
             description: What became of it.
             type: object
@@ -291,6 +308,51 @@ spec:
                       hostMemoryMiB:
                         description: Peak host memory of the server alone.
                         type: number
+                      tokenThroughput:
+                        description: An LLM's output tokens a second.
+                        type: number
+                      goodput:
+                        description: An LLM's requests a second that each keep every limit.
+                        type: number
+                      firstTokenMeanMs:
+                        description: Mean time to a request's first token.
+                        type: number
+                      firstTokenP50Ms:
+                        description: Median time to a request's first token.
+                        type: number
+                      firstTokenP90Ms:
+                        description: 90th percentile of the time to a request's first token.
+                        type: number
+                      firstTokenP95Ms:
+                        description: 95th percentile of the time to a request's first token.
+                        type: number
+                      firstTokenP99Ms:
+                        description: 99th percentile of the time to a request's first token.
+                        type: number
+                      interTokenMeanMs:
+                        description: Mean time that a request takes for each further token.
+                        type: number
+                      interTokenP50Ms:
+                        description: Median time that a request takes for each further token.
+                        type: number
+                      interTokenP90Ms:
+                        description: 90th percentile of the time that a request takes for each further token.
+                        type: number
+                      interTokenP95Ms:
+                        description: 95th percentile of the time that a request takes for each further token.
+                        type: number
+                      interTokenP99Ms:
+                        description: 99th percentile of the time that a request takes for each further token.
+                        type: number
+                      tokenGapP99Ms:
+                        description: 99th percentile of single gaps between tokens.
+                        type: number
+                      inputTokens:
+                        description: Mean tokens of a prompt, as the engine counts them.
+                        type: number
+                      outputTokens:
+                        description: Mean tokens of an answer, as it was served.
+                        type: number
                   members:
                     description: Figures by member.
                     type: array
@@ -367,6 +429,51 @@ spec:
                               type: number
                             hostMemoryMiB:
                               description: Peak host memory of the server alone.
+                              type: number
+                            tokenThroughput:
+                              description: An LLM's output tokens a second.
+                              type: number
+                            goodput:
+                              description: An LLM's requests a second that each keep every limit.
+                              type: number
+                            firstTokenMeanMs:
+                              description: Mean time to a request's first token.
+                              type: number
+                            firstTokenP50Ms:
+                              description: Median time to a request's first token.
+                              type: number
+                            firstTokenP90Ms:
+                              description: 90th percentile of the time to a request's first token.
+                              type: number
+                            firstTokenP95Ms:
+                              description: 95th percentile of the time to a request's first token.
+                              type: number
+                            firstTokenP99Ms:
+                              description: 99th percentile of the time to a request's first token.
+                              type: number
+                            interTokenMeanMs:
+                              description: Mean time that a request takes for each further token.
+                              type: number
+                            interTokenP50Ms:
+                              description: Median time that a request takes for each further token.
+                              type: number
+                            interTokenP90Ms:
+                              description: 90th percentile of the time that a request takes for each further token.
+                              type: number
+                            interTokenP95Ms:
+                              description: 95th percentile of the time that a request takes for each further token.
+                              type: number
+                            interTokenP99Ms:
+                              description: 99th percentile of the time that a request takes for each further token.
+                              type: number
+                            tokenGapP99Ms:
+                              description: 99th percentile of single gaps between tokens.
+                              type: number
+                            inputTokens:
+                              description: Mean tokens of a prompt, as the engine counts them.
+                              type: number
+                            outputTokens:
+                              description: Mean tokens of an answer, as it was served.
                               type: number
                   requests:
                     description: Requests that the figures rest on.
@@ -447,8 +554,53 @@ spec:
                         hostMemoryMiB:
                           description: Peak host memory of the server alone.
                           type: number
+                        tokenThroughput:
+                          description: An LLM's output tokens a second.
+                          type: number
+                        goodput:
+                          description: An LLM's requests a second that each keep every limit.
+                          type: number
+                        firstTokenMeanMs:
+                          description: Mean time to a request's first token.
+                          type: number
+                        firstTokenP50Ms:
+                          description: Median time to a request's first token.
+                          type: number
+                        firstTokenP90Ms:
+                          description: 90th percentile of the time to a request's first token.
+                          type: number
+                        firstTokenP95Ms:
+                          description: 95th percentile of the time to a request's first token.
+                          type: number
+                        firstTokenP99Ms:
+                          description: 99th percentile of the time to a request's first token.
+                          type: number
+                        interTokenMeanMs:
+                          description: Mean time that a request takes for each further token.
+                          type: number
+                        interTokenP50Ms:
+                          description: Median time that a request takes for each further token.
+                          type: number
+                        interTokenP90Ms:
+                          description: 90th percentile of the time that a request takes for each further token.
+                          type: number
+                        interTokenP95Ms:
+                          description: 95th percentile of the time that a request takes for each further token.
+                          type: number
+                        interTokenP99Ms:
+                          description: 99th percentile of the time that a request takes for each further token.
+                          type: number
+                        tokenGapP99Ms:
+                          description: 99th percentile of single gaps between tokens.
+                          type: number
+                        inputTokens:
+                          description: Mean tokens of a prompt, as the engine counts them.
+                          type: number
+                        outputTokens:
+                          description: Mean tokens of an answer, as it was served.
+                          type: number
                   argv:
-                    description: The perf_analyzer command.
+                    description: The perf_analyzer command, or for an LLM the one that runs it.
                     type: array
                     items:
                       type: string
@@ -594,6 +746,51 @@ spec:
                               hostMemoryMiB:
                                 description: Peak host memory of the server alone.
                                 type: number
+                              tokenThroughput:
+                                description: An LLM's output tokens a second.
+                                type: number
+                              goodput:
+                                description: An LLM's requests a second that each keep every limit.
+                                type: number
+                              firstTokenMeanMs:
+                                description: Mean time to a request's first token.
+                                type: number
+                              firstTokenP50Ms:
+                                description: Median time to a request's first token.
+                                type: number
+                              firstTokenP90Ms:
+                                description: 90th percentile of the time to a request's first token.
+                                type: number
+                              firstTokenP95Ms:
+                                description: 95th percentile of the time to a request's first token.
+                                type: number
+                              firstTokenP99Ms:
+                                description: 99th percentile of the time to a request's first token.
+                                type: number
+                              interTokenMeanMs:
+                                description: Mean time that a request takes for each further token.
+                                type: number
+                              interTokenP50Ms:
+                                description: Median time that a request takes for each further token.
+                                type: number
+                              interTokenP90Ms:
+                                description: 90th percentile of the time that a request takes for each further token.
+                                type: number
+                              interTokenP95Ms:
+                                description: 95th percentile of the time that a request takes for each further token.
+                                type: number
+                              interTokenP99Ms:
+                                description: 99th percentile of the time that a request takes for each further token.
+                                type: number
+                              tokenGapP99Ms:
+                                description: 99th percentile of single gaps between tokens.
+                                type: number
+                              inputTokens:
+                                description: Mean tokens of a prompt, as the engine counts them.
+                                type: number
+                              outputTokens:
+                                description: Mean tokens of an answer, as it was served.
+                                type: number
                           members:
                             description: Figures by member.
                             type: array
@@ -670,6 +867,51 @@ spec:
                                       type: number
                                     hostMemoryMiB:
                                       description: Peak host memory of the server alone.
+                                      type: number
+                                    tokenThroughput:
+                                      description: An LLM's output tokens a second.
+                                      type: number
+                                    goodput:
+                                      description: An LLM's requests a second that each keep every limit.
+                                      type: number
+                                    firstTokenMeanMs:
+                                      description: Mean time to a request's first token.
+                                      type: number
+                                    firstTokenP50Ms:
+                                      description: Median time to a request's first token.
+                                      type: number
+                                    firstTokenP90Ms:
+                                      description: 90th percentile of the time to a request's first token.
+                                      type: number
+                                    firstTokenP95Ms:
+                                      description: 95th percentile of the time to a request's first token.
+                                      type: number
+                                    firstTokenP99Ms:
+                                      description: 99th percentile of the time to a request's first token.
+                                      type: number
+                                    interTokenMeanMs:
+                                      description: Mean time that a request takes for each further token.
+                                      type: number
+                                    interTokenP50Ms:
+                                      description: Median time that a request takes for each further token.
+                                      type: number
+                                    interTokenP90Ms:
+                                      description: 90th percentile of the time that a request takes for each further token.
+                                      type: number
+                                    interTokenP95Ms:
+                                      description: 95th percentile of the time that a request takes for each further token.
+                                      type: number
+                                    interTokenP99Ms:
+                                      description: 99th percentile of the time that a request takes for each further token.
+                                      type: number
+                                    tokenGapP99Ms:
+                                      description: 99th percentile of single gaps between tokens.
+                                      type: number
+                                    inputTokens:
+                                      description: Mean tokens of a prompt, as the engine counts them.
+                                      type: number
+                                    outputTokens:
+                                      description: Mean tokens of an answer, as it was served.
                                       type: number
                           requests:
                             description: Requests that the figures rest on.
@@ -751,8 +993,53 @@ spec:
                                 hostMemoryMiB:
                                   description: Peak host memory of the server alone.
                                   type: number
+                                tokenThroughput:
+                                  description: An LLM's output tokens a second.
+                                  type: number
+                                goodput:
+                                  description: An LLM's requests a second that each keep every limit.
+                                  type: number
+                                firstTokenMeanMs:
+                                  description: Mean time to a request's first token.
+                                  type: number
+                                firstTokenP50Ms:
+                                  description: Median time to a request's first token.
+                                  type: number
+                                firstTokenP90Ms:
+                                  description: 90th percentile of the time to a request's first token.
+                                  type: number
+                                firstTokenP95Ms:
+                                  description: 95th percentile of the time to a request's first token.
+                                  type: number
+                                firstTokenP99Ms:
+                                  description: 99th percentile of the time to a request's first token.
+                                  type: number
+                                interTokenMeanMs:
+                                  description: Mean time that a request takes for each further token.
+                                  type: number
+                                interTokenP50Ms:
+                                  description: Median time that a request takes for each further token.
+                                  type: number
+                                interTokenP90Ms:
+                                  description: 90th percentile of the time that a request takes for each further token.
+                                  type: number
+                                interTokenP95Ms:
+                                  description: 95th percentile of the time that a request takes for each further token.
+                                  type: number
+                                interTokenP99Ms:
+                                  description: 99th percentile of the time that a request takes for each further token.
+                                  type: number
+                                tokenGapP99Ms:
+                                  description: 99th percentile of single gaps between tokens.
+                                  type: number
+                                inputTokens:
+                                  description: Mean tokens of a prompt, as the engine counts them.
+                                  type: number
+                                outputTokens:
+                                  description: Mean tokens of an answer, as it was served.
+                                  type: number
                           argv:
-                            description: The perf_analyzer command.
+                            description: The perf_analyzer command, or for an LLM the one that runs it.
                             type: array
                             items:
                               type: string

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: hack/demo.sh demo|minilm
+# usage: hack/demo.sh demo|minilm|llm
 # Tunes an example model on the test cluster, or with `tritune run` where none can start, and prints the winner.
 source "$(dirname "$0")/environment.sh"
 cd "$ROOT"
@@ -7,6 +7,7 @@ cd "$ROOT"
 name=${1:-}
 example=examples/$name
 [[ -n $name && -d $example/models ]] || usage
+job=$example/job.yaml
 NAMESPACE=tritune-demo
 PATIENCE_SECONDS=1800
 
@@ -16,7 +17,7 @@ job_field() { kube get "profilejob/$name" --output "jsonpath=$1"; }
 
 # The example's job, reading its repository from the claim, on the CPU.
 cluster_job() {
-  .venv/bin/python - "$example/job.yaml" "$name" <<'END'
+  .venv/bin/python - "$job" "$name" <<'END'
 import json, sys, yaml
 
 path, name = sys.argv[1:]
@@ -71,9 +72,13 @@ report() {
 run_locally() {
   say "No cluster can start here: $1"
   say "Running the same job with \`tritune run\`"
-  exec .venv/bin/tritune run "$example/job.yaml"
+  exec .venv/bin/tritune run "$job"
 }
 
+if [[ -f $example/sleeping.yaml ]]; then
+  job=$example/sleeping.yaml
+  say "This tunes an engine that only sleeps, and no real LLM. For vLLM on a GPU, apply $example/job.yaml."
+fi
 hack/python.sh
 if [[ -x $example/prepare.sh ]]; then "$example/prepare.sh"; fi
 

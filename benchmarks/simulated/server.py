@@ -16,6 +16,7 @@ from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import Control, ControlError
+from tritune.triton.llm.folder import ModelFolder
 from tritune.triton.samples import HOST_MEMORY, Sample
 from tritune.tuning.blame import Interrupted
 from tritune.tuning.budget import clock
@@ -67,7 +68,9 @@ class SimulatedControl(Control):
         await self._call("models")
         return sorted(self._runtime.models)
 
-    async def load(self, name: str, config: ModelConfig | None, *, timeout: float) -> None:
+    async def load(
+        self, name: str, config: ModelConfig | None, *, timeout: float, files: Mapping[str, bytes] | None = None
+    ) -> None:
         await self._call("load")
         await asyncio.sleep(LOAD_SECONDS)
         model = self._runtime.models[name]
@@ -123,6 +126,9 @@ class SimulatedServer:
     async def config_file(self, model: str, path: str = "config.pbtxt") -> str | None:
         return self._runtime.models[model].config if path == "config.pbtxt" else None
 
+    async def model_folder(self, model: str) -> ModelFolder | None:
+        return ModelFolder()
+
     async def log(self) -> str:
         return ""
 
@@ -133,7 +139,7 @@ class SimulatedServer:
         return False
 
     def _run(self, call: LoadCall, deadline: float) -> LoadOutput:
-        name, run = call.inputs.model, probe.run if call.probe else perf_analyzer.run
+        name, run = call.inputs.model, probe.run if call.module else perf_analyzer.run
         return run(call, self._control.loaded[name], clock(), deadline, partial(self._count, name))
 
     def _count(self, model: str, batch: Batch, size: int) -> None:

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from tritune.analyzer.keys import NO_LLM
 from tritune.analyzer.node import Keys, Node
-from tritune.api.metrics import METRICS, Metric, Unit
+from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, Metric, Unit
 
+_SPREAD = ("avg", "p50", "p90", "p95", "p99")
 TAGS = {
     "perf_throughput": Metric.THROUGHPUT,
     "perf_latency_avg": Metric.LATENCY_MEAN,
@@ -26,6 +26,9 @@ TAGS = {
     "gpu_utilization": Metric.GPU_UTILIZATION,
     "gpu_power_usage": Metric.GPU_POWER,
     "cpu_used_ram": Metric.HOST_MEMORY,
+    "output_token_throughput": Metric.TOKEN_THROUGHPUT,
+    **{f"time_to_first_token_{end}": metric for end, metric in zip(_SPREAD, FIRST_TOKEN, strict=True)},
+    **{f"inter_token_latency_{end}": metric for end, metric in zip(_SPREAD, INTER_TOKEN, strict=True)},
 }
 FREE_RAM = ("cpu_available_ram", "cpu_free_ram")
 _TOKENS = re.compile(".*_token(_.*)?")
@@ -90,8 +93,9 @@ def constraints(node: Node, top: Node) -> list[dict[str, Any]]:
 
 
 def _metric(tag: Any, place: Node) -> Metric | None:
-    if _TOKENS.fullmatch(str(tag)):
-        place.refuse(NO_LLM)
+    if tag not in TAGS and _TOKENS.fullmatch(str(tag)):
+        ends = ", ".join(_SPREAD)
+        place.refuse(f"use output_token_throughput, or time_to_first_token_ or inter_token_latency_ with one of {ends}")
     elif tag in FREE_RAM:
         place.refuse("tritune does not read the machine's free memory. Bound cpu_used_ram")
     elif tag == "gpu_total_memory":

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tritune.analyzer import client, entries, goals, inputs, keys, server, space, strategy
+from tritune.analyzer import client, entries, goals, inputs, keys, llm, server, space, strategy
 from tritune.analyzer.entries import Entry
 from tritune.analyzer.node import Node
 from tritune.analyzer.repository import ModelRepository
@@ -19,8 +19,7 @@ Checked = TypeVar("Checked", Model, Spec)
 
 
 def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
-    if top["model_type"].choice("generic", "LLM") == "LLM":
-        top["model_type"].refuse(keys.NO_LLM)
+    is_llm = top["model_type"].choice("generic", "LLM") == "LLM"
     named = entries.profiled(top)
     repository = ModelRepository.of(top["model_repository"], home, named, remote=launch_mode == "remote")
     servers, also_loaded = server.settings(top, list(named.values()), launch_mode)
@@ -28,9 +27,13 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
     listed = entries.read(top, named, repository)
     colocate = top["run_config_profile_models_concurrently_enable"].switch() and len(listed) > 1
     mode = strategy.mode(top, listed, colocate=colocate)
+    mode = "quick" if is_llm and mode == "brute" and not top["run_config_search_mode"] else mode
     flags = [(entry.node["perf_analyzer_flags"] or top["perf_analyzer_flags"]).flags() for entry in listed]
 
     def config_of(entry: Entry) -> dict[str, Any]:
+        if is_llm and not entry.node["model_config_parameters"]:
+            # Model Analyzer would try several engines on one GPU, and never open their settings.
+            return {"space": {"engine": []} if top["run_config_search_disable"].switch() and entry in listed else {}}
         file, completed = repository.file(entry.name), server.completes_configs(servers)
         return space.of_config(entry, top, file, brute=mode == "brute", completed=completed)
 
@@ -39,6 +42,8 @@ def spec_of(top: Node, home: Path, launch_mode: str) -> dict[str, Any]:
         _model(entry, top, own.section(keys.PERF), repository, also_loaded, config_of, rate)
         for entry, own, (_, rate) in zip(listed, flags, recorded, strict=True)
     ]
+    for entry, model in zip(listed, models, strict=True) if is_llm else ():
+        model["llm"] = llm.settings(entry.node["genai_perf_flags"], top["genai_perf_flags"])
     requests = [inputs.request_files(own, home) for own in flags]
     files = inputs.place_files(models, requests, [file for file, _ in recorded], home)
     _add_goals(models, listed, top, colocate=colocate)

@@ -2,7 +2,7 @@
 
 from tritune.analyzer.node import Keys
 
-NO_LLM = "tritune has no LLM mode and measures no tokens. Remove it to tune for whole requests"
+PERIODIC = "this belongs to an LLM search that was withdrawn. Use model_type: LLM with genai_perf_flags"
 NO_TLS = "tritune reaches Triton without TLS, which costs less. Remove it to measure without"
 _UNUSED = "nothing in this file uses it"
 _OWN = "every model has its own"
@@ -37,6 +37,7 @@ TOP = Keys(
         **_all(_OWN, "objectives constraints perf_analyzer_flags"),
         **_all(f"{_OWN}, or perf_analyzer_flags overrides it", "batch_sizes request_rate"),
         "concurrency": f"{_OWN}, or a request rate or perf_analyzer_flags overrides it",
+        "genai_perf_flags": f"model_type is not LLM, or {_OWN}",
         "request_rate_search_enable": "the loads are listed",
         **_all("perf_analyzer_flags overrides it", "client_protocol perf_measurement_window"),
         **_all(
@@ -98,8 +99,8 @@ TOP = Keys(
     },
     refused={
         **_all(
-            NO_LLM,
-            "genai_perf_flags llm_search_enable max_token_count periodic_concurrency request_period text_input_length "
+            PERIODIC,
+            "llm_search_enable max_token_count periodic_concurrency request_period text_input_length "
             + _bounds("max_token_count", "periodic_concurrency", "periodic_concurrency_step")
             + f" {_bounds('request_period', 'text_input_length')}",
         ),
@@ -117,11 +118,11 @@ MODEL = Keys(
             "an ensemble has no settings of its own. Use ensemble_composing_models", "model_config_parameters cpu_only"
         ),
         **_all("analysis_models overrides it", "objectives constraints"),
+        "genai_perf_flags": "model_type is not LLM",
         "weighting": "only models that are profiled concurrently are weighed against each other",
         **_all("the server is remote", "triton_server_flags triton_server_environment"),
         "triton_docker_args": "the launch mode is not docker",
     },
-    refused={"genai_perf_flags": NO_LLM},
     misplaced=dict.fromkeys(TOP.names, "holds for the whole file. Move it to the top level")
     | _CONFIG_FIELDS
     | _FLAGS
@@ -137,11 +138,24 @@ MEMBER = Keys(
     },
     misplaced=_CONFIG_FIELDS,
 )
+GENAI = Keys(
+    honoured=_all(
+        _UNUSED, "backend streaming service-kind input-tokens-mean input-tokens-stddev expected-output-tokens"
+    ),
+    ignored={
+        "tokenizer": "the engine counts its own tokens",
+        **_all("tritune decides how the server is reached", "url endpoint"),
+        **_all("every measurement gets new prompts", "random-seed num-of-output-prompts"),
+        **_all(
+            "prompts are made up. For your own, convert the file and set llm.promptsFile", "input-type input-dataset"
+        ),
+    },
+)
 ANALYSED = Keys({key: MODEL.honoured[key] for key in ("objectives", "constraints", "weighting")})
 PARAMETERS = Keys(
     honoured=_all("perf_analyzer_flags overrides it", "batch_sizes request_rate")
     | {"concurrency": "a request rate or perf_analyzer_flags overrides it"},
-    refused=_all(NO_LLM, "periodic_concurrency request_period text_input_length max_token_count"),
+    refused=_all(PERIODIC, "periodic_concurrency request_period text_input_length max_token_count"),
 )
 
 PASSED_SWITCHES = ("async", "sync", "streaming")
@@ -183,7 +197,7 @@ PERF = Keys(
         "bls-composing-models": "tritune reports on the models in bls_composing_models",
     },
     refused={
-        **_all(NO_LLM, "periodic-concurrency-range request-period"),
+        **_all(PERIODIC, "periodic-concurrency-range request-period"),
         **_all(
             NO_TLS,
             "ssl-grpc-use-ssl ssl-grpc-root-certifications-file ssl-grpc-private-key-file "

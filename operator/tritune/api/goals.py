@@ -36,7 +36,7 @@ class Constraint(Part):
     metric: Metric
     """What to bound."""
     min: Bound | None = None
-    """Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. Throughput may be a bare integer."""
+    """Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. A rate may be a bare integer."""
     max: Bound | None = None
     """Highest allowed value, with its unit: 100ms, 8Gi, 300W."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StrictInt, StrictStr, model_validator
 
 from tritune.api import patterns
+from tritune.api.llm import EngineKnob
 from tritune.api.part import Part, require_distinct
 
 InstanceKind = Literal["GPU", "CPU", "MODEL"]
@@ -172,8 +173,12 @@ class Space(ConfigSpace):
     """Requests in flight. Default 1 to 1024."""
     request_rate: RateKnob | None = None
     """Open-loop load, in place of concurrency. A rate that a config does not achieve fails that point."""
+    engine: Annotated[tuple[EngineKnob, ...], Field(max_length=16)] | None = None
+    """With `llm`, the engine's keys to search, in place of the default ones: the most sequences, the token budget of a
+    step, and the KV cache's memory."""
 
     @model_validator(mode="after")
     def _check_load(self) -> Self:
+        require_distinct("the engine's key", (knob.name for knob in self.engine or ()))
         self.require_one_of("concurrency", "request_rate", or_none=True)
         return self

@@ -30,6 +30,21 @@ class Metric(StrEnum):
     GPU_UTILIZATION = "gpuUtilization"
     GPU_POWER = "gpuPower"
     HOST_MEMORY = "hostMemory"
+    TOKEN_THROUGHPUT = "tokenThroughput"
+    GOODPUT = "goodput"
+    FIRST_TOKEN_MEAN = "firstTokenMean"
+    FIRST_TOKEN_P50 = "firstTokenP50"
+    FIRST_TOKEN_P90 = "firstTokenP90"
+    FIRST_TOKEN_P95 = "firstTokenP95"
+    FIRST_TOKEN_P99 = "firstTokenP99"
+    INTER_TOKEN_MEAN = "interTokenMean"
+    INTER_TOKEN_P50 = "interTokenP50"
+    INTER_TOKEN_P90 = "interTokenP90"
+    INTER_TOKEN_P95 = "interTokenP95"
+    INTER_TOKEN_P99 = "interTokenP99"
+    TOKEN_GAP_P99 = "tokenGapP99"
+    INPUT_TOKENS = "inputTokens"
+    OUTPUT_TOKENS = "outputTokens"
 
 
 class Unit(Enum):
@@ -41,6 +56,7 @@ class Unit(Enum):
     MEMORY = ("MiB", "Mi", (("Mi", 1), ("Gi", 1024), ("M", 1e6 / MEBIBYTE), ("G", 1e9 / MEBIBYTE)))
     PERCENT = ("Percent", "%", (("%", 1),))
     POWER = ("Watts", "W", (("W", 1),))
+    LENGTH = ("", "/request", (("/request", 1),))
 
     def __init__(self, key_ending: str, symbol: str, factors: tuple[tuple[str, float], ...]) -> None:
         self.key_ending, self.symbol, self.factors = key_ending, symbol, dict(factors)
@@ -50,13 +66,22 @@ class Unit(Enum):
 class MetricInfo:
     unit: Unit
     higher_is_better: bool
-    source: Literal["perf_analyzer", "triton", "host"]
+    source: Literal["perf_analyzer", "triton", "host", "tokens"]
     description: str
 
 
 def _time(description: str) -> MetricInfo:
     return MetricInfo(Unit.TIME, False, "perf_analyzer", description)
 
+
+def _spread(metrics: tuple[Metric, ...], what: str) -> dict[Metric, MetricInfo]:
+    words = ("Mean", "Median", "90th percentile of the", "95th percentile of the", "99th percentile of the")
+    return {m: MetricInfo(Unit.TIME, False, "tokens", f"{w} {what}") for m, w in zip(metrics, words, strict=True)}
+
+
+FIRST_TOKEN = tuple(metric for metric in Metric if metric.startswith("firstToken"))
+INTER_TOKEN = tuple(metric for metric in Metric if metric.startswith("interToken"))
+"""Both from the mean to the 99th percentile."""
 
 METRICS: Mapping[Metric, MetricInfo] = {
     Metric.THROUGHPUT: MetricInfo(Unit.RATE, True, "perf_analyzer", "Inferences a second, end to end"),
@@ -79,6 +104,13 @@ METRICS: Mapping[Metric, MetricInfo] = {
     Metric.GPU_UTILIZATION: MetricInfo(Unit.PERCENT, True, "triton", "Mean utilisation of the server's GPUs"),
     Metric.GPU_POWER: MetricInfo(Unit.POWER, False, "triton", "Mean power, summed over the server's GPUs"),
     Metric.HOST_MEMORY: MetricInfo(Unit.MEMORY, False, "host", "Peak host memory of the server alone"),
+    Metric.TOKEN_THROUGHPUT: MetricInfo(Unit.RATE, True, "tokens", "An LLM's output tokens a second"),
+    Metric.GOODPUT: MetricInfo(Unit.RATE, True, "tokens", "An LLM's requests a second that each keep every limit"),
+    **_spread(FIRST_TOKEN, "time to a request's first token"),
+    **_spread(INTER_TOKEN, "time that a request takes for each further token"),
+    Metric.TOKEN_GAP_P99: MetricInfo(Unit.TIME, False, "tokens", "99th percentile of single gaps between tokens"),
+    Metric.INPUT_TOKENS: MetricInfo(Unit.LENGTH, True, "tokens", "Mean tokens of a prompt, as the engine counts them"),
+    Metric.OUTPUT_TOKENS: MetricInfo(Unit.LENGTH, True, "tokens", "Mean tokens of an answer, as it was served"),
 }
 
 LATENCIES = (
@@ -89,7 +121,10 @@ LATENCIES = (
     Metric.LATENCY_P99,
     Metric.RESPONSE_WAIT,
 )
-GROWS_WITH_LOAD = (*LATENCIES, Metric.QUEUE_TIME)
+PACE = (*INTER_TOKEN, Metric.TOKEN_GAP_P99)
+"""How fast a running request gets its tokens. Unlike a latency, it can hold under any load."""
+GROWS_WITH_LOAD = (*LATENCIES, Metric.QUEUE_TIME, *FIRST_TOKEN, *PACE)
+RATES = (Metric.THROUGHPUT, Metric.TOKEN_THROUGHPUT, Metric.GOODPUT)
 
 Readings = Mapping[Metric, float]
 """Figures in the unit of their status key. One that could not be had is absent, never zero."""
@@ -121,7 +156,7 @@ def parse_bound(metric: Metric, bound: int | str) -> float:
         number, suffix = match.groups()
         if suffix in unit.factors:
             return float(number) * unit.factors[suffix]
-        if isinstance(bound, int) and metric is Metric.THROUGHPUT:
+        if isinstance(bound, int) and metric in RATES:
             return float(bound)
     raise ValueError(f"a bound on {metric} is a number with its unit ({', '.join(unit.factors)}), not {bound!r}")
 

@@ -24,6 +24,8 @@ def is_a_result(job: str, config_map: str) -> bool:
     return config_map == (child_name(job, suffix[0]) if suffix else config_map_name(job))
 
 
-def config_key(model: str) -> str:
-    legal = re.sub(r"[^-._a-zA-Z0-9]", "_", model)
-    return f"{model}.pbtxt" if legal == model else f"{legal}-{digest(model)[:6]}.pbtxt"
+def config_key(name: str) -> str:
+    """Takes a model's name for its config, or a file's path in the repository."""
+    plain, ending = name.replace("/", "."), "" if "/" in name else ".pbtxt"
+    legal = re.sub(r"[^-._a-zA-Z0-9]", "_", plain)
+    return f"{legal}{ending}" if legal == plain else f"{legal}-{digest(name)[:6]}{ending}"

@@ -157,7 +157,7 @@ class SecurityContext(Part):
     run_as_group: GroupId | None = None
     """The primary group. Default: 1000 with the default user of 1000, and otherwise the image's."""
     fs_group: GroupId | None = None
-    """A further group, which owns the pod's own volumes. Claims are read-only, so their files are not changed."""
+    """A further group, which owns the pod's own volumes. The only claim whose files it changes is the cache's."""
     supplemental_groups: Annotated[tuple[GroupId, ...], Field(max_length=64)] | None = None
     """Further groups, such as the one that may read a claim."""
 
@@ -198,6 +198,9 @@ class Server(PodFields):
     """Environment variables."""
     volumes: Annotated[tuple[Volume, ...], Field(max_length=32)] | None = None
     """Further volumes."""
+    cache_claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim that is mounted writable as ~/.cache, where an LLM engine keeps its weights and compiled
+    graphs. Default: they last as long as the server's pod."""
     shm_size: Quantity = "1Gi"
     """Size of /dev/shm. What is used of it counts against the memory limit."""
     runtime_class_name: ObjectName | None = None

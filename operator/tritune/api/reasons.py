@@ -27,6 +27,7 @@ class Reason(StrEnum):
     REFUSES_REQUESTS = "RefusesRequests"
     OUTPUT_MISMATCH = "OutputMismatch"
     SLOW_AT_LIGHT_LOAD = "SlowAtLightLoad"
+    SLOW_UNDER_OVERLOAD = "SlowUnderOverload"
     DEGRADES = "Degrades"
     REJECTED = "Rejected"
     # Waiting
@@ -56,6 +57,9 @@ class Reason(StrEnum):
     INVALID_CONFIG = "InvalidConfig"
     CONFIG_NOT_APPLIED = "ConfigNotApplied"
     ENGINE_BATCH_LIMIT = "EngineBatchLimit"
+    KV_CACHE_TOO_SMALL = "KvCacheTooSmall"
+    TOKEN_BUDGET_TOO_SMALL = "TokenBudgetTooSmall"
+    GPU_IN_USE = "GpuInUse"
     GPU_OUT_OF_MEMORY = "GpuOutOfMemory"
     HOST_OUT_OF_MEMORY = "HostOutOfMemory"
     SHARED_MEMORY_FULL = "SharedMemoryFull"
@@ -91,6 +95,7 @@ class Reason(StrEnum):
     BUSY_NODE = "BusyNode"
     THROTTLED = "Throttled"
     SIDECAR = "Sidecar"
+    SHORT_ANSWERS = "ShortAnswers"
     # Other warnings
     COLD_START = "ColdStart"
     FEATURE_MISSING = "FeatureMissing"

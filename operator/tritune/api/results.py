@@ -1,5 +1,6 @@
 """The parts that a job's status and its trials share."""
 
+from collections.abc import Iterable
 from typing import Annotated, Self
 
 from pydantic import WithJsonSchema
@@ -22,6 +23,10 @@ Figures = Annotated[
 ]
 
 
+ENGINE_PREFIX = "engine."
+"""Of a field that is a key of an LLM engine's own file."""
+
+
 class Note(Part):
     """A reason, and what it means here."""
 
@@ -35,9 +40,18 @@ class FieldSetting(Part):
     """The value of a field or a backend parameter."""
 
     path: str
-    """The field's path, or `parameters.` and the parameter's key."""
+    """The field's path, `parameters.` and the parameter's key, or `engine.` and a key of the engine's file."""
     value: str
     """The value, as the space gives it."""
+
+
+class ModelFile(Part):
+    """A file of a model's folder."""
+
+    path: str
+    """Its place in the folder, such as 1/model.json."""
+    content: str
+    """The user's own text, with the tuned keys changed."""
 
 
 class Settings(Part):
@@ -68,6 +82,12 @@ class Settings(Part):
         """
         holds = self.preferred_batch_sizes and not self.max_queue_delay_microseconds
         return min(max(self.preferred_batch_sizes), self.max_batch_size) if holds else self.max_batch_size
+
+
+def engine_keys(candidate: Iterable[Settings]) -> str:
+    """Those of an engine's file that it changes, in words."""
+    own = (field for settings in candidate for field in settings.fields if field.path.startswith(ENGINE_PREFIX))
+    return ", ".join(f"{field.path.removeprefix(ENGINE_PREFIX)}={field.value}" for field in own)
 
 
 class Traffic(Part):

@@ -99,6 +99,9 @@ ADDITIONS: dict[str, Schema] = {
     **{f"{space}.fields": _keyed_by("path") for space in ("Space", "ConfigSpace")},
     **{f"{space}.parameters": _keyed_by("name") for space in ("Space", "ConfigSpace")},
     **{f"Space.{knob}": _within(*limits) for knob, limits in LIMITS.items()},
+    "Space.engine": _keyed_by("name"),
+    "Llm": _rules(_one_of("inputTokens", "promptsFile", or_none=True)),
+    "Llm.promptsFile": _INNER_PATH,
     # Members are too many for the cost of checking every listed value.
     "NumberKnob": _rules(*_KNOB),
     "RateKnob": _rules(("!has(self.values) || !has(self.min) && !has(self.max)", "set values or a range"), _KNOB[1]),

@@ -10,7 +10,7 @@ Schema = dict[str, Any]
 
 _KEPT = (
     "type", "format", "enum", "pattern", "required", "minimum", "maximum",
-    "minLength", "maxLength", "minItems", "maxItems", "maxProperties",
+    "minLength", "maxLength", "minItems", "maxItems", "maxProperties", "x-kubernetes-preserve-unknown-fields",
 )  # fmt: skip
 
 

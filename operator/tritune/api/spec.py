@@ -8,14 +8,22 @@ from pydantic import Field, model_validator
 from tritune.api.goals import Capacity, Constraint, Constraints, Gate, Objective, Objectives
 from tritune.api.inputs import Input, InputData
 from tritune.api.knobs import ConfigSpace, RateKnob, Space
+from tritune.api.llm import Llm
 from tritune.api.load import Load, LoadSettings
-from tritune.api.metrics import Metric
+from tritune.api.metrics import METRICS, RATES, Metric
 from tritune.api.part import ModelName, Part, require_distinct
 from tritune.api.pods import Server
 from tritune.api.sources import Files, Repository
 from tritune.api.verification import Verify
 
 ConfigText = Annotated[str, Field(min_length=1, max_length=100_000)]
+
+
+# Triton's own statistics end when a request is handed to the engine.
+_NOT_OF_AN_ENGINE = (
+    *(Metric.CLIENT_TIME, Metric.NETWORK_TIME, Metric.RESPONSE_WAIT, Metric.QUEUE_TIME, Metric.MEAN_BATCH_SIZE),
+    *(Metric.COMPUTE_TIME, Metric.COMPUTE_INPUT_TIME, Metric.COMPUTE_INFER_TIME, Metric.COMPUTE_OUTPUT_TIME),
+)
 
 
 class Member(Part):
@@ -44,6 +52,8 @@ class Model(Part):
     """Shapes and values of inputs. Those not named get small random values; optional ones are left out."""
     input_data: InputData | None = None
     """Whole requests from a file, in place of generated ones."""
+    llm: Llm | None = None
+    """Tunes it as an LLM, by tokens. `llm: {}` takes the defaults."""
     space: Space | None = None
     """The configs and the loads that may be tried."""
     members: Annotated[tuple[Member, ...], Field(max_length=32)] | None = None
@@ -71,6 +81,11 @@ class Model(Part):
     def _check(self) -> Self:
         if self.keeps_batches and self.space and self.space.client_batch_size:
             raise ValueError("inputData.keepBatches takes a request's rows from the file: remove space.clientBatchSize")
+        self.require_one_of("llm", "input_data", or_none=True)
+        if self.space and self.space.engine is not None and not self.llm:
+            raise ValueError("space.engine has an LLM's keys: add llm, such as `llm: {}`")
+        if self.llm and self.space and self.space.client_batch_size:
+            raise ValueError("an LLM's request is one prompt: remove space.clientBatchSize")
         require_distinct("the input", (entry.name for entry in self.inputs or ()))
         require_distinct("the model", (self.name, *(member.name for member in self.members or ())))
         return self
@@ -146,6 +161,7 @@ class Spec(Part):
         if self.check_config and not self.check_only:
             raise ValueError("checkConfig says what checkOnly measures: set checkOnly, or remove it")
         for model in self.models:
+            self._check_tokens(model)
             if model.request_rate and model.request_rate.arrivals == "Constant" and self.load_settings(model).arrivals:
                 raise ValueError(f"{model.name!r} has Constant arrivals and load.arrivals: keep one")
             if self.capacity_of(model) and not any(bound.limits_latency for bound in self.constraints_of(model)):
@@ -158,6 +174,21 @@ class Spec(Part):
             _require_all_or_none("a capacity", map(self.capacity_of, self.models))
         return self
 
+    def _check_tokens(self, model: Model) -> None:
+        limits, load = self.constraints_of(model), self.load_settings(model)
+        goal = [part.metric for part in self.objectives_of(model) + limits]
+        if not model.llm:
+            if tokens := [metric for metric in goal if METRICS[metric].source == "tokens"]:
+                raise ValueError(f"{tokens[0]} is an LLM's: give {model.name!r} `llm: {{}}`, or a goal of its own")
+        elif lacking := [metric for metric in goal if metric in _NOT_OF_AN_ENGINE]:
+            raise ValueError(f"Triton does not know the {lacking[0]} of an LLM's engine: use a token metric or latency")
+        elif Metric.GOODPUT in goal and not any(bound.limits_latency for bound in limits):
+            raise ValueError("goodput counts requests that keep the limits: add one, such as on firstTokenP99")
+        elif load.protocol == "HTTP" or load.uses_shared_memory:
+            raise ValueError("an LLM's tokens come over a gRPC stream: remove load.protocol and load.sharedMemory")
+        elif self.colocate and len(self.models) > 1:
+            raise ValueError(f"the engine of {model.name!r} takes a GPU's memory for itself: remove colocate")
+
     @property
     def verification(self) -> Verify:
         return self.verify or Verify()
@@ -165,7 +196,7 @@ class Spec(Part):
     def objectives_of(self, model: Model) -> tuple[Objective, ...]:
         objectives, rate = model.objectives or self.objectives, model.request_rate
         # Every config that achieves a fixed rate has the same throughput.
-        if rate and rate.is_fixed and all(objective.metric is Metric.THROUGHPUT for objective in objectives):
+        if rate and rate.is_fixed and all(objective.metric in RATES for objective in objectives):
             return (Objective(metric=Metric.LATENCY_P99),)
         return objectives
 
@@ -178,11 +209,8 @@ class Spec(Part):
     def files_of(self, model: Model) -> list[str]:
         """Those of `inputFiles` that the model's load is made from."""
         arrivals, requests = self.load_settings(model).arrivals, model.input_data.files if model.input_data else ()
-        return list(
-            filter(
-                None, (*(entry.file for entry in model.inputs or ()), *requests, arrivals.file if arrivals else None)
-            )
-        )
+        named = (*(entry.file for entry in model.inputs or ()), *requests, arrivals.file if arrivals else None)
+        return list(filter(None, (*named, model.llm.prompts_file if model.llm else None)))
 
     def load_settings(self, model: Model) -> LoadSettings:
         shared = self.load.model_dump(include=set(LoadSettings.model_fields), exclude_none=True)

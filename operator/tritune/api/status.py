@@ -6,7 +6,7 @@ from typing import Literal
 
 from tritune.api.knobs import ArrivalKind
 from tritune.api.part import Part
-from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+from tritune.api.results import Figures, ModelFile, Note, ServerFacts, Settings, Traffic
 from tritune.api.verification import Check, CheckName
 
 
@@ -86,6 +86,14 @@ class ConfigResult(Part):
     only in its trial."""
     file: str | None = None
     """The config's place in the model's folder, if --model-config-name makes it another than config.pbtxt."""
+    files: tuple[ModelFile, ...] | None = None
+    """An LLM engine's own file, which belongs with the config."""
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """The config under the model's name, and each file under its path in the repository."""
+        files = {f"{self.name}/{file.path}": file.content for file in self.files or ()}
+        return {self.name: self.config, **files} if self.config else {}
 
 
 class AutoscalerTarget(Part):
@@ -109,6 +117,8 @@ class CapacityResult(Part):
     """What an autoscaler should keep each replica at."""
     cost_per_million: float | None = None
     """The cost of a million inferences at the sustained rate, in the currency of gpuHourPrice."""
+    cost_per_million_tokens: float | None = None
+    """For an LLM, the cost of a million output tokens."""
     metrics: Figures
     """The figures at the sustained rate."""
 
@@ -174,7 +184,8 @@ class Result(Part):
     observed_generation: int
     """The generation whose run found it."""
     config_map: str | None = None
-    """The ConfigMap with one key for each model and member: <model>.pbtxt."""
+    """The ConfigMap with one key for each model and member, <model>.pbtxt, and one for an engine's file, such as
+    <model>.1.model.json."""
     immutable_config_map: str | None = None
     """A ConfigMap with the same keys that never changes, and is named by its content."""
     models: tuple[ModelResult, ...]

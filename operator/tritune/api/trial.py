@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from tritune.api.part import Metadata, Part
-from tritune.api.results import Figures, Note, ServerFacts, Settings, Traffic
+from tritune.api.results import Figures, ModelFile, Note, ServerFacts, Settings, Traffic
 from tritune.api.verification import Check, CheckName
 
 Stage = Literal["Search", "Confirm", "Verify", "Compare", "Capacity"]
@@ -19,6 +19,8 @@ class Config(Part):
     """The model."""
     config: str
     """The config.pbtxt."""
+    files: tuple[ModelFile, ...] | None = None
+    """An LLM engine's own file."""
 
 
 class MemberFigures(Part):
@@ -49,7 +51,7 @@ class ModelMeasurement(Traffic):
     windows: tuple[Figures, ...] | None = None
     """For a soak: the throughput, p99 latency and memory of each window, which show a trend."""
     argv: tuple[str, ...] | None = None
-    """The perf_analyzer command."""
+    """The perf_analyzer command, or for an LLM the one that runs it."""
 
 
 class Measurement(Part):

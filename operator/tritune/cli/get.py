@@ -56,12 +56,9 @@ def get(
         (text,) = configs.values()
         output.emit(_harmless(text) if sys.stdout.isatty() else text)
     else:
-        output.say(f"These are {len(configs)} files. --model prints one, and --write puts each in its place.")
+        output.say(f"These are {len(configs)} files. --model prints one model's, and --write puts each in its place.")
         paths = diff.paths_of(record.job.status.best.models if record.job.status.best else ())
-        files = (
-            f"# {name}/{paths.get(name, config_paths.DEFAULT)}\n{text.removesuffix(chr(10))}\n"
-            for name, text in configs.items()
-        )
+        files = (f"# {diff.place_of(name, paths)}\n{text.removesuffix(chr(10))}\n" for name, text in configs.items())
         output.emit(_harmless("\n".join(files)))
 
 
@@ -81,21 +78,24 @@ def _best(record: Record, model: str | None) -> dict[str, str]:
         raise Stop(f"{model} has no best config. {state(job)}", Exit.NO_RESULT)
     if model is None and lacking:
         output.say(f"There is no best config for {', '.join(lacking)}. {state(job)}", warning=True)
-    if model is not None and model not in configs:
-        raise Stop(f"{job.metadata.name} has no model {model!r}. Give --model one of: {', '.join(configs)}.")
-    return configs if model is None else {model: configs[model]}
+    names = [name for name in configs if "/" not in name]
+    if model is not None and model not in names:
+        raise Stop(f"{job.metadata.name} has no model {model!r}. Give --model one of: {', '.join(names)}.")
+    return {name: text for name, text in configs.items() if model in (None, name.partition("/")[0])}
 
 
 def write_configs(configs: Mapping[str, str], repository: Path, config_name: str | None) -> None:
     """Every file is staged before the first is replaced, since an ensemble's configs only fit each other."""
     present = {entry.name for entry in repository.iterdir() if entry.is_dir()} if repository.is_dir() else set()
-    if absent := [name for name in configs if name not in present]:
+    folders = (name.rpartition("/")[0] for name in configs if "/" in name)
+    absent = [name for name in configs if "/" not in name and name not in present]
+    if absent := absent or [folder for folder in folders if not (repository / folder).is_dir()]:
         fix = "Give --write the model repository: the folder that holds the models' own folders."
         raise Stop(f"{repository} has no folder for {', '.join(absent)}, so nothing was written. {fix}")
     staged: dict[Path, Path] = {}
     with ExitStack() as clean_up:
         for name, text in configs.items():
-            file = config_paths.config_file(repository / name, config_name)
+            file = repository / name if "/" in name else config_paths.config_file(repository / name, config_name)
             if config_name and file.parent == repository / name:
                 output.say(f"{name} has no configs/{config_name}.pbtxt, so Triton reads its {file.name}.")
             old = file.read_bytes() if file.exists() else None

@@ -3,12 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import yaml
 
 from tritune.api import API_VERSION
+from tritune.api.llm import DEFAULT_INPUT, DEFAULT_OUTPUT
 from tritune.cli import output
 from tritune.cli.completed_config import completed_config
 from tritune.cli.exits import Stop
@@ -19,6 +20,7 @@ from tritune.triton import backends, batch_dimension
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.triton.inputs.plan import Tensor
+from tritune.triton.llm import engines
 from tritune.tuning.preflight import axes
 
 MAX_MODELS = 32
@@ -33,12 +35,17 @@ def init(given: Path, file: Path | None) -> None:
     # Not resolved: a model's folder may be a link into the repository.
     folder = Path(os.path.abspath(given))  # noqa: PTH100
     repository, models = _models(folder, given)
+    llms = [name for name, config in models.items() if _is_an_llm(repository, name, config)]
     models = {
-        name: config if config and config.input else completed_config(repository / name, config)
+        name: config if (config and config.input) or name in llms else completed_config(repository / name, config)
         for name, config in models.items()
     }
     name = folder.name if len(models) > 1 else next(iter(models))
-    text = "\n".join(_job(name, _path_from(file.parent if file else Path(), repository), models)) + "\n" + _GOAL
+    text = (
+        "\n".join(_job(name, _path_from(file.parent if file else Path(), repository), models, llms))
+        + "\n"
+        + _GOAL * (len(llms) < len(models))
+    )
     if file is None:
         output.emit(text)
     elif file.exists():
@@ -76,7 +83,7 @@ def _path_from(home: Path, repository: Path) -> str:
     return f"./{path}" if path.startswith("~") else path
 
 
-def _job(name: str, path: str, models: Mapping[str, ModelConfig | None]) -> Iterator[str]:
+def _job(name: str, path: str, models: Mapping[str, ModelConfig | None], llms: Collection[str]) -> Iterator[str]:
     yield f"apiVersion: {API_VERSION}"
     yield "kind: ProfileJob"
     yield "metadata:"
@@ -88,7 +95,29 @@ def _job(name: str, path: str, models: Mapping[str, ModelConfig | None]) -> Iter
     yield "  models:"
     for model, config in models.items():
         yield f"    - name: {_scalar(model)}"
-        yield from (f"      {line}" for line in (*_inputs(config), *_space(config)))
+        yield from (f"      {line}" for line in (_llm() if model in llms else (*_inputs(config), *_space(config))))
+
+
+def _is_an_llm(repository: Path, name: str, config: ModelConfig | None) -> bool:
+    """By its backend, a step's, or its engine's file. Loading it to find out would take minutes."""
+    if config is None:
+        return False
+    steps = (written_config(repository / step) for step in configs.steps_of(config))
+    has_file = any(any((repository / name).glob(f"[0-9]*/{engine.file}")) for engine in engines.WITH_FILES)
+    takes_text = any(tensor.name == "text_input" for tensor in config.input)
+    return (has_file and takes_text) or any(each and backends.is_engine(each) for each in (config, *steps))
+
+
+def _llm() -> Iterator[str]:
+    yield "llm:"
+    yield "  # Give the lengths of your traffic, or your own prompts with promptsFile: prompts.jsonl."
+    yield f"  inputTokens: {{min: {DEFAULT_INPUT.min}, max: {DEFAULT_INPUT.max}}}"
+    yield f"  outputTokens: {{min: {DEFAULT_OUTPUT.min}, max: {DEFAULT_OUTPUT.max}}}"
+    yield "# The engine's most sequences, token budget and memory are searched, unless you list other keys:"
+    yield "# space: {engine: [{name: max_num_seqs, values: [16, 64, 256]}]}"
+    yield "objectives: [{metric: tokenThroughput}]"
+    yield "# Without limits, the most tokens a second win, however slowly each answer comes."
+    yield "# constraints: [{metric: firstTokenP99, max: 500ms}, {metric: interTokenP99, max: 50ms}]"
 
 
 def _inputs(config: ModelConfig | None) -> Iterator[str]:

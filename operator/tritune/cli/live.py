@@ -88,7 +88,8 @@ async def _as_triton_says(
     client: KubeClient, found: LiveCheck, rollout: Rollout, winner: Mapping[str, str]
 ) -> LiveCheck:
     """Kubernetes cannot see into the repository. One pod is asked for its configs, if the user may do that."""
-    if found.serves != "Unknown" or not rollout.ready:
+    # Nor does Triton say what an engine has read.
+    if found.serves != "Unknown" or not rollout.ready or any("/" in name for name in winner):
         return found
     pod = next(pod for pod in rollout.pods if pod["metadata"]["name"] in rollout.ready)
     port = (*read_launch(triton_containers(pod["spec"])[0], Environment()).values_of("--http-port"), "8000")[0]

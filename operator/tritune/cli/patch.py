@@ -15,7 +15,6 @@ from tritune.production.patch import overlay_for, patch_for
 from tritune.report.record import Record
 from tritune.report.sections import diff
 from tritune.runtime.kubernetes.api.client import path_of
-from tritune.triton import config_paths
 
 
 def print_patch(
@@ -23,7 +22,7 @@ def print_patch(
 ) -> None:
     job, name = record.job, record.job.metadata.name
     paths = diff.paths_of(job.status.best.models if job.status.best else ())
-    files = {model: paths.get(model, config_paths.DEFAULT) for model in configs}
+    files = {name: diff.place_of(name, paths).partition("/")[2] for name in configs}
     reference, config_map = workload.reference_for(job, given), immutable_name(name, configs)
     found = workload.from_file(Path(reference)) if Path(reference).is_file() else None
     if isinstance(address, OnCluster):

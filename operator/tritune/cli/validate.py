@@ -12,7 +12,7 @@ from tritune.api.job import ProfileJob
 from tritune.api.policy import ProfilePolicy
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model, Spec
-from tritune.cli import manifest, model_folder, output
+from tritune.cli import llm_stand_in, manifest, model_folder, output
 from tritune.cli.exits import Stop
 from tritune.cli.job_file import JobFile, job_in
 from tritune.cli.repository import model_names, written_config
@@ -89,6 +89,14 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
     bases, guessed = _bases(file, models, repository)
+    folders = {}
+    for model in (model for model in models.values() if model.llm):
+        folders = llm_stand_in.folders(model, bases, repository)
+        if not bases[model.name].HasField("model_transaction_policy"):  # the model's own code may set it
+            bases[model.name].model_transaction_policy.decoupled = True
+        if model.name in guessed:  # its backend adds the inputs
+            guessed.remove(model.name)
+            llm_stand_in.complete(bases[model.name])
     if guessed:
         why = "has no config.pbtxt that lists inputs" if repository else "is not on this machine"
         said = f"spec.repository {why} for" if repository else f"spec.repository {why}, nor is the config of"
@@ -97,7 +105,7 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
     blank = {"inputs": None, "input_data": None}
     known = {field: m.model_copy(update=blank) if m.name in guessed else m for field, m in models.items()}
     files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
-    workload, notes = planning.outline(spec, known, bases, partial(_survey, files, guessed))
+    workload, notes = planning.outline(spec, known, bases, partial(_survey, files, guessed), folders)
     for note in notes:
         output.say(file.document.located(note.message), warning=True)
     for plan in (client.inputs for client in workload.clients.values() if client.inputs.needs_files):

@@ -12,6 +12,7 @@ from itertools import accumulate, cycle, islice, pairwise
 from pathlib import Path
 from statistics import pvariance
 
+from tritune.api.load import ArrivalPattern
 from tritune.triton.inputs.survey import Survey
 from tritune.triton.inputs.times import MEAN_GAP, MOST_ARRIVALS
 
@@ -28,6 +29,10 @@ class Pattern:
     burst_seconds: float = 0
     recorded: tuple[int, ...] = ()
     """Gaps whose mean is MEAN_GAP."""
+
+    @classmethod
+    def of(cls, given: ArrivalPattern | None, recorded: tuple[int, ...]) -> "Pattern":
+        return cls(given.burst_size or 1, (given.burst_milliseconds or 0) / 1000, recorded) if given else cls()
 
     @cached_property
     def clumping(self) -> float:

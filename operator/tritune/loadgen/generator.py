@@ -5,12 +5,15 @@ from typing import Protocol
 
 from tritune.api.metrics import MEBIBYTE, Metric, Readings
 from tritune.api.reasons import Reason
-from tritune.api.results import Traffic
+from tritune.api.results import Note, Traffic
 from tritune.triton.inputs.plan import InputPlan
 
 INPUT_FILE = "inputs.json"
 REPORT_FILE = "report.csv"
 PROBE_MODULE = "tritune.loadgen.probe"
+LLM_MODULE = "tritune.loadgen.llm"
+ANALYZER_VARIABLE = "TRITUNE_PERF_ANALYZER"
+"""The command by which a module runs perf_analyzer, if that is not on PATH."""
 SURVEY = "survey"
 """In place of a task, has the probe report the survey that was rendered for it."""
 
@@ -29,6 +32,13 @@ class Windows:
     milliseconds: int
     percentile: int | None = None
     """The latency that is reported for each window. Default: the mean."""
+    requests: int = 0
+    """For an LLM: the requests to measure, which should take about that long."""
+    lead_in: int = 0
+    """And those to send before them."""
+
+    def is_far_short_of(self, wanted: "Windows") -> bool:
+        return wanted.requests > 3 * self.requests if self.requests else wanted.milliseconds > 2 * self.milliseconds
 
     @property
     def seconds_each(self) -> float:
@@ -55,13 +65,17 @@ class LoadCall:
 
     args: tuple[str, ...]
     inputs: InputPlan
-    probe: bool = False
-    """Whether the program is our own probe, in place of perf_analyzer. Calls that run together agree in this."""
+    module: str | None = None
+    """One of ours to run, in place of perf_analyzer. Calls that run together agree in this."""
     files: tuple[tuple[str, str], ...] = ()
     """The name and text of further files in that folder, each well under 128 kB."""
     shared_memory: bool = False
     """Whether it must see the server's /dev/shm."""
     needs: Needs = Needs()
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return (*(("python", "-m", self.module) if self.module else ("perf_analyzer",)), *self.args)
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,7 @@ class Report:
     served_requests: int | None
     """What the server counted in the same windows."""
     windows: tuple[Window, ...]
+    doubts: tuple[Note, ...] = ()
 
     def with_throughput_times(self, factor: float) -> "Report":
         readings = {

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from tritune.api import GROUP
 from tritune.api.job import describe
 from tritune.api.knobs import Space
+from tritune.api.llm import Llm
 from tritune.api.part import Part
 from tritune.api.policy import EVERY_MODEL
 from tritune.api.policy_reasons import PolicyReason, Unusable
@@ -26,7 +27,8 @@ PREFIX = f"{GROUP}/"
 MAX_CHARACTERS = 32_768
 MAX_DEPTH = 16
 MAX_REVISION_LENGTH = 128
-_FOR_MODELS = ("constraints", "objectives", "inputs", "members", "capacity", "space", "inputData", "arrivals")
+_FOR_MODELS = ("constraints", "objectives", "inputs", "members", "capacity", "space", "inputData", "arrivals", "llm")
+_PARTS: dict[str, type[Part]] = {"space": Space, "llm": Llm}
 _KNOWN = ("models", "repository", "inputFiles", "revision", *_FOR_MODELS)
 
 
@@ -68,8 +70,11 @@ def read_overrides(annotations: Mapping[str, str]) -> Overrides:
         elif key == "inputFiles":
             overrides.input_files = _checked(key, Files, _parsed(key, text))
         else:
-            for name, value in _by_model(_parsed(key, text), Space if key == "space" else Part).items():
-                _checked(key, Model, {"name": name} | ({"load": {key: value}} if key == "arrivals" else {key: value}))
+            for name, value in _by_model(_parsed(key, text), _PARTS.get(key, Part)).items():
+                fields = {"load": {key: value}} if key == "arrivals" else {key: value}
+                # Whether the model has an `llm` to go with it shows once all settings are together.
+                has_keys = key == "space" and isinstance(value, dict) and "engine" in value
+                _checked(key, Model, {"name": name, "llm": {} if has_keys else None} | fields)
                 overrides.settings.setdefault(name, {})[key] = value
     return overrides
 
@@ -86,7 +91,7 @@ def _names(text: str) -> list[str]:
 
 def _by_model(value: Any, part: type[Part]) -> Json:
     """A list, or a part's own fields, stands for every model. Only a space's fields are all maps, as models' are."""
-    if isinstance(value, dict) and value.keys() & {field.alias for field in part.model_fields.values()}:
+    if isinstance(value, dict) and (value.keys() & {field.alias for field in part.model_fields.values()} or not value):
         return {EVERY_MODEL: value}
     named = isinstance(value, dict) and all(isinstance(entry, list | dict) for entry in value.values())
     return {str(name): entry for name, entry in value.items()} if named else {EVERY_MODEL: value}

@@ -55,7 +55,8 @@ class Plan:
 
     def for_listing(self) -> Spec:
         """Raises Unusable."""
-        return _valid(self.base | {"models": [{"name": EVERY_MODEL}], "capacity": None})
+        without_a_goal = {"objectives": [{"metric": "throughput"}], "constraints": None, "capacity": None}
+        return _valid(self.base | {"models": [{"name": EVERY_MODEL}], **without_a_goal})
 
     def fitted(self, models: Models, rates: Mapping[str, float], *, colocate: bool) -> Fitted:
         """Its spec is not yet checked."""

@@ -22,6 +22,7 @@ class Expected:
     limit_ms: float | None
     """The lowest latency limit, which a mean above it surely breaks."""
     made_up: bool
+    is_llm: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,7 @@ def _expected(result: ModelResult, limit: float | None) -> Expected:
         queue_time_ms=readings.get(Metric.QUEUE_TIME),
         mean_batch_size=readings.get(Metric.MEAN_BATCH_SIZE),
     )
-    return Expected(figures, limit, made_up=bool(result.sent and result.sent.made_up))
+    return Expected(figures, limit, bool(result.sent and result.sent.made_up), Metric.TOKEN_THROUGHPUT in readings)
 
 
 def _limit(constraints: list[Json] | None) -> float | None:

@@ -95,6 +95,8 @@ def _why_apart(spec: Json, rates: Mapping[str, float], used: Mapping[str, float]
     models = spec["models"]
     if not any(rates.get(model["name"]) for model in models):
         return "their traffic is not known"
+    if any("llm" in model for model in models):
+        return "an LLM's engine takes the GPU's memory for itself"
     if len(models) > MOST_COLOCATED:
         return f"there are more than {MOST_COLOCATED}"
     if sum((spec.get("load", {}) | model.get("load", {})).get("sharedMemory") == "System" for model in models) > 1:

@@ -91,6 +91,9 @@ def judge(
     if now is None or now.latency_mean_ms is None or (now.requests or 0) < FEWEST_REQUESTS:
         few = f"Only {_calls(now)} requests have come, and it takes {FEWEST_REQUESTS}."
         return model("Worse", *faults) if faults else model("NoData", few)
+    if expected.is_llm:
+        unseen = "Its latency was not checked, since Triton's times end where it hands a request to the engine."
+        return model("Worse", *faults) if faults else model("Passed", f"No more requests fail than before. {unseen}")
     latency, predicted = now.latency_mean_ms, expected.figures.latency_mean_ms
     earlier = before.latency_mean_ms if before and (before.requests or 0) >= FEWEST_REQUESTS else None
     is_busier = before is not None and now.rate_per_pod > MORE_TRAFFIC * before.rate_per_pod

@@ -21,8 +21,8 @@ KSERVE_REPOSITORY = PurePosixPath("/mnt/models")
 
 
 def patch_for(body: Json, job: str, files: Mapping[str, str], config_map: str, config_maps: ConfigMaps) -> Json:
-    """`files` gives each model's config file in its folder. It is a strategic merge patch, or for KServe, whose
-    resources take none, a JSON merge patch. Raises Unusable."""
+    """`files` gives each published text's place in its model's folder. It is a strategic merge patch, or for KServe,
+    whose resources take none, a JSON merge patch. Raises Unusable."""
     volume = {"name": child_name(job, "configs"), "configMap": {"name": config_map}}
     head = {key: body[key] for key in ("apiVersion", "kind")} | {"metadata": {"name": body["metadata"]["name"]}}
 
@@ -30,11 +30,11 @@ def patch_for(body: Json, job: str, files: Mapping[str, str], config_map: str, c
         return [
             {
                 "name": volume["name"],
-                "mountPath": str(folder / model / file),
-                "subPath": config_key(model),
+                "mountPath": str(folder / name.partition("/")[0] / file),
+                "subPath": config_key(name),
                 "readOnly": True,
             }
-            for model, file in files.items()
+            for name, file in files.items()
         ]
 
     if body["kind"] == "InferenceService":

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from tritune.api.knobs import ARRIVALS
-from tritune.api.metrics import METRICS, Metric, Readings, Unit, show
-from tritune.api.results import Settings, Traffic
+from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, Metric, Readings, Unit, show
+from tritune.api.results import ENGINE_PREFIX, Settings, Traffic
 from tritune.api.status import Interval
 from tritune.search.problem import Candidate, Problem, Target
 from tritune.search.ranking import Bound, Rank, bounds
@@ -37,6 +37,13 @@ _NAMES = {
     Metric.GPU_UTILIZATION: "GPU utilisation",
     Metric.GPU_POWER: "GPU power",
     Metric.HOST_MEMORY: "Host memory",
+    Metric.TOKEN_THROUGHPUT: "Output tokens",
+    Metric.GOODPUT: "Goodput",
+    **{metric: f"First token {metric.removeprefix('firstToken').lower()}" for metric in FIRST_TOKEN},
+    **{metric: f"Inter-token {metric.removeprefix('interToken').lower()}" for metric in INTER_TOKEN},
+    Metric.TOKEN_GAP_P99: "Token gap p99",
+    Metric.INPUT_TOKENS: "Prompt length",
+    Metric.OUTPUT_TOKENS: "Answer length",
 }
 
 
@@ -51,7 +58,7 @@ def title(metric: Metric) -> str:
 
 def unit(metric: Metric) -> str:
     kind = METRICS[metric].unit
-    return {Unit.MEMORY: "MiB", Unit.BATCH: ""}.get(kind, kind.symbol)
+    return {Unit.MEMORY: "MiB", Unit.BATCH: "", Unit.LENGTH: "tokens"}.get(kind, kind.symbol)
 
 
 def heading(metric: Metric) -> str:
@@ -87,7 +94,11 @@ def moment(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def settings(part: Settings) -> str:
+def settings(part: Settings, *, of_an_llm: bool = False) -> str:
+    """An LLM's is told by its keys, since its engine forms the batches."""
+    fields = [f"{field.path.removeprefix(ENGINE_PREFIX)}={field.value}" for field in part.fields]
+    if of_an_llm or any(field.path.startswith(ENGINE_PREFIX) for field in part.fields):
+        return ", ".join([*[f"{part.instance_count} instances"] * (part.instance_count > 1), *fields]) or "as it is"
     said = [
         f"max batch {part.max_batch_size}",
         f"{part.instance_count} x {part.instance_kind}",
@@ -95,13 +106,14 @@ def settings(part: Settings) -> str:
         f"delay {part.max_queue_delay_microseconds}us" if part.max_queue_delay_microseconds else "",
         f"preferred {list(part.preferred_batch_sizes)}" if part.preferred_batch_sizes else "",
     ]
-    return ", ".join((*filter(None, said), *(f"{field.path}={field.value}" for field in part.fields)))
+    return ", ".join((*filter(None, said), *fields))
 
 
 def candidate(parts: Candidate, goal: Problem) -> list[str]:
     """A line for each tuned model, named unless it is the only model there is."""
     alone = [part.name for part in parts] == [target.name for target in goal.targets] and len(parts) == 1
-    return [settings(part) if alone else f"{part.name}: {settings(part)}" for part in parts] or ["as it is"]
+    lines = (f"{part.name}: " * (not alone) + settings(part, of_an_llm=goal.has_engine) for part in parts)
+    return list(lines) or ["as it is"]
 
 
 def load(traffic: Traffic) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tritune.api.results import Settings
+from tritune.api.results import ENGINE_PREFIX, Settings
 from tritune.search.problem import Candidate
 
 _BATCHING = ("max_batch_size", "dynamic_batching", "preferred_batch_sizes", "max_queue_delay_microseconds")
@@ -38,7 +38,10 @@ def changes(baseline: Candidate, winner: Candidate) -> Iterator[Change]:
         if any(getattr(before, knob) != getattr(after, knob) for knob in _INSTANCES):
             counts = (f"{each.instance_count} x {each.instance_kind}" for each in (before, after))
             yield Change(f"{whose}instances {' to '.join(counts)}", after, _INSTANCES)
-        yield from (Change(f"{whose}{field.path}={field.value}", after, path=field.path) for field in after.fields)
+        yield from (
+            Change(f"{whose}{field.path.removeprefix(ENGINE_PREFIX)}={field.value}", after, path=field.path)
+            for field in after.fields
+        )
 
 
 def way(

@@ -34,6 +34,8 @@ UNEVEN = 0.12
 def speed(observation: Observation) -> float:
     """In logs. Under a request rate the throughput is given, so the time of a batch tells."""
     if observation.point.load[0].request_rate:
+        if Metric.TOKEN_THROUGHPUT in observation.readings[0]:  # every time of an engine hangs on the arrivals
+            return 0
         times = (own.get(Metric.COMPUTE_TIME) or own.get(Metric.LATENCY_MEAN) for own in observation.readings)
         return -fmean(math.log(time or 1) for time in times)
     return fmean(math.log(own.get(Metric.THROUGHPUT) or 1e-9) for own in observation.readings)
@@ -44,14 +46,16 @@ def fullness(problem: Problem, seen: Observation, target: int) -> float:
     traffic = seen.point.load[target]
     running = traffic.level * traffic.rows * seen.readings[target].get(Metric.COMPUTE_TIME, 0) / 1000
     for config, settings in zip(problem.configs, seen.point.candidate, strict=True):
-        if problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL":
+        if problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL" and not config.engine:
             batch = max(space.largest_batch(config, settings), traffic.rows)
             return running / batch / space.instances(problem, settings)
     return 0
 
 
 def has_room(problem: Problem, seen: Observation) -> bool:
-    return all(fullness(problem, seen, target) <= ROOMY for target in range(len(problem.targets)))
+    return not problem.has_engine and all(
+        fullness(problem, seen, target) <= ROOMY for target in range(len(problem.targets))
+    )
 
 
 def odd_ones(problem: Problem, history: Sequence[Observation]) -> list[Observation]:

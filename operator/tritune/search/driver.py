@@ -17,6 +17,7 @@ from tritune.search.rounds import current_round
 from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
+from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.open_loop import OpenLoopSearch
 from tritune.search.surrogate.serving_model import BatchingModel, ServingModelFactory
 
@@ -44,8 +45,8 @@ def next_step(
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in history if not each.confirming)) if confirming else evidence
-    auto = partial(Auto, priors=priors, serving_model=serving_model)
-    strategy: Auto | Brute | OpenLoopSearch
+    auto = EngineSearch if problem.has_engine else partial(Auto, priors=priors, serving_model=serving_model)
+    strategy: Auto | EngineSearch | Brute | OpenLoopSearch
     if problem.strategy == "Brute":
         strategy = Brute(searched)
     else:

@@ -3,21 +3,36 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from tritune.api.metrics import METRICS, Metric, Unit
+from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, Metric, Unit
 from tritune.search.problem import Problem
 from tritune.search.ranking import log, objective_shares
 from tritune.search.steps import Observation
 
-TAILS = (Metric.LATENCY_P90, Metric.LATENCY_P95, Metric.LATENCY_P99)
+TAILS = (
+    Metric.LATENCY_P90,
+    Metric.LATENCY_P95,
+    Metric.LATENCY_P99,
+    *FIRST_TOKEN[2:],
+    *INTER_TOKEN[2:],
+    Metric.TOKEN_GAP_P99,
+)
 # What a few seconds of perf_analyzer give on a quiet machine. No reading is trusted more than this.
 SPEED_NOISE = 0.02
 TAIL_NOISE = 0.045
 MEMORY_NOISE = 0.01
+INTER_TOKEN_NOISE = 0.03
+"""Each request's figure is already a mean over its tokens."""
+FIRST_TOKEN_NOISE = 0.1
+"""It hangs on which long prompts happen to meet."""
 PRIOR_REPEATS = 2
 """The floors weigh as much as this many repeats."""
 
 
 def floor(metric: Metric) -> float:
+    if metric in FIRST_TOKEN:
+        return FIRST_TOKEN_NOISE
+    if metric in INTER_TOKEN and metric in TAILS:
+        return INTER_TOKEN_NOISE
     if metric in TAILS:
         return TAIL_NOISE
     return MEMORY_NOISE if METRICS[metric].unit is Unit.MEMORY else SPEED_NOISE

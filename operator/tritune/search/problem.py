@@ -1,8 +1,10 @@
 """What a search is asked: the space and the goal."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, get_args
 
 from tritune.api.goals import Constraint, Objective
 from tritune.api.knobs import ArrivalKind, InstanceKind
@@ -14,6 +16,10 @@ MAX_CONCURRENCY = 1024
 Value = TypeVar("Value", covariant=True)
 OptionType = Literal["Threads", "Speed", "Precision"]
 """A thread count cannot change an answer or fail. Any other option might, and one of precision is expected to."""
+Role = Literal["Sequences", "Tokens", "Memory"]
+"""What a key of an LLM engine sets: the most sequences that run, a step's token budget, or its share of the memory."""
+ROLES: tuple[Role, ...] = get_args(Role)
+
 Candidate = tuple[Settings, ...]
 """Settings for each of a problem's `configs`, in their order."""
 Load = tuple[Traffic, ...]
@@ -35,6 +41,23 @@ class Option:
     type: OptionType
     kind: InstanceKind
     """It is set only for instances of this kind."""
+
+
+@dataclass(frozen=True)
+class EngineAxes:
+    """The fields of an LLM engine that the search has a model for."""
+
+    paths: Mapping[Role, str]
+    own: Mapping[Role, float]
+    """The user's value, or else the engine's default."""
+
+    def value(self, role: Role, settings: Settings) -> float:
+        """Infinite if the engine has no such key."""
+        for each in (each for each in settings.fields if each.path == self.paths.get(role)):
+            with suppress(ValueError):
+                if float(each.value) > 0:
+                    return float(each.value)
+        return self.own.get(role, math.inf)
 
 
 @dataclass(frozen=True)
@@ -68,6 +91,7 @@ class ConfigAxes:
     """Limits under `max_batch_size`'s values. They may win, but are searched only once a config that batches fails."""
     sequence_batching: bool = False
     """Whether a sequence batcher forms batches, of up to the max batch size."""
+    engine: EngineAxes | None = None
 
     @classmethod
     def pinned(cls, settings: Settings, *, sequence_batching: bool = False) -> "ConfigAxes":
@@ -141,6 +165,20 @@ class Problem:
     """The score under which a gate fails the result, so that one near it is measured again."""
     soaks: bool = False
     """Whether the result must keep its limits over one long reading."""
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether it is an LLM's, whose every change of config takes minutes."""
+        return any(config.engine for config in self.configs)
+
+    def engine_value(self, role: Role, candidate: Candidate) -> float:
+        """Each instance runs its own sequences."""
+        for config, settings in zip(self.configs, candidate, strict=True):
+            if config.engine:
+                engines = settings.instance_count * (self.gpus if settings.instance_kind == "GPU" else 1)
+                value = config.engine.value(role, settings) * (engines if role == "Sequences" else 1)
+                return min(value, MAX_CONCURRENCY) if role == "Sequences" else value
+        return math.inf
 
     @property
     def is_open_loop(self) -> bool:

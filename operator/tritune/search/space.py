@@ -8,7 +8,17 @@ from itertools import product
 from typing import Any
 
 from tritune.api.results import FieldSetting, Settings
-from tritune.search.problem import Axis, Candidate, ConfigAxes, Load, OptionType, Point, Problem, Target
+from tritune.search.problem import (
+    MAX_CONCURRENCY,
+    Axis,
+    Candidate,
+    ConfigAxes,
+    Load,
+    OptionType,
+    Point,
+    Problem,
+    Target,
+)
 
 # Slowest first: a walk of the grid climbs the batch sizes for each instance count.
 KNOBS = (
@@ -156,6 +166,9 @@ def _settings_count(config: ConfigAxes) -> int:
 def config_fault(problem: Problem, candidate: Candidate) -> str | None:
     """Why Triton would refuse the candidate, if it would."""
     for config, settings in zip(problem.configs, candidate, strict=True):
+        engine = config.engine if settings != config.baseline else None
+        if engine and engine.value("Tokens", settings) < engine.value("Sequences", settings):
+            return f"the token budget of {settings.name} is under its most sequences"
         if settings.dynamic_batching and settings.max_batch_size == 0 < config.baseline.max_batch_size:
             return f"{settings.name} cannot batch dynamically with a max batch size of 0"
         if max(settings.preferred_batch_sizes, default=0) > settings.max_batch_size and settings != config.baseline:
@@ -254,6 +267,9 @@ def filling_concurrency(problem: Problem, target: Target, candidate: Candidate, 
 
     Infinite if no config says how much the target does at once: no model is tuned, or each batches by itself.
     """
+    if problem.has_engine:
+        sequences = problem.engine_value("Sequences", candidate)
+        return sequences + 1 if sequences < MAX_CONCURRENCY else math.inf
     return (
         sum(
             2

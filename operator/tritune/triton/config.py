@@ -8,7 +8,7 @@ from tritonclient.grpc import model_config_pb2
 
 from tritune.api.knobs import InstanceKind
 from tritune.api.reasons import Failure, Reason
-from tritune.api.results import Settings
+from tritune.api.results import ENGINE_PREFIX, Settings
 from tritune.triton import batch_dimension
 from tritune.triton.fields import set_field
 from tritune.triton.inputs.plan import Tensor
@@ -83,7 +83,8 @@ def with_settings(base: ModelConfig, settings: Settings) -> ModelConfig:
     else:
         config.ClearField("dynamic_batching")
     for field in settings.fields:
-        set_field(config, field.path, field.value)
+        if not field.path.startswith(ENGINE_PREFIX):
+            set_field(config, field.path, field.value)
     return config
 
 

@@ -1,7 +1,7 @@
 """Triton's API, as far as tuning needs it. It is called over gRPC, since Triton does not decode a name in a URL."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from tritonclient.grpc.aio import InferenceServerClient
@@ -18,6 +18,7 @@ _CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
 ]
 
 
@@ -51,16 +52,20 @@ class Control:
         async with self._client(timeout) as client:
             await client.unload_model(name, self._headers, unload_dependents=True)
 
-    async def load(self, name: str, config: ModelConfig | None, *, timeout: float) -> None:
-        """With a config, it replaces the repository's for as long as the model is loaded."""
+    async def load(
+        self, name: str, config: ModelConfig | None, *, timeout: float, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """A config replaces the repository's for as long as the model is loaded, and files its whole folder.
+
+        A model that is loaded already ignores new files.
+        """
+        sent = {f"file:{path}": content for path, content in files.items()} if files else None
         async with self._client(timeout) as client:
-            await client.load_model(name, self._headers, config=configs.to_json(config) if config else None)
+            await client.load_model(name, self._headers, config=configs.to_json(config) if config else None, files=sent)
 
     async def create(self, config: ModelConfig, *, timeout: float) -> None:
         """Loads an ensemble that is not in the repository. Triton asks for a version's folder all the same."""
-        async with self._client(timeout) as client:
-            files = {"file:1/version": b"1"}
-            await client.load_model(config.name, self._headers, config=configs.to_json(config), files=files)
+        await self.load(config.name, config, timeout=timeout, files={"1/version": b"1"})
 
     async def unload_all(self, *, timeout: float) -> None:
         """Returns once the models are gone, which is later than Triton's answer."""

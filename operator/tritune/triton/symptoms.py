@@ -137,7 +137,8 @@ SYMPTOMS = (
     Symptom(
         Reason.GPU_OUT_OF_MEMORY,
         "The GPU ran out of memory",
-        f"Choose a GPU with more memory in spec.server.nodeSelector, or {_SMALLER}.",
+        f"Choose a GPU with more memory in spec.server.nodeSelector, or {_SMALLER}. "
+        "For an LLM, lower the engine's share of memory, its sequences or its token budget.",
         any_of(
             "(?i:cuda).{0,40}out of memory",
             "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",

@@ -72,13 +72,15 @@ class Circumstances:
     """Whether the user's own config has failed under load for the same reason."""
 
 
+REFUSED_BY_AN_ENGINE = (Reason.KV_CACHE_TOO_SMALL, Reason.TOKEN_BUDGET_TOO_SMALL, Reason.INVALID_CONFIG)
+"""It checked the config and gave up, so its server is as good as before."""
 CERTAIN = frozenset(
     {
+        *REFUSED_BY_AN_ENGINE,
         Reason.BACKEND_MISSING,
         Reason.CONFIG_NOT_APPLIED,
         Reason.DRIVER_MISMATCH,
         Reason.ENGINE_BATCH_LIMIT,
-        Reason.INVALID_CONFIG,
         Reason.PYTHON_IMPORT_ERROR,
         Reason.RATE_NOT_ACHIEVED,
         Reason.TOO_MANY_ATTEMPTS,

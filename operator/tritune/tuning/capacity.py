@@ -30,12 +30,14 @@ def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> lis
     for own, rate, traffic, readings in zip(asked, rates, sustained.point.load, sustained.readings, strict=True):
         target = rate / AUTOSCALER_TOLERANCE
         in_flight = target / traffic.rows * _seconds_in_the_server(readings)  # Little's law
+        cost, tokens = own.gpu_hour_price and own.gpu_hour_price * gpu_hours, readings.get(Metric.OUTPUT_TOKENS)
         plans.append(
             CapacityResult(
                 sustained_rate=rate,
                 replicas=replicas,
                 autoscaler_target=AutoscalerTarget(rate=rounded(target), requests_in_flight=rounded(in_flight)),
-                cost_per_million=own.gpu_hour_price and float(f"{own.gpu_hour_price * gpu_hours:.4g}"),
+                cost_per_million=cost and float(f"{cost:.4g}"),
+                cost_per_million_tokens=cost and tokens and float(f"{cost / tokens:.4g}"),
                 metrics=to_figures(readings),
             )
         )

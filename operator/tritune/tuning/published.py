@@ -1,6 +1,6 @@
 """Checking a published winner, in place of the repository's own config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from google.protobuf.text_format import ParseError
@@ -13,6 +13,7 @@ from tritune.search.problem import Candidate
 from tritune.triton import config as configs
 from tritune.triton import config_paths
 from tritune.triton.config_file import ConfigFile
+from tritune.triton.llm.folder import ModelFolder
 from tritune.tuning.gate import Reference, results_for
 from tritune.tuning.preflight.discovery import entries
 from tritune.tuning.records.results import Findings
@@ -40,6 +41,13 @@ class Published:
             config.name = model.name
             text = configs.to_text(config)
         return model.model_copy(update={"base_config": text, "members": tuple(listed.values()) or None})
+
+    @property
+    def files(self) -> dict[str, dict[str, bytes]]:
+        """The winners' engine files, by model or member."""
+        return {
+            name: {f.path: f.content.encode() for f in part.files} for name, part in _parts(self.winners) if part.files
+        }
 
     def unbatched(self, winner: Candidate) -> Candidate:
         """Batching only where the replaced config did, so that its answers show what batching changes."""
@@ -84,8 +92,12 @@ async def find_published(
             message = f"The ProfileJob {source.metadata.name} has published no config for {lacking[0]!r}."
             raise Failure(Reason.NO_REFERENCE, f"{message} Run it once without checkOnly, or set checkConfig to Own.")
         return found
-    if len(winners) < len(names) or _texts(found.winners) == _texts(found.replaced):
+    if len(winners) < len(names) or _contents(found.winners) == _contents(found.replaced):
         return None
+    for name, part in _parts(found.replaced):
+        own = (await server.model_folder(name) or ModelFolder()).files if part.files else {}
+        if any(own.get(file.path, b"").decode(errors="replace") != file.content for file in part.files or ()):
+            return None
     given = {entry.name: entry.base_config for field, m in models.items() for entry, _ in entries(m, field)}
     paths = config_paths.paths(config_paths.config_name(spec.server.args))
     for name, before in _texts(found.replaced).items():
@@ -95,11 +107,18 @@ async def find_published(
     return found
 
 
+def _parts(results: Mapping[str, ModelResult]) -> Iterator[tuple[str, ConfigResult]]:
+    for name, model in results.items():
+        yield name, model
+        yield from ((member.name, member) for member in model.members or ())
+
+
 def _texts(results: Mapping[str, ModelResult]) -> dict[str, str]:
-    parts = (
-        pair for name, model in results.items() for pair in ((name, model), *((m.name, m) for m in model.members or ()))
-    )
-    return {name: part.config for name, part in parts if part.config}
+    return {name: part.config for name, part in _parts(results) if part.config}
+
+
+def _contents(results: Mapping[str, ModelResult]) -> dict[str, list[str]]:
+    return {name: list(part.texts.values()) for name, part in _parts(results) if part.config}
 
 
 def _is_still(text: str, before: str) -> bool:

@@ -13,6 +13,7 @@ from tritune.api.status import Status
 from tritune.api.trial import ProfileTrial
 from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.triton.control import Control
+from tritune.triton.llm.folder import ModelFolder
 from tritune.triton.samples import Sample
 
 
@@ -93,6 +94,9 @@ class Server(Protocol):
     async def config_file(self, model: str, path: str = "config.pbtxt") -> str | None:
         """A file of the model's folder as the user wrote it. None if it is missing or out of reach. An error raises."""
 
+    async def model_folder(self, model: str) -> ModelFolder | None:
+        """The files of an LLM job's model. None if they are out of reach. An error raises."""
+
     async def log(self) -> str:
         """The end of the server's log, at most about 256 kB. Raises Failure or Interrupted if it cannot be read."""
 
@@ -140,7 +144,7 @@ class Store(Protocol):
         """Replace the status whole."""
 
     async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
-        """Store each model's config.pbtxt. May raise Failure."""
+        """Store the texts, which are named as by `ConfigResult.texts`. May raise Failure."""
 
     async def other_job(self, name: str) -> ProfileJob | None:
         """A job beside this one. None if it may yet be created. Raises Failure if it is no use to wait for it."""

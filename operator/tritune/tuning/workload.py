@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tritune.api.load import LoadSettings
 from tritune.api.metrics import Metric
+from tritune.api.results import ModelFile, Settings
 from tritune.api.spec import Model, Spec
 from tritune.api.status import Sent
 from tritune.loadgen.arrivals import POISSON, Pattern
@@ -17,6 +18,7 @@ from tritune.triton.config_file import ConfigFile
 from tritune.triton.fill_ins import as_written, serve_alike
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.survey import Survey
+from tritune.triton.llm.served import ServedEngine
 
 _MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
 
@@ -38,6 +40,10 @@ class ModelClient:
     relay: ModelConfig | None = None
     """Set if its requests are sent with all their rows."""
 
+    @property
+    def probe_inputs(self) -> InputPlan:
+        return self.inputs.model_copy(update={"to_compare": True}) if self.inputs.llm else self.inputs
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -51,6 +57,7 @@ class Workload:
     """Each config as the user wrote it, where there is one that can be read."""
     sent: Mapping[str, Sent] = field(default_factory=dict)
     """What each client sends, in words."""
+    engine: ServedEngine | None = None
 
     @property
     def goal_metrics(self) -> set[Metric]:
@@ -80,6 +87,25 @@ class Workload:
     def texts(self, candidate: Candidate) -> dict[str, str]:
         """What is measured."""
         return {name: configs.to_text(config) for name, config in self.configs(candidate).items()}
+
+    def model_files(self, candidate: Candidate) -> dict[str, tuple[ModelFile, ...]]:
+        """An engine's own file, by its model."""
+        file = self.engine.model_file(self._of_the_engine(candidate)) if self.engine else None
+        return {self.engine.model: (file,)} if self.engine and file else {}
+
+    def engine_changes(self, candidate: Candidate) -> dict[str, object]:
+        return self.engine.changes(self._of_the_engine(candidate)) if self.engine else {}
+
+    def folders(self, candidate: Candidate) -> dict[str, dict[str, bytes]]:
+        """What replaces a model's folder, if the candidate changes a file in it."""
+        if not (self.engine and (self.engine_changes(candidate) or self.engine.folder.is_changed)):
+            return {}
+        own = dict(self.engine.folder.files)
+        changed = self.model_files(candidate).items()
+        return {name: own | {file.path: file.content.encode() for file in files} for name, files in changed}
+
+    def _of_the_engine(self, candidate: Candidate) -> Settings:
+        return next(settings for config, settings in zip(self.problem.configs, candidate, strict=True) if config.engine)
 
     def shortest(self, candidate: Candidate) -> dict[str, str]:
         """The user's texts with only the tuned fields changed. Triton may complete one into another config."""

@@ -461,6 +461,108 @@ spec:
                                   description: Sends each request body with all its rows, so that the figures are those of
                                     the file's mix of sizes. By default, each row is a request of its own.
                                   type: boolean
+                            llm:
+                              description: 'Tunes it as an LLM, by tokens. `llm: {}` takes the defaults.'
+                              type: object
+                              properties:
+                                engine:
+                                  description: 'The engine. Default: as the model''s backend and files show.'
+                                  type: string
+                                  enum:
+                                  - vLLM
+                                  - TensorRTLLM
+                                inputTokens:
+                                  description: The length of a made-up prompt, with any shared prefix. Default 100 to 1000.
+                                  type: object
+                                  properties:
+                                    min:
+                                      description: Shortest length of the range. Default 1.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 100000000
+                                    max:
+                                      description: Longest length of the range. All are equally likely.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 100000000
+                                    values:
+                                      description: The lengths, in place of a range.
+                                      type: array
+                                      minItems: 1
+                                      maxItems: 64
+                                      items:
+                                        type: integer
+                                        minimum: 1
+                                        maximum: 100000000
+                                    weights:
+                                      description: 'How often each of the values occurs, such as [9, 1]. Default: equally
+                                        often.'
+                                      type: array
+                                      maxItems: 64
+                                      items:
+                                        type: number
+                                        maximum: 1000000000.0
+                                        minimum: 0
+                                        exclusiveMinimum: true
+                                  x-kubernetes-validations:
+                                  - rule: '(has(self.max) ? 1 : 0) + (has(self.values) ? 1 : 0) == 1'
+                                    message: set exactly one of max, values
+                                outputTokens:
+                                  description: The length of an answer, unless the prompt's own entry gives it. Default 32
+                                    to 256.
+                                  type: object
+                                  properties:
+                                    min:
+                                      description: Shortest length of the range. Default 1.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 100000000
+                                    max:
+                                      description: Longest length of the range. All are equally likely.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 100000000
+                                    values:
+                                      description: The lengths, in place of a range.
+                                      type: array
+                                      minItems: 1
+                                      maxItems: 64
+                                      items:
+                                        type: integer
+                                        minimum: 1
+                                        maximum: 100000000
+                                    weights:
+                                      description: 'How often each of the values occurs, such as [9, 1]. Default: equally
+                                        often.'
+                                      type: array
+                                      maxItems: 64
+                                      items:
+                                        type: number
+                                        maximum: 1000000000.0
+                                        minimum: 0
+                                        exclusiveMinimum: true
+                                  x-kubernetes-validations:
+                                  - rule: '(has(self.max) ? 1 : 0) + (has(self.values) ? 1 : 0) == 1'
+                                    message: set exactly one of max, values
+                                promptsFile:
+                                  description: 'A file in `inputFiles` with your own prompts, in place of made-up ones: JSON
+                                    or JSON Lines, or a .txt file with one on each line.'
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 1024
+                                  x-kubernetes-validations:
+                                  - rule: self != '..' && !self.startsWith('/') && !self.startsWith('../') && !self.endsWith('/..')
+                                      && !self.contains('/../')
+                                    message: must be a relative path without '..'
+                                sharedPrefixTokens:
+                                  description: How much of each prompt's start the engine may find in its prefix cache. For
+                                    your own prompts it counts words. By default every prompt is new from its first word.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 1000000
+                              x-kubernetes-validations:
+                              - rule: '(has(self.inputTokens) ? 1 : 0) + (has(self.promptsFile) ? 1 : 0) <= 1'
+                                message: set at most one of inputTokens, promptsFile
                             space:
                               description: The configs and the loads that may be tried.
                               type: object
@@ -780,6 +882,35 @@ spec:
                                     message: set values or a range
                                   - rule: '!has(self.min) || !has(self.max) || self.min <= self.max'
                                     message: min is above max
+                                engine:
+                                  description: 'With `llm`, the engine''s keys to search, in place of the default ones: the
+                                    most sequences, the token budget of a step, and the KV cache''s memory.'
+                                  type: array
+                                  maxItems: 16
+                                  items:
+                                    description: Values for one key of an LLM engine.
+                                    type: object
+                                    required:
+                                    - name
+                                    - values
+                                    properties:
+                                      name:
+                                        description: The key in model.json or model.yaml, with dots between nested ones. For
+                                          a built TensorRT-LLM engine, one of its `parameters`.
+                                        type: string
+                                        pattern: ^[-A-Za-z0-9_]+(\.[-A-Za-z0-9_]+)*$
+                                        maxLength: 200
+                                      values:
+                                        description: 'Numbers, booleans or text. Text that is JSON, such as "0.9" or ''{"level":
+                                          3}'', is written as that value.'
+                                        type: array
+                                        minItems: 1
+                                        maxItems: 64
+                                        items:
+                                          x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-list-type: map
+                                  x-kubernetes-list-map-keys:
+                                  - name
                               x-kubernetes-validations:
                               - rule: '(has(self.concurrency) ? 1 : 0) + (has(self.requestRate) ? 1 : 0) <= 1'
                                 message: set at most one of concurrency, requestRate
@@ -1132,6 +1263,21 @@ spec:
                                     - gpuUtilization
                                     - gpuPower
                                     - hostMemory
+                                    - tokenThroughput
+                                    - goodput
+                                    - firstTokenMean
+                                    - firstTokenP50
+                                    - firstTokenP90
+                                    - firstTokenP95
+                                    - firstTokenP99
+                                    - interTokenMean
+                                    - interTokenP50
+                                    - interTokenP90
+                                    - interTokenP95
+                                    - interTokenP99
+                                    - tokenGapP99
+                                    - inputTokens
+                                    - outputTokens
                                   weight:
                                     description: 'Share of this objective: with weights 2 and 1, 1 % on the first is worth
                                       2 % on the second.'
@@ -1180,30 +1326,47 @@ spec:
                                     - gpuUtilization
                                     - gpuPower
                                     - hostMemory
+                                    - tokenThroughput
+                                    - goodput
+                                    - firstTokenMean
+                                    - firstTokenP50
+                                    - firstTokenP90
+                                    - firstTokenP95
+                                    - firstTokenP99
+                                    - interTokenMean
+                                    - interTokenP50
+                                    - interTokenP90
+                                    - interTokenP95
+                                    - interTokenP99
+                                    - tokenGapP99
+                                    - inputTokens
+                                    - outputTokens
                                   min:
-                                    description: 'Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. Throughput may
-                                      be a bare integer.'
+                                    description: 'Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. A rate may be
+                                      a bare integer.'
                                     x-kubernetes-int-or-string: true
-                                    pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W)?$
+                                    pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W|/request)?$
                                     maxLength: 32
                                     minimum: 0
                                   max:
                                     description: 'Highest allowed value, with its unit: 100ms, 8Gi, 300W.'
                                     x-kubernetes-int-or-string: true
-                                    pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W)?$
+                                    pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W|/request)?$
                                     maxLength: 32
                                     minimum: 0
                                 x-kubernetes-validations:
                                 - rule: has(self.min) || has(self.max)
                                   message: set min, max or both
-                                - rule: '!(self.metric in [''throughput'']) || (!has(self.min) || type(self.min) == int ||
-                                    type(self.min) == string && (self.min.endsWith(''/s''))) && (!has(self.max) || type(self.max)
-                                    == int || type(self.max) == string && (self.max.endsWith(''/s'')))'
+                                - rule: '!(self.metric in [''throughput'', ''tokenThroughput'', ''goodput'']) || (!has(self.min)
+                                    || type(self.min) == int || type(self.min) == string && (self.min.endsWith(''/s''))) &&
+                                    (!has(self.max) || type(self.max) == int || type(self.max) == string && (self.max.endsWith(''/s'')))'
                                   message: a bound on this metric is a number with its unit (/s), such as 100/s
                                 - rule: '!(self.metric in [''latencyMean'', ''latencyP50'', ''latencyP90'', ''latencyP95'',
                                     ''latencyP99'', ''clientTime'', ''networkTime'', ''responseWait'', ''queueTime'', ''computeTime'',
-                                    ''computeInputTime'', ''computeInferTime'', ''computeOutputTime'']) || (!has(self.min)
-                                    || type(self.min) == string && (self.min.endsWith(''ms'') || self.min.endsWith(''us'')
+                                    ''computeInputTime'', ''computeInferTime'', ''computeOutputTime'', ''firstTokenMean'',
+                                    ''firstTokenP50'', ''firstTokenP90'', ''firstTokenP95'', ''firstTokenP99'', ''interTokenMean'',
+                                    ''interTokenP50'', ''interTokenP90'', ''interTokenP95'', ''interTokenP99'', ''tokenGapP99''])
+                                    || (!has(self.min) || type(self.min) == string && (self.min.endsWith(''ms'') || self.min.endsWith(''us'')
                                     || self.min.endsWith(''s'')) && !self.min.endsWith(''/s'')) && (!has(self.max) || type(self.max)
                                     == string && (self.max.endsWith(''ms'') || self.max.endsWith(''us'') || self.max.endsWith(''s''))
                                     && !self.max.endsWith(''/s''))'
@@ -1224,6 +1387,10 @@ spec:
                                 - rule: '!(self.metric in [''gpuPower'']) || (!has(self.min) || type(self.min) == string &&
                                     (self.min.endsWith(''W''))) && (!has(self.max) || type(self.max) == string && (self.max.endsWith(''W'')))'
                                   message: a bound on this metric is a number with its unit (W), such as 100W
+                                - rule: '!(self.metric in [''inputTokens'', ''outputTokens'']) || (!has(self.min) || type(self.min)
+                                    == string && (self.min.endsWith(''/request''))) && (!has(self.max) || type(self.max) ==
+                                    string && (self.max.endsWith(''/request'')))'
+                                  message: a bound on this metric is a number with its unit (/request), such as 100/request
                                 - rule: '!has(self.min) || !has(self.max) || (type(self.min) == int && type(self.max) == int
                                     ? int(self.min) <= int(self.max) : !(type(self.min) == string && (self.min.endsWith(''ms'')
                                     || self.min.endsWith(''us'') || self.min.endsWith(''s'')) && !self.min.endsWith(''/s'')
@@ -1382,6 +1549,21 @@ spec:
                               - gpuUtilization
                               - gpuPower
                               - hostMemory
+                              - tokenThroughput
+                              - goodput
+                              - firstTokenMean
+                              - firstTokenP50
+                              - firstTokenP90
+                              - firstTokenP95
+                              - firstTokenP99
+                              - interTokenMean
+                              - interTokenP50
+                              - interTokenP90
+                              - interTokenP95
+                              - interTokenP99
+                              - tokenGapP99
+                              - inputTokens
+                              - outputTokens
                             weight:
                               description: 'Share of this objective: with weights 2 and 1, 1 % on the first is worth 2 % on
                                 the second.'
@@ -1429,32 +1611,49 @@ spec:
                               - gpuUtilization
                               - gpuPower
                               - hostMemory
+                              - tokenThroughput
+                              - goodput
+                              - firstTokenMean
+                              - firstTokenP50
+                              - firstTokenP90
+                              - firstTokenP95
+                              - firstTokenP99
+                              - interTokenMean
+                              - interTokenP50
+                              - interTokenP90
+                              - interTokenP95
+                              - interTokenP99
+                              - tokenGapP99
+                              - inputTokens
+                              - outputTokens
                             min:
-                              description: 'Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. Throughput may be
-                                a bare integer.'
+                              description: 'Lowest allowed value, with its unit: 250.5/s, 80%, 4/batch. A rate may be a bare
+                                integer.'
                               x-kubernetes-int-or-string: true
-                              pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W)?$
+                              pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W|/request)?$
                               maxLength: 32
                               minimum: 0
                             max:
                               description: 'Highest allowed value, with its unit: 100ms, 8Gi, 300W.'
                               x-kubernetes-int-or-string: true
-                              pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W)?$
+                              pattern: ^[0-9]+(\.[0-9]+)? ?(/s|ms|us|s|/batch|Mi|Gi|M|G|%|W|/request)?$
                               maxLength: 32
                               minimum: 0
                           x-kubernetes-validations:
                           - rule: has(self.min) || has(self.max)
                             message: set min, max or both
-                          - rule: '!(self.metric in [''throughput'']) || (!has(self.min) || type(self.min) == int || type(self.min)
-                              == string && (self.min.endsWith(''/s''))) && (!has(self.max) || type(self.max) == int || type(self.max)
-                              == string && (self.max.endsWith(''/s'')))'
+                          - rule: '!(self.metric in [''throughput'', ''tokenThroughput'', ''goodput'']) || (!has(self.min)
+                              || type(self.min) == int || type(self.min) == string && (self.min.endsWith(''/s''))) && (!has(self.max)
+                              || type(self.max) == int || type(self.max) == string && (self.max.endsWith(''/s'')))'
                             message: a bound on this metric is a number with its unit (/s), such as 100/s
                           - rule: '!(self.metric in [''latencyMean'', ''latencyP50'', ''latencyP90'', ''latencyP95'', ''latencyP99'',
                               ''clientTime'', ''networkTime'', ''responseWait'', ''queueTime'', ''computeTime'', ''computeInputTime'',
-                              ''computeInferTime'', ''computeOutputTime'']) || (!has(self.min) || type(self.min) == string
-                              && (self.min.endsWith(''ms'') || self.min.endsWith(''us'') || self.min.endsWith(''s'')) && !self.min.endsWith(''/s''))
-                              && (!has(self.max) || type(self.max) == string && (self.max.endsWith(''ms'') || self.max.endsWith(''us'')
-                              || self.max.endsWith(''s'')) && !self.max.endsWith(''/s''))'
+                              ''computeInferTime'', ''computeOutputTime'', ''firstTokenMean'', ''firstTokenP50'', ''firstTokenP90'',
+                              ''firstTokenP95'', ''firstTokenP99'', ''interTokenMean'', ''interTokenP50'', ''interTokenP90'',
+                              ''interTokenP95'', ''interTokenP99'', ''tokenGapP99'']) || (!has(self.min) || type(self.min)
+                              == string && (self.min.endsWith(''ms'') || self.min.endsWith(''us'') || self.min.endsWith(''s''))
+                              && !self.min.endsWith(''/s'')) && (!has(self.max) || type(self.max) == string && (self.max.endsWith(''ms'')
+                              || self.max.endsWith(''us'') || self.max.endsWith(''s'')) && !self.max.endsWith(''/s''))'
                             message: a bound on this metric is a number with its unit (ms, us, s), such as 100ms
                           - rule: '!(self.metric in [''meanBatchSize'']) || (!has(self.min) || type(self.min) == string &&
                               (self.min.endsWith(''/batch''))) && (!has(self.max) || type(self.max) == string && (self.max.endsWith(''/batch'')))'
@@ -1470,6 +1669,10 @@ spec:
                           - rule: '!(self.metric in [''gpuPower'']) || (!has(self.min) || type(self.min) == string && (self.min.endsWith(''W'')))
                               && (!has(self.max) || type(self.max) == string && (self.max.endsWith(''W'')))'
                             message: a bound on this metric is a number with its unit (W), such as 100W
+                          - rule: '!(self.metric in [''inputTokens'', ''outputTokens'']) || (!has(self.min) || type(self.min)
+                              == string && (self.min.endsWith(''/request''))) && (!has(self.max) || type(self.max) == string
+                              && (self.max.endsWith(''/request'')))'
+                            message: a bound on this metric is a number with its unit (/request), such as 100/request
                           - rule: '!has(self.min) || !has(self.max) || (type(self.min) == int && type(self.max) == int ? int(self.min)
                               <= int(self.max) : !(type(self.min) == string && (self.min.endsWith(''ms'') || self.min.endsWith(''us'')
                               || self.min.endsWith(''s'')) && !self.min.endsWith(''/s'') && !(self.min.endsWith('' ms'') ||
@@ -1687,8 +1890,8 @@ spec:
                                 minimum: 0
                                 maximum: 2147483647
                               fsGroup:
-                                description: A further group, which owns the pod's own volumes. Claims are read-only, so their
-                                  files are not changed.
+                                description: A further group, which owns the pod's own volumes. The only claim whose files
+                                  it changes is the cache's.
                                 type: integer
                                 minimum: 0
                                 maximum: 2147483647
@@ -1891,6 +2094,12 @@ spec:
                             x-kubernetes-list-type: map
                             x-kubernetes-list-map-keys:
                             - mountPath
+                          cacheClaimName:
+                            description: 'A PersistentVolumeClaim that is mounted writable as ~/.cache, where an LLM engine
+                              keeps its weights and compiled graphs. Default: they last as long as the server''s pod.'
+                            type: string
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            maxLength: 253
                           shmSize:
                             description: Size of /dev/shm. What is used of it counts against the memory limit.
                             pattern: ^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$
@@ -2039,8 +2248,8 @@ spec:
                                 minimum: 0
                                 maximum: 2147483647
                               fsGroup:
-                                description: A further group, which owns the pod's own volumes. Claims are read-only, so their
-                                  files are not changed.
+                                description: A further group, which owns the pod's own volumes. The only claim whose files
+                                  it changes is the cache's.
                                 type: integer
                                 minimum: 0
                                 maximum: 2147483647

@@ -40,19 +40,28 @@ class PerfAnalyzer:
     def read(self, output: LoadOutput) -> Report:
         if self.options.shared_memory:
             _check_shared_memory(output)
-        if report.request_failed(output.log):
-            raise GeneratorError(Reason.INFERENCE_FAILED, output.log)
-        if output.exit_code is None:
-            raise GeneratorError(Reason.TIMED_OUT)
+        require_answers(output)
         if found := report.read_report(output.report, output.log):
             return found
         if report.only_lacked_time(output.log):
             return Report({}, None, None, report.read_windows(output.log))
-        if flag := unknown_flag(output.log):
-            fix = "Remove it from load.args, or use a release that has it in spec.load.image."
-            raise Failure(Reason.UNSUPPORTED_VERSION, f"This perf_analyzer has no flag {flag}. {fix}")
-        said = output.log.strip() or f"perf_analyzer exited with code {output.exit_code} and no output."
-        raise GeneratorError(Reason.LOAD_GENERATOR_FAILED, said)
+        raise failure_of(output)
+
+
+def require_answers(output: LoadOutput) -> None:
+    if report.request_failed(output.log):
+        raise GeneratorError(Reason.INFERENCE_FAILED, output.log)
+    if output.exit_code is None:
+        raise GeneratorError(Reason.TIMED_OUT)
+
+
+def failure_of(output: LoadOutput) -> Exception:
+    """For a run that left no report."""
+    if flag := unknown_flag(output.log):
+        fix = "Remove it from load.args, or use a release that has it in spec.load.image."
+        return Failure(Reason.UNSUPPORTED_VERSION, f"This perf_analyzer has no flag {flag}. {fix}")
+    said = output.log.strip() or f"perf_analyzer exited with code {output.exit_code} and no output."
+    return GeneratorError(Reason.LOAD_GENERATOR_FAILED, said)
 
 
 def _check_shared_memory(output: LoadOutput) -> None:

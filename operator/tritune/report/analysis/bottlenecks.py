@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from tritune.api.knobs import ConfigSpace
-from tritune.api.metrics import Metric, Readings
+from tritune.api.metrics import RATES, Metric, Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.report import formatting
 from tritune.report.analysis import history
 from tritune.report.analysis.study import ConfigRecord, Study
+from tritune.search import overload
 from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.problem import Axis
 from tritune.search.ranking import meets_constraints, rank_key
@@ -33,6 +34,7 @@ def bottlenecks(study: Study) -> list[Note]:
         ]
         figures = history.with_members_queue(mean, index, members.values())
         found += [*(("Shapes", message) for message in held), *_time(target.name, figures, members, is_held=bool(held))]
+    found += _tokens(mean) if Metric.INTER_TOKEN_MEAN in mean.readings[0] else ()
     found += (*_constraint(study, lead.best), *_edges(study, lead, lead.best))
     if study.search.stopped and study.search.stopped.reason == Reason.BUDGET_SPENT:
         found.append(("Budget", study.search.stopped.message))
@@ -76,6 +78,18 @@ def _time(
         yield "Compute", f"{share(compute)} {whose} computing.{_usage(figures, readings)} {advice}"
 
 
+def _tokens(seen: Observation) -> Iterator[tuple[str, str]]:
+    figures, running = seen.readings[0], overload.running(seen)
+    share = min(figures[Metric.FIRST_TOKEN_MEAN] / figures[Metric.LATENCY_MEAN], 1)
+    said = (
+        f"About {running:.0f} requests get tokens at once, and {share:.0%} of a request's time passes before its first."
+    )
+    if share > 0.5:
+        yield "Prompts", f"{said} It waits for a place or for its prompt to be read, which a faster GPU would shorten."
+    else:
+        yield "Steps", f"{said} More at once would give more tokens a second, and each of them more slowly."
+
+
 def _usage(model: Readings, server: Readings) -> str:
     batch, busy = model.get(Metric.MEAN_BATCH_SIZE), server.get(Metric.GPU_UTILIZATION)
     batches = f" Its batches hold {formatting.number(batch)} on average." if batch and batch > 1 else ""
@@ -104,13 +118,13 @@ def _constraint(study: Study, best: Observation) -> Iterator[tuple[str, str]]:
 
 def _edges(study: Study, lead: ConfigRecord, best: Observation) -> Iterator[tuple[str, str]]:
     """Only where throughput is wanted: for any other goal, more is not the way to go."""
-    if not any(aim.metric is Metric.THROUGHPUT for target in study.goal.targets for aim in target.objectives):
+    if not any(aim.metric in RATES for target in study.goal.targets for aim in target.objectives):
         return
     spaces = {member.name: member.space for model in study.models for member in model.members or ()}
     spaces |= {model.name: model.space for model in study.models}
-    bases = study.baseline.texts if study.baseline and study.baseline.texts else lead.texts
+    bases = study.baseline.configs if study.baseline and study.baseline.texts else lead.configs
     reached = []
-    for part in (part for part in lead.settings if part.name in bases and not study.goal.check_only):
+    for part in (part for part in lead.settings if part.name in bases and not (study.goal.check_only or study.is_llm)):
         space = spaces.get(part.name) or ConfigSpace()
         numbers = ConfigSpace(max_batch_size=space.max_batch_size, instance_count=space.instance_count)
         axes, _ = config_axes(pbtxt.parse(bases[part.name]), numbers, field="", least_batch=1)

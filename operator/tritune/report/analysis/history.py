@@ -7,10 +7,10 @@ from tritune.api.knobs import Space
 from tritune.api.metrics import Metric, Readings, to_readings
 from tritune.api.results import Traffic
 from tritune.api.spec import Model, Spec
-from tritune.api.status import LoadFigures, ModelResult, SearchStatus
+from tritune.api.status import ConfigResult, LoadFigures, ModelResult, SearchStatus
 from tritune.api.trial import AFTER_THE_VERDICT, Measurement, ModelMeasurement, ProfileTrial
 from tritune.report.record import Record
-from tritune.search.problem import Axis, Candidate, ConfigAxes, Point, Problem, Target
+from tritune.search.problem import Axis, Candidate, ConfigAxes, EngineAxes, Point, Problem, Target
 from tritune.search.steps import Observation
 from tritune.tuning.preflight.axes import concurrency_axis, rates
 from tritune.tuning.records.observations import Observations
@@ -51,7 +51,9 @@ def goal_of(spec: Spec, models: Sequence[Model], baseline: Candidate) -> Problem
         )
         for model in models
     )
-    return Problem(tuple(map(ConfigAxes.pinned, baseline)), tuple(targets), check_only=spec.check_only)
+    engine = EngineAxes({}, {}) if models[0].llm else None
+    configs = (replace(ConfigAxes.pinned(settings), engine=engine) for settings in baseline)
+    return Problem(tuple(configs), tuple(targets), check_only=spec.check_only)
 
 
 def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult | ModelMeasurement]) -> Observation:
@@ -111,5 +113,11 @@ def of_the_search(trial: ProfileTrial) -> list[Measurement]:
 
 
 def texts_of(results: Iterable[ModelResult]) -> dict[str, str]:
-    """The config.pbtxt of each member and model that has one."""
-    return {part.name: part.config for model in results for part in (*(model.members or ()), model) if part.config}
+    """Of each member and model that has a config, named as by `ConfigResult.texts`."""
+    parts = (part for model in results for part in (*(model.members or ()), model))
+    return {name: text for part in parts for name, text in part.texts.items()}
+
+
+def texts_in(trial: ProfileTrial) -> dict[str, str]:
+    parts = (ConfigResult(**dict(part)) for part in trial.spec.configs or ())
+    return {name: text for part in parts for name, text in part.texts.items()}

@@ -12,6 +12,7 @@ from tritune.report.record import Record
 from tritune.search import space
 from tritune.search.problem import Problem
 from tritune.triton import config as configs
+from tritune.triton.llm.folder import ModelFolder
 from tritune.tuning import budget
 from tritune.tuning.preflight import planning
 from tritune.tuning.workload import groups_of, label_of
@@ -79,8 +80,12 @@ def _most(record: Record, models: Mapping[str, Model]) -> int:
         newest = max(baselines, key=lambda trial: max((entry.run for entry in trial.status.measurements), default=0))
         bases = {part.name: configs.parse(part.config) for part in newest.spec.configs or ()}
         # One of an earlier run may not fit the spec.
+        folders = {
+            part.name: ModelFolder({file.path: file.content.encode() for file in part.files or ()})
+            for part in newest.spec.configs or ()
+        }
         with suppress(Failure, KeyError):
-            return search_size(spec, planning.outline(spec, models, bases)[0].problem).measurements
+            return search_size(spec, planning.outline(spec, models, bases, folders=folders)[0].problem).measurements
     return max(1, int(_caps(spec)["measurements"]))
 
 

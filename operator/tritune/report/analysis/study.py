@@ -35,12 +35,17 @@ class ConfigRecord:
     trial: ProfileTrial | None
     """None once the trial has been dropped."""
     texts: Mapping[str, str]
+    """Named as by `ConfigResult.texts`."""
     loads: tuple[Observation, ...]
     """By rising load, with repeats averaged."""
     best: Observation | None
     """Its best load. For the winner and the baseline, the confirmed figures."""
     roles: tuple[str, ...]
     number: int = 0
+
+    @property
+    def configs(self) -> dict[str, str]:
+        return {name: text for name, text in self.texts.items() if "/" not in name}
 
     @property
     def measurements(self) -> tuple[Measurement, ...]:
@@ -86,6 +91,10 @@ class Study:
     def lead(self) -> ConfigRecord | None:
         """The winner, the nearest miss, or the best so far."""
         return next((config for config in self.configs if set(config.roles) - {BASELINE}), None)
+
+    @property
+    def is_llm(self) -> bool:
+        return bool(self.models[0].llm)
 
     @property
     def baseline(self) -> ConfigRecord | None:
@@ -148,7 +157,7 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
     trials = {trial.metadata.name: trial for trial in history.current_trials(record, search)}
     points = (*(search.top or ()), *(search.curve or ()))
     settings = {point.trial: point.settings for point in points} | {n: t.spec.settings for n, t in trials.items()}
-    texts = {name: {part.name: part.config for part in trial.spec.configs or ()} for name, trial in trials.items()}
+    texts = {name: history.texts_in(trial) for name, trial in trials.items()}
     top = {point.trial: history.summarised(point.settings, point.models) for point in search.top or ()}
     confirmed: dict[str, Observation] = {}
     for results in (baseline, best):

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tritune.api.metrics import Metric, status_key
+from tritune.api.metrics import METRICS, Metric, status_key
 from tritune.api.results import Settings
 from tritune.api.trial import Measurement
 from tritune.report.analysis.study import BASELINE, ConfigRecord, Study, with_measurements
@@ -20,7 +20,7 @@ _COLUMNS = (
     *("model", "member", "trial", "baseline", "index", "run", "stage", "time"),
     *("maxBatchSize", "instanceCount", "instanceKind", "dynamicBatching", "maxQueueDelayMicroseconds"),
     *("preferredBatchSizes", "fields", "concurrency", "clientBatchSize", "meetsConstraints"),
-    *map(status_key, Metric),
+    *(status_key(metric) for metric in Metric if METRICS[metric].source != "tokens"),
     *("requests", "warnings", "failure", "message", "requestRate", "arrivals", "check"),
 )
 # Also after a semicolon or a line break, where a spreadsheet that splits at semicolons starts a cell.
@@ -34,7 +34,8 @@ def measurements(record: Record) -> str:
         taken = [(config, entry) for config in study.configs for entry in config.measurements]
         for config, entry in sorted(taken, key=lambda pair: pair[1].index):
             rows += _rows(study, config, entry)
-    return sheet(_COLUMNS, rows)
+    tokens = (status_key(metric) for metric in Metric if METRICS[metric].source == "tokens")
+    return sheet((*_COLUMNS, *(tokens if any(model.llm for model in record.job.spec.models) else ())), rows)
 
 
 def sheet(headings: Sequence[str], rows: Iterable[Row]) -> str:

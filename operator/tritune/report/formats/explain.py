@@ -72,7 +72,9 @@ def _blocks(job: ProfileJob, study: Study, lead: ConfigRecord, programs: repeat.
 def _comparisons(study: Study, lead: ConfigRecord) -> Iterator[str]:
     if study.baseline and study.baseline is not lead:
         for before, after in zip(study.baseline.settings, lead.settings, strict=False):
-            if before != after:
+            if before != after and study.is_llm:
+                yield f"It gives {after.name} {formatting.settings(after, of_an_llm=True)}."
+            elif before != after:
                 yield f"It takes {after.name} from {formatting.settings(before)} to {formatting.settings(after)}."
     rival = next((c for c in study.configs if c is not lead and BASELINE not in c.roles and c.best), None)
     if not (rival and rival.best and lead.best):

@@ -41,5 +41,8 @@ def _result(model: ModelMeasurement) -> str:
     load, readings = formatting.named_loads([model]), to_readings(model.metrics or {})
     if not readings:
         return load
+    if Metric.TOKEN_THROUGHPUT in readings:
+        shown = (metric for metric in tables.OF_AN_LLM if metric in readings)
+        return f"{load} | " + ", ".join(f"{formatting.name(m).lower()} {show(m, readings[m])}" for m in shown)
     throughput, p99 = (show(metric, readings[metric]) for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99))
     return f"{load} | {throughput}, p99 {p99}"

@@ -20,12 +20,15 @@ def table(study: Study) -> Table | None:
         return None
     colocated = len(study.models) > 1
     shown = len(_HEADINGS) - all(plan.cost_per_million is None for plan in plans)
+    headings = [*_HEADINGS]
+    if study.is_llm:
+        headings[0], headings[-1] = "Sustains (requests/s)", "Cost per million tokens"
     rows = [
         [role, *[result.name] * colocated, *_figures(result.capacity)[:shown]]
         for role, results in roles.items()
         for result in results
     ]
-    return Table(["Config", *["Model"] * colocated, *_HEADINGS[:shown]], rows, 1 + colocated)
+    return Table(["Config", *["Model"] * colocated, *headings[:shown]], rows, 1 + colocated)
 
 
 def caption(spec: Spec, study: Study) -> str:
@@ -45,5 +48,7 @@ def _figures(plan: CapacityResult | None) -> list[str]:
         formatting.ABSENT if plan.replicas is None else f"{plan.replicas:,}",
         formatting.number(plan.autoscaler_target.rate),
         formatting.number(plan.autoscaler_target.requests_in_flight),
-        formatting.ABSENT if plan.cost_per_million is None else f"{plan.cost_per_million:,.10g}",
+        formatting.ABSENT
+        if plan.cost_per_million is None
+        else f"{plan.cost_per_million_tokens or plan.cost_per_million:,.10g}",
     ]

@@ -4,7 +4,7 @@ from tritune.api.metrics import Metric, Readings, to_readings
 from tritune.report import formatting
 from tritune.report.analysis import history
 from tritune.report.analysis.study import BASELINE, WINNER, ConfigRecord, Study
-from tritune.report.sections.tables import Table, present
+from tritune.report.sections.tables import OF_AN_LLM, Table, present
 from tritune.search.steps import Observation
 
 _SIDE_BY_SIDE = (
@@ -29,7 +29,7 @@ def before_and_after(study: Study) -> Table | None:
         whose = f"{target.name}: " * (len(study.goal.targets) > 1)
         figures = [_with_queue(config, seen, index) for config, seen in columns.values()]
         rows.append([whose + kind, *(formatting.load(seen.point.load[index]) for _, seen in columns.values())])
-        for metric in present(_SIDE_BY_SIDE, figures):
+        for metric in present((*OF_AN_LLM, Metric.TOKEN_GAP_P99, Metric.GOODPUT, *_SIDE_BY_SIDE), figures):
             rows.append(
                 [whose + formatting.heading(metric), *(formatting.number(each.get(metric)) for each in figures)]
             )
@@ -48,6 +48,7 @@ def _with_queue(config: ConfigRecord, seen: Observation, target: int) -> Reading
 def contributions(study: Study) -> Table | None:
     if not (study.results and (steps := study.search.contributions)):
         return None
+    shown = OF_AN_LLM if study.is_llm else _OF_A_STEP
     rows = [
         [
             step.change.replace("; ", "\n") + "\n(breaks a constraint)" * (not step.meets_constraints),
@@ -55,13 +56,13 @@ def contributions(study: Study) -> Table | None:
             "\n".join(map(formatting.load, step.models)),
             *(
                 "\n".join(formatting.number(to_readings(m.metrics).get(metric)) for m in step.models)
-                for metric in _OF_A_STEP
+                for metric in shown
             ),
         ]
         for step in steps
     ]
     kind = formatting.load_kind(steps[0].models).capitalize()
-    return Table(["Change", "Gain", kind, *map(formatting.heading, _OF_A_STEP)], rows, 1)
+    return Table(["Change", "Gain", kind, *map(formatting.heading, shown)], rows, 1)
 
 
 def caption(study: Study) -> str:

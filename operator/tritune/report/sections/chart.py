@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from tritune.api.metrics import Metric
+from tritune.api.metrics import FIRST_TOKEN, PACE, RATES, Metric
 from tritune.report import formatting
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.report.sections import tables
@@ -78,16 +78,23 @@ class Chart:
 
 
 def charts(study: Study, target: int) -> list[Chart]:
-    """Throughput and memory of one of the study's models, as far as they were measured."""
+    """Throughput and memory of one of the study's models, or an LLM's tokens, as far as they were measured."""
     readings = [seen.readings[target] for config in study.configs for seen in config.loads]
     wanted = [bound.metric for bound in bounds(study.goal) if bound.target == target]
     wanted += (aim.metric for aim in study.goal.targets[target].objectives)
-    latency = next((m for m in tables.present(wanted, readings) if m in _LATENCIES), Metric.LATENCY_P99)
-    frames = {Metric.THROUGHPUT: Frame(600, 350), memory_of(readings): Frame(400, 350)}
+
+    def chosen(kinds: Sequence[Metric], default: Metric) -> Metric:
+        return next((metric for metric in tables.present(wanted, readings) if metric in kinds), default)
+
+    latency = chosen(_LATENCIES, Metric.LATENCY_P99)
+    plots = [(latency, Metric.THROUGHPUT, Frame(600, 350)), (latency, memory_of(readings), Frame(400, 350))]
+    if study.is_llm:
+        times = chosen(FIRST_TOKEN, Metric.FIRST_TOKEN_P99), chosen(PACE, Metric.INTER_TOKEN_P99)
+        plots = [(time, Metric.TOKEN_THROUGHPUT, Frame(500, 350)) for time in times]
     return [
-        _Plot(study, target, latency, metric, frame).chart()
-        for metric, frame in frames.items()
-        if any(latency in figures and metric in figures for figures in readings)
+        _Plot(study, target, across, up, frame).chart()
+        for across, up, frame in plots
+        if any(across in figures and up in figures for figures in readings)
     ]
 
 
@@ -100,14 +107,15 @@ class _Plot:
         series = [self._series(config) for config in reversed(self._study.configs) if self._drawable(config.loads)]
         series.sort(key=lambda each: bool(each.config.roles))
         across = f"{formatting.title(self._across)} (ms{', log scale' * self._x.logarithmic})"
+        kind = "first-token " if self._across in FIRST_TOKEN else "inter-token " * (self._across in PACE)
         return Chart(
-            title=f"{formatting.name(self._up)} against latency",
+            title=f"{formatting.name(self._up)} against {kind}latency",
             frame=self._frame,
             x=ChartAxis(across, [(self._place_x(t), f"{t:,.10g}") for t in self._x.ticks]),
             y=ChartAxis(formatting.heading(self._up), [(self._place_y(t), f"{t:,.10g}") for t in self._y.ticks]),
             series=series,
             limits=[self._limit(bound) for metric in (self._across, self._up) for bound in self._bounds(metric)],
-            curve=list(_front(dot for each in series for dot in each.dots)) if self._up is Metric.THROUGHPUT else [],
+            curve=list(_front(dot for each in series for dot in each.dots)) if self._up in RATES else [],
         )
 
     def _span(self, metric: Metric) -> list[float]:

@@ -23,6 +23,7 @@ _MEASURED = (
     *(Metric.THROUGHPUT, Metric.LATENCY_MEAN, Metric.LATENCY_P50, Metric.LATENCY_P95, Metric.LATENCY_P99),
     *(Metric.QUEUE_TIME, Metric.COMPUTE_TIME, Metric.MEAN_BATCH_SIZE),
 )
+_OF_TOKENS = (*tables.OF_AN_LLM, Metric.TOKEN_GAP_P99, Metric.THROUGHPUT, Metric.INPUT_TOKENS, Metric.OUTPUT_TOKENS)
 _LISTED_LOADS = 8
 
 
@@ -58,7 +59,9 @@ class UnmeasuredGroup(NamedTuple):
 def largest(study: Study) -> dict[Metric, float]:
     """The figures that are drawn as bars, each with the one that fills its bar. All configs share these."""
     readings = [figures for config in study.configs for seen in config.loads for figures in seen.readings]
-    metrics = tables.present((Metric.THROUGHPUT, memory_of(readings), *_RESOURCES), readings)
+    metrics = tables.present(
+        (Metric.TOKEN_THROUGHPUT if study.is_llm else Metric.THROUGHPUT, memory_of(readings), *_RESOURCES), readings
+    )
     most = {metric: max(figures.get(metric, 0) for figures in readings) for metric in metrics}
     return {metric: 100 if metric is Metric.GPU_UTILIZATION else value or 1 for metric, value in most.items()}
 
@@ -82,7 +85,7 @@ def measurements(study: Study, config: ConfigRecord) -> Table:
     """With a line for each colocated model and each member."""
     lines = [_lines(entry) for entry in config.measurements]
     readings = [figures for entry in lines for _, _, figures in entry]
-    metrics = tables.present((*_MEASURED, *study.goal.metrics), readings)
+    metrics = tables.present((*(_OF_TOKENS if study.is_llm else _MEASURED), *study.goal.metrics), readings)
     named = any(len(entry) > 1 for entry in lines)
     rows = [
         [

@@ -46,13 +46,18 @@ def paths_of(results: Iterable[ModelResult]) -> dict[str, str]:
     return {part.name: part.file for model in results for part in (model, *(model.members or ())) if part.file}
 
 
+def place_of(name: str, paths: Mapping[str, str]) -> str:
+    """In the repository, of a text that is named as by `ConfigResult.texts`."""
+    return name if "/" in name else f"{name}/{paths.get(name, config_paths.DEFAULT)}"
+
+
 def _baseline_texts(study: Study) -> dict[str, str]:
     """One that failed has no result. Its trial has the complete config, which is worded like the published one."""
     if texts := texts_of(study.baselines):
         return texts
     if not (study.baseline and study.lead):
         return {}
-    own, lead, texts = study.baseline.texts, study.lead.texts, texts_of(study.results)
+    own, lead, texts = study.baseline.texts, study.lead.configs, texts_of(study.results)
     undone = {
         name: ConfigFile(text).changed(configs.parse(lead[name]), configs.parse(own[name]))
         for name, text in texts.items()
@@ -67,7 +72,7 @@ def _unified(before: Mapping[str, str], after: Mapping[str, str], paths: Mapping
         return re.findall(r"[^\n]*\n|[^\n]+", text)
 
     def changes(name: str) -> Iterator[str]:
-        file = f"{name}/{paths.get(name, config_paths.DEFAULT)}"
+        file = place_of(name, paths)
         for line in difflib.unified_diff(lines(before[name]), lines(after[name]), f"a/{file}", f"b/{file}"):
             yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 

@@ -13,7 +13,7 @@ from tritune.api.results import ServerFacts
 from tritune.api.sources import Files
 from tritune.api.spec import Model, Spec
 from tritune.api.trial import ModelMeasurement
-from tritune.loadgen.generator import Windows
+from tritune.loadgen.generator import ANALYZER_VARIABLE, LLM_MODULE, Windows
 from tritune.loadgen.perf_analyzer.flags import SCHEDULE_FILE
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.triton import config as pbtxt
@@ -43,11 +43,11 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
     if not (taken and config.trial and config.texts):
         return None
     server = config.trial.status.server or ServerFacts()
-    configs = {name: pbtxt.parse(text) for name, text in config.texts.items()}
+    configs = {name: pbtxt.parse(text) for name, text in config.configs.items()}
     # The job's shapes are those of the user's own config, which may leave the batch dimension undeclared.
     own = {
         name: pbtxt.parse(text)
-        for name, text in (study.baseline or config).texts.items()
+        for name, text in (study.baseline or config).configs.items()
         if study.baseline and study.baseline.trial
     }
     ports = _PORTS | {name_of(arg): arg.partition("=")[2] for arg in server.args if name_of(arg) in _PORTS}
@@ -58,6 +58,11 @@ def commands(spec: Spec, study: Study, config: ConfigRecord, programs: Programs)
         *_folders(spec),
         'cd "$(mktemp -d)" && mkdir tuned',
         *(line for name, parsed in configs.items() for line in _model(name, parsed)),
+        *(
+            f"printf %s {shlex.quote(text)} >{shlex.quote(f'tuned/{path}')}"
+            for path, text in config.texts.items()
+            if "/" in path
+        ),
         *(line for each in relays for line in (f"mkdir -p tuned/{each.name}/1", _config(each.name, each))),
         *(_rendering(plan, _file(spec, plan.model, "inputs.json")) for plan in plans),
         *(line for pair, plan in zip(pairs, plans, strict=True) for line in _arrivals(spec, *pair, plan)),
@@ -157,6 +162,11 @@ def _server(spec: Spec, server: ServerFacts, models: Sequence[str], programs: Pr
 
 
 def _load(spec: Spec, taken: ModelMeasurement, ports: Mapping[str, str], programs: Programs) -> str:
+    if (argv := taken.argv or ())[2:3] == (LLM_MODULE,):
+        task = json.dumps(json.loads(argv[3]) | {"address": f"127.0.0.1:{ports['--grpc-port']}"})
+        script, report = (_file(spec, taken.name, ending) for ending in ("inputs.json", "report.json"))
+        analyzer = f"{ANALYZER_VARIABLE}={shlex.join(programs.get('perf_analyzer', ['perf_analyzer']))}"
+        return f"{shlex.join(['env', analyzer, sys.executable, '-m', LLM_MODULE, task, script, report])}; cat {report}"
     # tritune's own flags come in pairs, before the user's.
     args = list(taken.argv or ())[1:]
     place = {flag: index + 1 for index, flag in reversed(list(enumerate(args))) if index % 2 == 0}

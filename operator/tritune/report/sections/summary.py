@@ -10,7 +10,10 @@ from tritune.api.status import Outcome, Phase
 from tritune.report import formatting
 from tritune.report.analysis.history import texts_of
 from tritune.report.analysis.study import Study, has_own_result, state
+from tritune.search.confirmation.verdict import SAFER
 from tritune.triton.log_lines import without_credentials
+
+_RATES = {Metric.THROUGHPUT: "throughput", Metric.TOKEN_THROUGHPUT: "tokens a second", Metric.GOODPUT: "goodput"}
 
 
 def verdict(job: ProfileJob, study: Study) -> str:
@@ -25,8 +28,8 @@ def verdict(job: ProfileJob, study: Study) -> str:
     if not (result.outcome is Outcome.IMPROVED and result.gain and ends):
         return result.message or ""
     gain = f"{result.gain:.2f}x"
-    if len(aims) == 1 and aims[0].metric is Metric.THROUGHPUT and aims[0].maximizes:
-        said = f"The winner gives {gain} the baseline's throughput"
+    if len(aims) == 1 and aims[0].metric in _RATES and aims[0].maximizes:
+        said = f"The winner gives {gain} the baseline's {_RATES[aims[0].metric]}"
     else:
         said = f"The winner is {gain} the baseline on the objectives"
     said += f" (95% interval {ends.low:.2f} to {ends.high:.2f})."
@@ -36,7 +39,7 @@ def verdict(job: ProfileJob, study: Study) -> str:
         and (broken := formatting.broken(study.goal, study.baseline.best.readings))
     ):
         said += f" The baseline breaks a constraint: {broken}."
-    return said
+    return said + SAFER * (SAFER in (result.message or ""))
 
 
 def passed_gate(study: Study) -> str:

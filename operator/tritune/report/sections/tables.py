@@ -18,6 +18,7 @@ from tritune.search.ranking import meets_constraints, memory_of
 from tritune.search.steps import Observation
 
 TOP_CONFIGS = 5
+OF_AN_LLM = (Metric.TOKEN_THROUGHPUT, Metric.FIRST_TOKEN_P99, Metric.INTER_TOKEN_P99)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ def present(metrics: Iterable[Metric], readings: Sequence[Readings]) -> list[Met
 
 
 def key_metrics(goal: Problem, readings: Sequence[Readings]) -> list[Metric]:
+    if goal.has_engine:  # which takes its memory when it loads
+        return present((*OF_AN_LLM, *goal.metrics), readings)
     return present((Metric.THROUGHPUT, Metric.LATENCY_P99, *goal.metrics, memory_of(readings)), readings)
 
 

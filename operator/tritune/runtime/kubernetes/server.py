@@ -17,7 +17,7 @@ from tritune.runtime.kubernetes.api.quantities import amount_of
 from tritune.runtime.kubernetes.cpus import CpuWatch
 from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
-from tritune.runtime.kubernetes.manifests.config_files import key_of
+from tritune.runtime.kubernetes.manifests.config_files import folder_of, key_of
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
 from tritune.runtime.kubernetes.manifests.machines import machine_of
 from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
@@ -27,6 +27,7 @@ from tritune.runtime.kubernetes.quota import Holding
 from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
 from tritune.triton import config_paths
 from tritune.triton.control import Control
+from tritune.triton.llm.folder import ModelFolder
 from tritune.tuning.runtime import Ending, Observed, ServerEnded, ServerRequest
 
 # A pod's status tells of a dead process this much later at most.
@@ -153,6 +154,9 @@ class PodServer:
 
     async def config_file(self, model: str, path: str = config_paths.DEFAULT) -> str | None:
         return self._config_files.get(key_of(model, path))
+
+    async def model_folder(self, model: str) -> ModelFolder | None:
+        return folder_of(self._config_files, model) if self._config_files else None
 
     async def log(self) -> str:
         try:

@@ -50,7 +50,7 @@ class Folders:
         used = [self.repository / name for name in self.model_names(spec)] if self.repository else []
         used += [self.input_files / name for model in spec.models for name in spec.files_of(model)]
         try:
-            return digest([[str(file.relative_to(root)), _hash(file)] for root in used for file in _files(root)])
+            return digest([[str(file.relative_to(root)), _hash(file)] for root in used for file in files_in(root)])
         except OSError as error:
             raise Failure(Reason.STORAGE_ACCESS, f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -86,7 +86,7 @@ def _with_steps(repository: Path, names: set[str], config_name: str | None) -> l
     return sorted(found)
 
 
-def _files(root: Path) -> Iterator[Path]:
+def files_in(root: Path) -> Iterator[Path]:
     if root.is_file():
         yield root
     for folder, subfolders, names in os.walk(root, followlinks=True):

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import shlex
 import signal
 import sys
 import time
@@ -14,15 +15,13 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import ANALYZER_VARIABLE, INPUT_FILE, REPORT_FILE, LoadCall, LoadOutput
 from tritune.runtime.local import processes, sweeper
 from tritune.runtime.local.toolchain import Program
 from tritune.triton.server_flags import KEY_HEADER
 
 SHARED_MEMORY = Path("/dev/shm")
 WATCH_SECONDS = 0.1
-# Starting a thread for each core is much of the time that NumPy takes to import.
-_PROBE = Program((sys.executable, "-m", PROBE_MODULE), {"OPENBLAS_NUM_THREADS": "1"})
 
 
 def with_key(perf_analyzer: Program, key: str) -> Program:
@@ -50,6 +49,14 @@ class Generators:
             raise errors.exceptions[0] from None
         return [run.result() for run in runs]
 
+    def _program(self, call: LoadCall) -> Program:
+        if call.module is None:
+            return self.perf_analyzer
+        analyzer = ("env", *(f"{name}={value}" for name, value in self.perf_analyzer.env.items()))
+        command = shlex.join((*analyzer, *self.perf_analyzer.command))
+        # Starting a thread for each core is much of the time that NumPy takes to import.
+        return Program((sys.executable, "-m", call.module), {"OPENBLAS_NUM_THREADS": "1", ANALYZER_VARIABLE: command})
+
     async def _run(self, call: LoadCall, inputs: Path, deadline: float) -> LoadOutput:
         # gRPC and curl would otherwise measure the user's proxy too.
         hosts = ",".join(address.rpartition(":")[0].strip("[]") for address in self.addresses if address)
@@ -60,7 +67,7 @@ class Generators:
             for file, content in call.files:
                 (folder / file).write_text(content)
             log, report, started, code = folder / "log", folder / REPORT_FILE, time.time(), None
-            program, watch = _PROBE if call.probe else self.perf_analyzer, _Watch(call)
+            program, watch = self._program(call), _Watch(call)
             try:
                 async with processes.running(program, call.args, log=log, env=direct) as process:
                     with suppress(TimeoutError):
@@ -97,7 +104,8 @@ class _Watch:
         self._guards.close()
 
     def _look_at(self, process: psutil.Process) -> None:
-        self.peak = max(self.peak or 0, process.memory_info().rss)
+        family = (process, *process.children()) if self.call.module else (process,)
+        self.peak = max(self.peak or 0, sum(each.memory_info().rss for each in family))
         if self.call.shared_memory and sys.platform == "linux":
             for descriptor in Path(f"/proc/{process.pid}/fd").glob("*"):
                 with suppress(OSError):

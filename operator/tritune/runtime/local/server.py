@@ -14,12 +14,14 @@ from tritune.api.results import Note, ServerFacts
 from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.runtime.local import processes
 from tritune.runtime.local.cpus import CpuUse
+from tritune.runtime.local.folders import files_in
 from tritune.runtime.local.generator import Generators
 from tritune.runtime.local.toolchain import Program
 from tritune.triton import config_paths
 from tritune.triton.control import Control
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.render import render
+from tritune.triton.llm import folder
 from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
 from tritune.tuning.runtime import Ending, Observed
 
@@ -93,6 +95,14 @@ class DirectServer:
                 return None
             fix = "Make it readable, or set the model's baseConfig."
             raise Failure(Reason.STORAGE_ACCESS, f"{file} could not be read: {error.strerror}. {fix}") from error
+
+    async def model_folder(self, model: str) -> folder.ModelFolder | None:
+        if self.repository is None:
+            return None
+        try:
+            return await asyncio.to_thread(folder.read, self.repository / model, files_in(self.repository / model))
+        except OSError as error:
+            raise Failure(Reason.STORAGE_ACCESS, f"Cannot read {error.filename}: {error.strerror}.") from error
 
     async def log(self) -> str:
         return ""

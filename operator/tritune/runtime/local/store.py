@@ -92,10 +92,12 @@ class FileStore:
         self._show()
 
     async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
-        files = {self._folder / "best" / f"{model}.pbtxt": text for model, text in configs.items()}
+        files = {
+            self._folder / "best" / (name if "/" in name else f"{name}.pbtxt"): text for name, text in configs.items()
+        }
         for path, text in files.items():
             write_file(path, text)
-        for stale in set(self._folder.glob("best/*.pbtxt")) - set(files):
+        for stale in {*self._folder.glob("best/*.pbtxt"), *self._folder.glob("best/*/*/model.*")} - set(files):
             stale.unlink()
         return ConfigMaps()
 
@@ -127,7 +129,7 @@ def read_file(kind: type[Resource], path: Path) -> Resource:
 def write_file(path: Path, text: str) -> None:
     """The old file stays whole until the new one is."""
     partial = path.with_suffix(".partial")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()

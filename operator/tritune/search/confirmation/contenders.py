@@ -7,6 +7,7 @@ from typing import get_args
 
 from tritune.api.metrics import GROWS_WITH_LOAD, Metric
 from tritune.search import space
+from tritune.search.confirmation.decision import PRICE_OF_SAFETY
 from tritune.search.evidence import averaged
 from tritune.search.problem import OptionType, Point, Problem, Target
 from tritune.search.ranking import MUCH_LESS_LOAD, Rank, bounds, limits_the_load, rank_key
@@ -31,6 +32,12 @@ class Contender:
     tie: float
     """Scores this much lower are as good, for all that the search can tell."""
     memory: float = 0
+    overloads: bool = False
+    """Whether it is an LLM's config that breaks an inter-token limit under overload."""
+
+    @property
+    def safe_rank(self) -> Rank:
+        return self.rank._replace(score=self.rank.score - PRICE_OF_SAFETY * self.overloads)
 
     @classmethod
     def of(cls, problem: Problem, estimate: Observation, tie: float) -> "Contender":
@@ -41,8 +48,9 @@ class Contender:
 
 def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
     """The cheapest config that ties with the best, at its lowest load that does."""
-    best = max(contenders, key=lambda contender: contender.rank)
-    ties = [c for c in contenders if c.rank[:3] == best.rank[:3] and c.rank.score >= best.rank.score - best.tie]
+    best = max(contenders, key=lambda contender: contender.safe_rank)
+    least = best.safe_rank.score - best.tie
+    ties = [c for c in contenders if c.rank[:3] == best.rank[:3] and c.safe_rank.score >= least]
 
     def cost(contender: Contender) -> tuple[int, int, int, int, float]:
         candidate = contender.point.candidate

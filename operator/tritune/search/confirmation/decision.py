@@ -15,6 +15,9 @@ WORTH_HAVING = math.log(1.10)
 WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 """Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
 
+PRICE_OF_SAFETY = math.log(1.05)
+"""What an LLM's config may lose and still be the better one, if it alone keeps its pace under overload."""
+
 
 class Doubt(Enum):
     GAIN = auto()
@@ -31,6 +34,8 @@ class Decision:
     doubt: Doubt | None = None
     """What the readings could not settle."""
     soak_lengths: int = 0
+    is_safer: bool = False
+    """Whether the winner keeps the inter-token limits under overload, and the baseline does not."""
     misses: tuple[Point, ...] = ()
     """Of other configs: the points that broke a constraint when they were measured again."""
 

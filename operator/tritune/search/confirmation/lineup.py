@@ -60,7 +60,7 @@ class Lineup:
         best = {c.point.candidate: c.point for c in sorted(others, key=lambda c: c.rank)}
         working = [seen.point.candidate for seen in self.evidence.history if seen.point.candidate in best]
         working = [candidate for candidate in working if not self.evidence.has_failed(best[candidate])]
-        if not working:
+        if not working or self.problem.has_engine:
             return []
         largest = max(working, key=lambda each: sum(s.batch_limit * space.instances(self.problem, s) for s in each))
         return [best[each] for each in (working[0], largest) if not self._stalls.needed_drop(best[each])]

@@ -68,7 +68,7 @@ class ConfirmedReadings:
         """Those that its tail is published from. Of soaks that disagree on a limit, the others met an odd moment."""
         soaks = [each for each in self.of(point) if each.soak]
         within = [each for each in soaks if self.is_within_bounds(with_stalls(each))]
-        if point.load[0].is_random and not self.evidence.is_noisy:
+        if self._is_left_to_chance(point) and not self.evidence.is_noisy:
             return soaks
         return within if within and (self.evidence.is_noisy or 2 * len(within) > len(soaks)) else soaks
 
@@ -90,10 +90,11 @@ class ConfirmedReadings:
         readings, soaks = self.of(point) or self.taken(point), self._tail_readings(point)
         if metric not in TAILS:
             return self.noise.of_mean(readings, target, metric)
-        if point.load[0].is_random:
+        if self._is_left_to_chance(point):
             readings = soaks or readings
             scatter = Noise(self.problem, [readings]).scatter(target, metric)
-            least = _poisson_noise(self.problem, averaged(readings), target, metric)
+            is_random = point.load[0].is_random
+            least = _poisson_noise(self.problem, averaged(readings), target, metric) if is_random else 0
             return max(scatter, least) / math.sqrt(len(readings))
         if soaks:
             steadiness = max(floor(metric) / math.sqrt(SOAK_READINGS), *(each.noise or 0 for each in soaks))
@@ -130,9 +131,13 @@ class ConfirmedReadings:
         pairs = sum({*pair} == {one, baseline} for pair in pairwise(calm))
         return pairs >= (2 if {one, baseline} <= slowed else CALM_PAIRS)
 
+    def _is_left_to_chance(self, point: Point) -> bool:
+        """Its tail is set by which requests happen to meet: random arrivals, or an LLM's long prompts."""
+        return point.load[0].is_random or self.problem.has_engine
+
     def _tail_readings(self, point: Point) -> list[Observation]:
-        """Under Poisson arrivals every confirming reading is long."""
+        """Where it is left to chance, every confirming reading is long."""
         soaks = self.soaks(point)
-        if soaks and point.load[0].is_random:
+        if soaks and self._is_left_to_chance(point):
             return [each for each in self.of(point) if not each.soak or each in soaks]
         return soaks

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tritune.search.confirmation import limits
 from tritune.search.confirmation.contenders import Contender
-from tritune.search.confirmation.decision import SMALLEST_GAIN, Decision, Doubt, worth_having
+from tritune.search.confirmation.decision import PRICE_OF_SAFETY, SMALLEST_GAIN, Decision, Doubt, worth_having
 from tritune.search.confirmation.doubts import doubt_of, second_try
 from tritune.search.confirmation.limits import Standing
 from tritune.search.confirmation.lineup import Lineup
@@ -25,6 +25,8 @@ LEAST_GAIN_ERRORS = 3
 """And never fewer than this, since several rivals are each looked at many times."""
 MAX_READINGS = 12
 """Of one point, while noise hides the answer. Those past MAX_PAIRS need room in the budget."""
+CLEAR_LEAD = 0.2
+"""One pair of readings is expected to confirm this much."""
 TO_COUNT_STALLS = 3
 """How many times as long a soak lasts that must tell whether stalls hit 1 % of the requests."""
 
@@ -69,6 +71,10 @@ class Confirmation:
         rival, rival_misses = self._lineup.first(others)
         leads = rival is not None and (own is None or beats(rival.rank, own.rank, SMALLEST_GAIN))
         due = [contender.point for contender in (rival if leads else None, own) if contender]
+        if self.problem.has_engine and own and rival:
+            due = self._with_few_reloads(rival, own)
+            if self._is_worth_more_readings(rival, own) and (again := self._read(own.point)):
+                return again
         for point in due:
             if limits.standing(self.readings, point) is Standing.NEEDS_READING:
                 return self._read_after_a_pause(point, due) or Decision(point, None, doubt=Doubt.GAIN)
@@ -84,6 +90,21 @@ class Confirmation:
                 return won
             return self._alternate(rival.point, baseline) or replace(won, doubt=Doubt.GAIN)
         return self._nearest_miss(own_misses + rival_misses, baseline)
+
+    def _with_few_reloads(self, rival: Contender, own: Contender) -> list[Point]:
+        """The one that is loaded first, or else the baseline, so that the winner is loaded for its checks."""
+        is_loaded = self.evidence.history[-1].point.candidate == rival.point.candidate
+        return [rival.point, own.point] if is_loaded else [own.point, rival.point]
+
+    def _is_worth_more_readings(self, rival: Contender, own: Contender) -> bool:
+        """A close call needs several pairs, so the baseline gets its readings while it is loaded."""
+        is_close = abs(rival.rank.score - own.rank.score) < CLEAR_LEAD and not self._is_safer(rival.point)
+        is_loaded = self.evidence.history[-1].point.candidate == own.point.candidate
+        return is_loaded and len(self.readings.taken(own.point)) < (MAX_PAIRS if is_close else 2)
+
+    def _is_safer(self, rival: Point) -> bool:
+        overloading = {each.point.candidate for each in self.contenders if each.overloads}
+        return self.problem.baseline in overloading and rival.candidate not in overloading
 
     def _challenge(self, baseline: Point, rivals: Sequence[Point]) -> Confirm | Decision:
         """The baseline is kept only if every rival is shown to be no better."""
@@ -115,6 +136,11 @@ class Confirmation:
             return won if lead > 0 else None
         pairs = min(len(readings.of(point)) for point in (rival, baseline))
         gain, error = readings.gain(rival, baseline)
+        if self._is_safer(rival):
+            if gain > -PRICE_OF_SAFETY:
+                return replace(won, is_safer=True)
+            if gain + error < -PRICE_OF_SAFETY:
+                return None
         errors = max(GAIN_ERRORS * math.sqrt(MAX_PAIRS / pairs), LEAST_GAIN_ERRORS)
         # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
         if gain > max(SMALLEST_GAIN, SMALLEST_GAIN / 2 + errors * error):

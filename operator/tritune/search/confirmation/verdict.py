@@ -19,6 +19,7 @@ from tritune.search.steps import Estimate, Pruned, Verdict
 INTERVAL_ERRORS = 2.1
 """Standard errors either side for 95 %: a little over the normal's 1.96, since the noise is itself an estimate."""
 DRIFT_ERRORS = 3
+SAFER = " Under overload it keeps the inter-token limits, and the baseline does not."
 _NO_GAIN = "No config is better than the baseline beyond the noise."
 
 
@@ -56,6 +57,8 @@ def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, prun
         message = f"The winner is {gain:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
         if broken := _broken(problem, baseline.readings):
             message += f" It keeps the constraints, and the baseline does not: {broken}."
+        elif decision.is_safer:
+            message += SAFER
     return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings, decision.soak_lengths)
 
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from tritune.api.reasons import Reason
 from tritune.api.results import FieldSetting, Settings
 from tritune.search import space
+from tritune.search.engine import failures as engine
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, ConfigAxes, Point, Problem
 from tritune.search.steps import Observation
@@ -29,6 +30,8 @@ class Cause(Enum):
     """The model's file takes no larger batch than the failure says."""
     OPTION = auto()
     """A backend's option fails or changes the answers, whatever the rest."""
+    ENGINE = auto()
+    """Of an LLM, for which the reason says in which way each key makes it worse."""
 
 
 _CAUSES = {
@@ -89,6 +92,8 @@ class Failures:
         return replace(self.problem, configs=tuple(configs))
 
     def _lesson(self, failure: Observation) -> Lesson:
+        if self.problem.has_engine:
+            return Lesson(failure, Cause.ENGINE, ())
         if failure.batch_ceilings:
             return Lesson(failure, Cause.CEILING, ())
         if blamed := self._options_to_blame(failure):
@@ -138,6 +143,10 @@ class Failures:
         return bool(own) and all(sum(batches) < sum(most) for batches in own)
 
     def _follows(self, lesson: Lesson, candidate: Candidate, spare_listed: bool) -> bool:
+        if lesson.cause is Cause.ENGINE:
+            reason = lesson.failure.reason
+            is_open = reason not in engine.WORSE and (spare_listed or candidate in self.measured)
+            return not is_open and engine.would_fail_like(self.problem, candidate, lesson.candidate, reason)
         if lesson.cause is Cause.REFUSED or (lesson.options and not lesson.options <= self._risky_options(candidate)):
             return False
         if lesson.cause is Cause.CEILING:

@@ -21,6 +21,7 @@ from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.auto import Auto
+from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
@@ -37,7 +38,11 @@ GUESSES = (1, 0.6, 0.3)
 
 class OpenLoopSearch:
     def __init__(
-        self, evidence: Evidence, history: Sequence[Observation], remaining: int, auto: Callable[[Evidence], Auto]
+        self,
+        evidence: Evidence,
+        history: Sequence[Observation],
+        remaining: int,
+        auto: Callable[[Evidence], Auto | EngineSearch],
     ) -> None:
         """`history` has the closed-loop measurements too."""
         self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
@@ -88,7 +93,9 @@ class OpenLoopSearch:
         repeats = self.evidence.repeats
         noise = Noise(self.problem, repeats.values())
         means = [mean for mean in self.evidence.eligible if not self._is_ruled_out(mean.point.candidate)]
-        return [Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in means]
+        found = (Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in means)
+        overloading = {candidate for candidate, guided in self._guided.items() if guided.overloads}
+        return [replace(each, overloads=each.point.candidate in overloading) for each in found]
 
     def _is_ruled_out(self, candidate: Candidate) -> bool:
         return any(failures.ruling_out(candidate) for failures in (self.failures, self.guide.failures))
@@ -98,7 +105,7 @@ class OpenLoopSearch:
         """Each config that works, at its best closed-loop load, the best first."""
         best: dict[Candidate, Contender] = {}
         contenders = [c for c in self.guide.contenders() if c.point.candidate not in self.evidence.failed_configs]
-        for contender in sorted(contenders, key=lambda each: each.rank, reverse=True):
+        for contender in sorted(contenders, key=lambda each: each.safe_rank, reverse=True):
             best.setdefault(contender.point.candidate, contender)
         return best
 
@@ -116,8 +123,10 @@ class OpenLoopSearch:
 
     @property
     def _favourites(self) -> list[Candidate]:
-        """The baseline, and the guide's best."""
-        return [c for c in dict.fromkeys((self.problem.baseline, *list(self._starts)[:1])) if c in self._starts]
+        """The baseline, and the guide's best. An engine begins with the one that the guide left loaded."""
+        both = [c for c in dict.fromkeys((self.problem.baseline, *list(self._starts)[:1])) if c in self._starts]
+        is_loaded = self.problem.has_engine and both[1:] and self.guide.evidence.history[-1].point.candidate == both[1]
+        return both[::-1] if is_loaded else both
 
     @property
     def _shortlist(self) -> list[Point]:
@@ -138,7 +147,7 @@ class OpenLoopSearch:
     def _challenges(self, leader: Point) -> Iterator[Point]:
         """One measurement for each of the guide's runners-up and the leader's neighbours."""
         tried = {seen.point.candidate for seen in self.evidence.history}
-        if len(tried) >= MOST_CONFIGS:
+        if len(tried) >= MOST_CONFIGS or self.problem.has_engine:
             return
         leads_within_limits = favourite(self.problem, self._measured).rank.keeps_constraints
         higher = seeks_rate(self.problem) and leads_within_limits

@@ -2,7 +2,7 @@
 
 import math
 
-from tritune.api.metrics import GROWS_WITH_LOAD, Metric
+from tritune.api.metrics import GROWS_WITH_LOAD, RATES
 from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Load, Point, Problem
@@ -15,7 +15,7 @@ MOST_RATES = 10
 
 
 def seeks_rate(problem: Problem) -> bool:
-    return any(metric is Metric.THROUGHPUT and share > 0 for _, metric, share in objective_shares(problem))
+    return any(metric in RATES and share > 0 for _, metric, share in objective_shares(problem))
 
 
 def snapped(problem: Problem, load: Load) -> Load:
@@ -67,7 +67,7 @@ class RateWalk:
         best, rank = self.loads[place], ranks[place]
         too_high = self._is_too_high(best)
         # Less load lowers latency and nothing else.
-        only_rate = all(metric is Metric.THROUGHPUT for _, metric, _ in objective_shares(self.problem))
+        only_rate = all(metric in RATES for _, metric, _ in objective_shares(self.problem))
         wanted = []
         if not too_high and (seeks_rate(self.problem) or not rank.keeps_constraints):
             above = self.loads[place + 1 : place + 2]

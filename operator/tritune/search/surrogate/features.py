@@ -52,7 +52,7 @@ class Features:
         table = np.array(rows, dtype=np.float32).reshape(len(candidates), len(problem.configs), 4, 1)
         batch, instances, batches, delay = table.transpose(2, 1, 0, 3)
         knobs = [
-            [_position(axis, space.values_of(problem.configs[index], each[index])[place]) for each in candidates]
+            [position_on(axis, space.values_of(problem.configs[index], each[index])[place]) for each in candidates]
             for index, place, axis in opaque_knobs(problem)
         ]
         mix = np.array([target.mean_rows or 1 for target in problem.targets])
@@ -84,7 +84,7 @@ def opaque_knobs(problem: Problem) -> list[tuple[int, int, Axis[Any]]]:
     ]
 
 
-def _position(axis: Axis[Any], value: Any) -> float:
+def position_on(axis: Axis[Any], value: Any) -> float:
     """Whole numbers, such as thread counts, lie near their neighbours. All other values lie far apart."""
     values = [each for each in axis.values if each is not None]
     if value not in values:

@@ -3,7 +3,7 @@
 from math import prod
 
 from tritune.api.inputs import Input
-from tritune.triton.inputs import generation, shapes, values
+from tritune.triton.inputs import generation, llm_requests, shapes, values
 from tritune.triton.inputs.plan import InputPlan, Tensor
 from tritune.triton.inputs.problems import InputError, InputErrors, place_of, quoted, require_room, unknown_input
 
@@ -32,13 +32,15 @@ def sound_inputs(plan: InputPlan, problems: InputErrors) -> list[tuple[Tensor, I
     for name in entries:
         if name not in declared:
             problems.add(place_of(plan, name, "name"), unknown_input(plan, name))
+    if plan.llm:
+        llm_requests.check(plan, problems)
     sound = []
     for tensor in plan.tensors:
         entry = entries.get(tensor.name) or Input.model_construct(name=tensor.name)
         before = len(problems)
         if cause := why_unsendable(tensor):
             problems.add(place_of(plan, tensor.name), cause)
-        if cause or (tensor.optional and tensor.name not in entries):
+        if cause or (tensor.optional and tensor.name not in entries) or (plan.llm and tensor.name in llm_requests.OURS):
             continue
         with problems.at(place_of(plan, tensor.name, "shape")):
             _check_shape(plan, tensor, entry)

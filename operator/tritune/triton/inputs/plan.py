@@ -3,6 +3,7 @@
 from typing import Literal
 
 from tritune.api.inputs import Input, InputData
+from tritune.api.llm import Llm
 from tritune.api.load import ArrivalPattern
 from tritune.api.part import Part
 
@@ -39,9 +40,13 @@ class InputPlan(Part):
     only_survey: bool = False
     """Whether a Survey is written in place of the requests."""
     arrivals: ArrivalPattern | None = None
-    """For the survey to read."""
+    """For the survey, or an LLM's script, to read."""
+    llm: Llm | None = None
+    """If set, a Script is written in place of the requests."""
+    to_compare: bool = False
+    """Whether an LLM's requests are written all the same, for answers that can be compared."""
 
     @property
     def needs_files(self) -> bool:
         named = (self.input_data, self.arrivals and self.arrivals.file, *(entry.file for entry in self.inputs))
-        return any(named)
+        return any(named) or bool(self.llm and self.llm.prompts_file)

@@ -9,7 +9,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tritune.api.inputs import Input
-from tritune.triton.inputs import checks, generation, lengths, order, rows, survey, tensor_files, times
+from tritune.api.llm import Llm
+from tritune.triton.inputs import (
+    checks,
+    generation,
+    lengths,
+    llm_requests,
+    order,
+    prompts,
+    rows,
+    survey,
+    tensor_files,
+    times,
+)
 from tritune.triton.inputs.plan import InputPlan, Tensor
 from tritune.triton.inputs.problems import MAX_BYTES, InputErrors, place_of, quoted, require_room
 from tritune.triton.inputs.request_files import RequestReader
@@ -22,6 +34,8 @@ _GENERATED_BYTES = 4 * 2**20
 _MIX_BYTES = 32 * 2**20
 # perf_analyzer's own default.
 _SEQUENCE_LENGTH = 20
+# Rounding turns a near tie, and with it the rest of an answer, so those that are compared are short.
+_COMPARED_PROMPTS, _COMPARED_TOKENS = 32, 4
 
 Named = list[tuple[Tensor, Input]]
 Body = Sequence[Request]
@@ -32,6 +46,9 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     """Raises one Failure that lists every problem, and then writes nothing."""
     problems = InputErrors()
     named = checks.sound_inputs(plan, problems)
+    if plan.llm:
+        _render_for_an_llm(plan, plan.llm, out, files, problems)
+        return
     sequences: list[list[Request]] = []
     bodies: list[Body] = []
     if plan.input_data is not None:
@@ -45,10 +62,7 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
     sequences = sequences or _blank_requests(plan, read, generated, size)
     with problems.at(f"{plan.field}.inputs"):
         require_room(sum(size + _size(request.values()) for request in chain(*sequences)))
-    gaps: tuple[int, ...] = ()
-    if plan.arrivals and plan.arrivals.file:
-        with problems.at(f"load.arrivals of {quoted(plan.model)}"):
-            gaps = times.read_gaps(files, plan.arrivals)
+    gaps = _recorded_gaps(plan, files, problems)
     problems.raise_any()
 
     steps = [bodies] if plan.whole_bodies else [[[request] for request in sequence] for sequence in sequences]
@@ -67,6 +81,39 @@ def render(plan: InputPlan, out: Path, files: Path | None) -> None:
         return
     with out.open("wb") as file:
         _write(file, requests, plan)
+
+
+def write_prompts(plan: InputPlan, drawn: Iterable[tuple[str, int]], out: Path) -> None:
+    """Each is a prompt with the tokens of its answer."""
+    others = llm_requests.others(plan, checks.sound_inputs(plan, InputErrors()))
+    requests = (llm_requests.request(plan, *each, to_compare=plan.to_compare) for each in drawn)
+    with out.open("wb") as file:
+        _write(file, [(_next_of(others) | request for request in requests)], plan)
+
+
+def _render_for_an_llm(plan: InputPlan, llm: Llm, out: Path, files: Path | None, problems: InputErrors) -> None:
+    own: list[prompts.Prompt] = []
+    if llm.prompts_file:
+        with problems.at(f"{plan.field}.llm.promptsFile"):
+            own = prompts.read(files, llm.prompts_file)
+    gaps = _recorded_gaps(plan, files, problems)
+    problems.raise_any()
+    if plan.only_survey:
+        out.write_text(survey.Survey(gaps=gaps, prompts=len(own)).model_dump_json(indent=0), encoding="utf-8")
+    elif plan.to_compare:
+        texts = (text for text, _ in prompts.drawn(llm, own, _COMPARED_PROMPTS, plan.seed))
+        write_prompts(plan, ((text, _COMPARED_TOKENS) for text in texts), out)
+    else:
+        out.write_text(
+            llm_requests.Script(plan=plan, prompts=tuple(own), gaps=gaps).model_dump_json(), encoding="utf-8"
+        )
+
+
+def _recorded_gaps(plan: InputPlan, files: Path | None, problems: InputErrors) -> tuple[int, ...]:
+    if plan.arrivals and plan.arrivals.file:
+        with problems.at(f"load.arrivals of {quoted(plan.model)}"):
+            return times.read_gaps(files, plan.arrivals)
+    return ()
 
 
 def _next_of(sources: Mapping[str, Iterator[Value]]) -> Request:

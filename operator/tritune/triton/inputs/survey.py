@@ -24,6 +24,9 @@ class Survey(Part):
     gaps: tuple[int, ...] = ()
     """The recorded arrivals, as `times.read_gaps` gives them."""
 
+    prompts: int = 0
+    """Those of an LLM's file."""
+
     @property
     def most_rows(self) -> int:
         return max(self.bodies, default=1)

@@ -35,13 +35,15 @@ def require_achieved(traffic: Traffic, report: Report, windows: Windows, clumpin
     chance = clumping * traffic.is_random
     # One window may get more than its share of random arrivals, which queue for about this long and then drain.
     from_a_burst = math.sqrt(2 * chance * windows.seconds_each / traffic.request_rate)
-    if is_steady and growth > max(latencies[0], GROWTH * (seconds - windows.seconds_each), from_a_burst):
+    # An LLM's request takes long even with no queue.
+    least = report.readings.get(Metric.FIRST_TOKEN_P50, 1000 * latencies[0]) / 1000
+    if is_steady and growth > max(min(least, latencies[0]), GROWTH * (seconds - windows.seconds_each), from_a_burst):
         grew = f"latency grew from {latencies[0] * 1000:.0f} to {latencies[-1] * 1000:.0f} ms"
         raise not_achieved(traffic, f"it answered {served:.4g}/s, and {grew} as the rest queued.")
     unanswered = POISSON_ERRORS * math.sqrt(chance * (chance + traffic.request_rate * latencies[0]))
     by_chance = unanswered / (traffic.request_rate * seconds)
     # No answer comes for the first moments of the first window.
-    if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds):
+    if served >= traffic.request_rate * (1 - SHORTFALL - by_chance - latencies[0] / seconds * (not windows.lead_in)):
         return
     cause = f"only {served:.4g}/s were answered, and no queue grew, so perf_analyzer did not send more."
     fix = "Give it more CPU in spec.load.resources, or more --max-threads or --num-of-sequences in load.args."

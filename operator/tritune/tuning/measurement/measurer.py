@@ -9,7 +9,8 @@ from tritune.api.pods import Resources
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, Traffic
 from tritune.api.trial import MemberFigures, ModelMeasurement
-from tritune.search.problem import Candidate, Point
+from tritune.search import overload
+from tritune.search.problem import MAX_CONCURRENCY, Candidate, Point
 from tritune.search.steps import Observation
 from tritune.triton.gpu_figures import TOO_FEW
 from tritune.tuning.blame import Step, StepFailure
@@ -65,13 +66,16 @@ class Measurer:
             for target, need in zip(problem.targets, needs, strict=True)
         )
         seconds = await self._sender.warm(Point(candidate, load))
-        if not await self._warm_up.batch_sizes(candidate, seconds):
+        if not self._workload.engine and not await self._warm_up.batch_sizes(candidate, seconds):
             self._session.retire()
             await self.prepare(candidate)
 
     async def prepare(self, candidate: Candidate) -> None:
         """Has the server serve it, warm."""
-        if await self._session.serve(self._workload.texts(candidate), fresh=self._workload.needs_fresh_servers):
+        workload = self._workload
+        if await self._session.serve(
+            workload.texts(candidate), workload.folders(candidate), fresh=workload.needs_fresh_servers
+        ):
             await self.warm(candidate)
 
     async def measure(
@@ -88,7 +92,9 @@ class Measurer:
         what, unusual = slowness.what(point), purpose
         for _ in range(MOST_TRIES):
             least = max(soak, self._gpu_seconds)
-            windows = sizes.plan(workload, point.load, timings, effort, least)
+            windows = sizes.plan(
+                workload, point.load, timings, effort, least, soak=soak > 0, reload=self._session.load_seconds
+            )
             why = unusual or slowness.why(workload, point, timings, effort, windows[0], soak)
             seconds = windows[0].seconds + max(timing.latency for timing in timings)
             async with self._session.progress.slow(
@@ -97,11 +103,10 @@ class Measurer:
                 readings, observed = await self._sender.read(point, windows, timings, self._gpu_seconds)
             generator_seconds += max(each.generator_seconds for each in readings)
             timings = [each.timing for each in readings]
-            wanted = sizes.plan(workload, point.load, timings, effort, least)[0]
-            if (
-                not all(each.mean_run.readings for each in readings)
-                or wanted.milliseconds > 2 * windows[0].milliseconds
-            ):
+            wanted = sizes.plan(
+                workload, point.load, timings, effort, least, soak=soak > 0, reload=self._session.load_seconds
+            )[0]
+            if not all(each.mean_run.readings for each in readings) or windows[0].is_far_short_of(wanted):
                 why = slowness.why(workload, point, timings, effort, wanted, soak)
                 unusual = f"it is made again with longer windows, since {why}"
                 continue
@@ -109,6 +114,7 @@ class Measurer:
                 clumping = workload.clients[each.traffic.name].pattern.clumping
                 backlog.require_achieved(each.traffic, each.mean_run, each.windows, clumping)
             models, warnings = self._figures(readings, observed, by_window=soak > 0)
+            self._require_applied(point, readings)
             lacking = self._lacking(models)
             gaps = {metric: why for each in readings for metric, why in each.gaps().items()}
             doubts = [note.reason for note in warnings if note.reason in quality_checks.PASSING]
@@ -126,6 +132,22 @@ class Measurer:
                 return Measured(models, warnings, round(generator_seconds, 2), round(clock() - began, 2))
         message = f"{MOST_TRIES} tries gave no result, the last with windows of {windows[0].seconds_each:.1f} s."
         raise StepFailure(Reason.UNSTABLE, f"{message} Set a longer load.windowMilliseconds.", Step.MEASURING)
+
+    def _require_applied(self, point: Point, readings: Sequence[Reading]) -> None:
+        """Triton cannot say which file an engine has read, but too many sequences at once give it away."""
+        problem, engine = self._workload.problem, self._workload.engine
+        key = engine.engine.roles.get("Sequences", ("",))[0] if engine else ""
+        if key in self._workload.engine_changes(point.candidate):
+            running = overload.running(Observation(point, (readings[0].report.readings,)))
+            if (
+                running > 1.3 * (most := problem.engine_value("Sequences", point.candidate)) + 1
+                and most < MAX_CONCURRENCY
+            ):
+                seen = f"With {key} at {most:g}, about {running:.0f} requests ran at once"
+                fix = "Remove what points it to another, such as LLM_CONFIG_PATH."
+                raise Failure(
+                    Reason.CONFIG_NOT_APPLIED, f"{seen}, so the engine does not read its folder's file. {fix}"
+                )
 
     async def _tell_of_lasting(self, contention: Sequence[Note]) -> None:
         """It misleads the search too, and the user may still stop it, so it does not wait for the verdict."""
@@ -150,23 +172,26 @@ class Measurer:
             members = [
                 MemberFigures(name=name, metrics=to_figures(figures))
                 for name in (*client.members, traffic.name)
-                if client.members and (figures := each.of_model(name))
+                if client.members and not client.inputs.llm and (figures := each.of_model(name))
             ]
+            # Triton's own figures end where it hands a request to an engine.
+            by_triton = {} if client.inputs.llm else each.of_model(traffic.name)
             models.append(
                 ModelMeasurement(
                     **traffic.model_dump(),
-                    metrics=to_figures({**each.of_server(), **each.of_model(traffic.name), **report.readings}),
+                    metrics=to_figures({**each.of_server(), **by_triton, **report.readings}),
                     members=tuple(members) or None,
                     requests=report.requests,
                     seconds=round(seconds, 2),
                     runs=len(each.runs) if len(each.runs) > 1 else None,
                     noise=quality_checks.noise(report, timing, seconds),
                     windows=each.by_window() if by_window else None,
-                    argv=printable(("perf_analyzer", *each.runs[-1].call.args)),
+                    argv=printable(each.runs[-1].call.argv),
                 )
             )
             limit = sizes.stability_percent(client, timing, each.windows)
             warnings += quality_checks.of_a_reading(report, traffic, activity, client.members, stability_percent=limit)
+            warnings += report.doubts
         return tuple(models), tuple(warnings)
 
     def _lacking(self, models: Sequence[ModelMeasurement]) -> set[Metric]:
@@ -182,6 +207,7 @@ def _unavailable(metric: Metric, gap: str | None) -> Failure:
     causes = {
         "perf_analyzer": "perf_analyzer did not report it",
         "triton": "Triton did not publish it. GPU figures need a GPU, and can be missing under MIG or beside DCGM",
+        "tokens": "the engine gave no such figure. An answer needs two responses or more for the time between them",
         "host": "Prometheus has no container_memory_working_set_bytes from the kubelet for the server's pod",
     }
     cause = (gap or causes[METRICS[metric].source]).rstrip(".")

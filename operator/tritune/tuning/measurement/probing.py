@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from tritune.api.metrics import MEBIBYTE
 from tritune.api.reasons import Failure
-from tritune.loadgen.generator import INPUT_FILE, KILLED, REPORT_FILE, LoadCall, Needs
+from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MODULE, REPORT_FILE, LoadCall, Needs
 from tritune.loadgen.probe.task import Task
 from tritune.search.problem import Candidate, Target
 from tritune.triton import config as configs
@@ -20,6 +20,10 @@ Report = TypeVar("Report")
 # It holds all the inputs as Python's objects.
 _NEEDS = Needs(memory=192 * MEBIBYTE, memory_limit=4096 * MEBIBYTE)
 _CORRELATION_ID, _STRING = 3, 13  # CONTROL_SEQUENCE_CORRID and TYPE_STRING
+
+
+LLM_BURST = 8
+"""Requests at once, which an engine batches by itself."""
 
 
 class ProbeError(Exception):
@@ -43,6 +47,8 @@ def task_for(
     executing = [settings[name] for name, base in bases.items() if not configs.is_ensemble(base)]
     forming = [each for each in executing if each.dynamic_batching or configs.is_sequence(bases[each.name])]
     limits = {each.name: max(each.batch_limit, 1) if each in forming else 1 for each in executing}
+    if client.inputs.llm:
+        limits = dict.fromkeys(limits, LLM_BURST)
     sent = client.survey.bodies if client.relay else target.client_batch_size.values
     return Task(
         purpose=purpose,
@@ -75,8 +81,8 @@ async def run_probe(
     calls = [
         LoadCall(
             (json.dumps(asdict(task)), INPUT_FILE, REPORT_FILE),
-            workload.clients[task.model].inputs,
-            probe=True,
+            workload.clients[task.model].probe_inputs,
+            PROBE_MODULE,
             needs=_NEEDS,
         )
         for task in tasks

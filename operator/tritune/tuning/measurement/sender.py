@@ -109,7 +109,7 @@ class Sender:
         longest = min(self._footprints[traffic.name].longest_window(traffic, timing) for traffic, timing in pairs)
         whole = planned[0].seconds_each
         while True:
-            most_runs = max(1, int(whole / least))
+            most_runs = 1 if planned[0].requests else max(1, int(whole / least))
             runs = min(max(1, math.ceil(whole / max(longest, least))), most_runs)
             windows = [replace(each, milliseconds=math.ceil(each.milliseconds / runs)) for each in planned]
             try:

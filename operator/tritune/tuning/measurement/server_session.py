@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
@@ -13,7 +13,7 @@ from tritune.triton import server_flags
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import ControlError
 from tritune.triton.diagnosis import Diagnosis, diagnose, is_hopeless
-from tritune.tuning.blame import Evicted, Interrupted, Step, StepFailure
+from tritune.tuning.blame import REFUSED_BY_AN_ENGINE, Evicted, Interrupted, Step, StepFailure
 from tritune.tuning.budget import Meter, clock
 from tritune.tuning.records.progress import SearchProgress
 from tritune.tuning.records.redaction import Redactor, printable
@@ -25,11 +25,16 @@ _CRASH_SECONDS = 3
 _LOOK_SECONDS = 5
 
 
+Folders = Mapping[str, Mapping[str, bytes]]
+"""By model, the files that replace its folder."""
+
+
 @dataclass
 class _Held:
     server: Server
     configs: Mapping[str, str] | None = None
     """The config.pbtxt of each loaded model."""
+    folders: Folders = field(default_factory=dict)
     candidates: int = 0
     """How many have been loaded on it."""
     log_before: str = ""
@@ -55,6 +60,9 @@ class ServerSession:
         self._exit = AsyncExitStack()
         self._held: _Held | None = None
         self._relays: Mapping[str, ModelConfig] = {}
+        self._load_seconds: dict[str, float] = {}
+        self.holds_an_engine = False
+        """If so, a server is kept wherever it can be, since a new one would fetch the weights again."""
 
     async def __aenter__(self) -> None:
         return None
@@ -66,6 +74,11 @@ class ServerSession:
     def reused(self) -> bool:
         """Whether another config has been on the present server, and may have left it worse."""
         return self._held is not None and self._held.candidates > 1
+
+    @property
+    def load_seconds(self) -> float:
+        """What the models took when they last loaded."""
+        return sum(self._load_seconds.values())
 
     @property
     def progress(self) -> SearchProgress:
@@ -84,18 +97,24 @@ class ServerSession:
         if self._held:
             self._held.retired = True
 
-    async def serve(self, texts: Mapping[str, str], *, fresh: bool) -> bool:
+    def start_afresh(self) -> None:
+        """Between stages. An engine is a process of its own, so it is new with every load."""
+        if not self.holds_an_engine:
+            self.retire()
+
+    async def serve(self, texts: Mapping[str, str], folders: Folders | None = None, *, fresh: bool) -> bool:
         """Serve exactly these configs, members first. Returns whether they were not loaded before."""
         if (held := self._held) and held.candidates and not held.retired:
-            if held.configs == texts:
+            if (held.configs, held.folders) == (texts, folders or {}):
                 return False
             held.retired = fresh or not self._runtime.reuses_servers or not await self._unload(held)
         (await self._hold()).candidates += 1
         for name, text in texts.items():
             config = configs.parse(text)
-            _check_applied(config, await self.load_model(name, config))
+            _check_applied(config, await self.load_model(name, config, (folders or {}).get(name)))
         await self._load_relays(texts)
-        (await self._hold()).configs = texts
+        held = await self._hold()
+        held.configs, held.folders = texts, folders or {}
         return True
 
     async def use_relays(self, relays: Mapping[str, ModelConfig]) -> None:
@@ -113,13 +132,15 @@ class ServerSession:
         held = await self._hold()
         held.configs, held.candidates = texts, held.candidates + 1
 
-    async def load_model(self, name: str, config: ModelConfig | None) -> ModelConfig:
+    async def load_model(
+        self, name: str, config: ModelConfig | None, files: Mapping[str, bytes] | None = None
+    ) -> ModelConfig:
         """Loads it with this config or the repository's, and returns the config that Triton then serves."""
         server = await self.server()
         why = f"Triton is still fetching it or starting its instances, and is given {self.timeout} s"
-        doing = f"Loading {name!r}"
+        doing, began = f"Loading {name!r}", clock()
         async with self.progress.slow(doing, why), self.diagnosing(Reason.MODEL_LOAD_FAILED, doing):
-            loading = asyncio.create_task(server.control.load(name, config, timeout=self.timeout))
+            loading = asyncio.create_task(server.control.load(name, config, timeout=self.timeout, files=files))
             try:
                 while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:
                     if is_hopeless(await server.log()):
@@ -127,6 +148,7 @@ class ServerSession:
                 await loading
             finally:
                 loading.cancel()
+            self._load_seconds[name] = clock() - began
             return await server.control.served_config(name)
 
     @asynccontextmanager
@@ -145,9 +167,11 @@ class ServerSession:
         held.retired = True
         ending = await _ending(held.server, patience=_CRASH_SECONDS if _lost_connection(error) else 0)
         log = _since(held.log_before, await held.server.log())
-        if ending is None and await held.server.lost_a_process_for_memory():
-            ending = Ending(None, out_of_memory=True)
         cause = self._cause(error, log, fallback, ending)
+        if self.holds_an_engine and step is Step.LOADING and ending is None and cause.reason in REFUSED_BY_AN_ENGINE:
+            held.retired = False
+        elif ending is None and await held.server.lost_a_process_for_memory():
+            cause = self._cause(error, log, fallback, Ending(None, out_of_memory=True))
         return StepFailure(cause.reason, cause.message, step, of_inputs=cause.of_inputs)
 
     async def timed_out(self, doing: str, seconds: float, step: Step) -> StepFailure:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tritune.api.results import engine_keys
 from tritune.loadgen.generator import Windows
 from tritune.search.problem import Point
 from tritune.tuning.measurement.windows import Effort, Timing
@@ -17,6 +18,7 @@ def what(point: Point) -> str:
         f"{own.instance_count} {'instance' if own.instance_count == 1 else 'instances'}"
         for own in point.candidate
     )
+    configs = engine_keys(point.candidate) or configs
     return f"Measuring {loads}" + f" ({configs})" * bool(configs)
 
 
@@ -24,6 +26,8 @@ def why(
     workload: Workload, point: Point, timings: Sequence[Timing], effort: Effort, windows: Windows, soak: float
 ) -> str:
     """What set the length of the windows."""
+    if windows.requests:
+        return f"it takes {windows.requests} requests in a steady state, each with all its tokens"
     needed, timing, traffic = max(
         (
             (timing.window(traffic, effort, pattern=workload.clients[traffic.name].pattern), timing, traffic)

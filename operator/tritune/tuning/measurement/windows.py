@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from tritune.api.llm import Llm
 from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
 from tritune.loadgen.arrivals import POISSON, Pattern
@@ -12,6 +13,7 @@ from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadOutput
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.steps import Observation
 from tritune.triton.gpu_figures import FEWEST_SAMPLES, MEANS
+from tritune.tuning.measurement import request_counts
 from tritune.tuning.workload import ModelClient, Workload
 
 _MEASURED = MERGED_WINDOWS * WINDOW_STRETCH
@@ -51,7 +53,7 @@ class Timing:
     """In seconds."""
 
     burst: float = 0
-    """How long one batch takes."""
+    """How long one batch takes, or one step of an engine."""
     latency: float = 0
     request_gap: float = 0
     """The mean time from one answer to the next."""
@@ -59,7 +61,9 @@ class Timing:
     @classmethod
     def of(cls, readings: Readings, traffic: Traffic) -> "Timing":
         latency = readings.get(Metric.LATENCY_MEAN, readings[Metric.LATENCY_P99]) / 1000
-        burst = min(latency, readings.get(Metric.COMPUTE_TIME, 0) / 1000) or latency
+        burst = (
+            min(latency, readings.get(Metric.COMPUTE_TIME, readings.get(Metric.INTER_TOKEN_MEAN, 0)) / 1000) or latency
+        )
         return cls(burst, latency, traffic.rows / readings[Metric.THROUGHPUT])
 
     @classmethod
@@ -92,14 +96,46 @@ class Timing:
         return max(2 * seconds, min(for_the_tail, 2 * LONG_WINDOW))
 
 
-def plan(workload: Workload, load: Load, timings: Sequence[Timing], effort: Effort, seconds: float) -> list[Windows]:
-    """For each target, all of one length, and `seconds` at least in all."""
+def plan(
+    workload: Workload,
+    load: Load,
+    timings: Sequence[Timing],
+    effort: Effort,
+    seconds: float,
+    *,
+    soak: bool = False,
+    reload: float = 0,
+) -> list[Windows]:
+    """For each target, all of one length, and `seconds` at least in all. A config takes `reload` seconds to load."""
     clients = [workload.clients[traffic.name] for traffic in load]
+    if llm := clients[0].inputs.llm:
+        samples = request_counts.UNDER_A_RATE if load[0].request_rate else request_counts.UNDER_A_CONCURRENCY
+        sample = samples[2 if soak else effort is not Effort.SEARCH]
+        return [_counted(llm, clients[0], load[0], timings[0], sample, seconds, reload)]
     needed = (_milliseconds(*parts, effort) for parts in zip(clients, timings, load, strict=True))
     milliseconds = max(*needed, math.ceil(1000 * seconds / _MEASURED))
     # Under a rate a window's mean latency shows a backlog. Otherwise its p99 shows a stall, or the start.
     tail = None if load[0].request_rate else 99
     return [Windows(milliseconds, client.settings.stability_percentile or tail) for client in clients]
+
+
+def _counted(
+    llm: Llm,
+    client: ModelClient,
+    traffic: Traffic,
+    timing: Timing,
+    sample: request_counts.Sample,
+    seconds: float,
+    reload: float,
+) -> Windows:
+    gap = 1 / traffic.request_rate if traffic.request_rate else timing.request_gap
+    in_flight = traffic.concurrency or timing.latency / gap
+    seconds = max(seconds, _MEASURED * (client.settings.window_milliseconds or 0) / 1000)
+    requests = request_counts.to_measure(sample, llm, in_flight, gap, seconds=seconds, reload=reload)
+    # Under a rate, the engine fills up within about a latency.
+    lead_in = traffic.concurrency or math.ceil(1.5 * in_flight) + 1
+    percentile = client.settings.stability_percentile or (None if traffic.request_rate else 99)
+    return Windows(max(math.ceil(1000 * requests * gap / _MEASURED), 1), percentile, requests, lead_in)
 
 
 def seconds_for_gpu_means(workload: Workload) -> float:
@@ -112,7 +148,7 @@ def without_the_start(report: Report, windows: Windows, timing: Timing) -> Repor
 
     In a short reading they would set the tail. A first window that is slower than that explains is left in.
     """
-    if windows.percentile != 99 or len(report.windows) < MERGED_WINDOWS:
+    if windows.percentile != 99 or windows.requests or len(report.windows) < MERGED_WINDOWS:
         return report
     first, *later = (window.latency_ms for window in report.windows)
     if first > max(later) + 1000 * START_BATCHES * timing.burst:
@@ -124,7 +160,8 @@ def without_the_start(report: Report, windows: Windows, timing: Timing) -> Repor
 
 def stability_percent(client: ModelClient, timing: Timing, windows: Windows) -> int:
     """The user's limit, or one that windows can keep which differ by a burst and a half."""
-    return client.settings.stability_percent or max(STABILITY_PERCENT, round(150 * timing.burst / windows.seconds_each))
+    usual = STABILITY_PERCENT * (3 if client.inputs.llm else 1)  # its windows get prompts of other lengths
+    return client.settings.stability_percent or max(usual, round(150 * timing.burst / windows.seconds_each))
 
 
 def _milliseconds(client: ModelClient, timing: Timing, traffic: Traffic, effort: Effort) -> int:
@@ -139,6 +176,9 @@ def expected_timing(problem: Problem, history: Sequence[Observation], point: Poi
     traffic = point.load[target]
     if traffic.request_rate:
         return _timing_under_a_rate(history, point, target)
+    if problem.has_engine:
+        gap = request_counts.expected_gap(problem, history, point)
+        return Timing(latency=gap * traffic.concurrency, request_gap=gap)
     history = [seen for seen in history if not seen.point.load[target].request_rate]
     batch, instances = _parallelism(problem, point, target)
 
@@ -170,6 +210,8 @@ def _timing_under_a_rate(history: Sequence[Observation], point: Point, target: i
 
 def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:
     """Enough requests at once that every instance gets one, even if all the others take a full batch."""
+    if problem.has_engine:
+        return 2 * max(settings.instance_count for settings in candidate)
     needs = [
         max(1, settings.batch_limit) * (_instances(problem, settings.instance_count, settings.instance_kind) - 1) + 1
         for settings in candidate

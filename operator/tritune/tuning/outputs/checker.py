@@ -1,6 +1,7 @@
 """The Outputs check: a candidate gives the answers of the user's own config, also when requests share a batch."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tritune.api.reasons import Failure, Reason
@@ -52,6 +53,11 @@ class OutputChecker:
         self._seed = secrets.randbits(63)
         self._baseline: list[Answers] = []
 
+    async def listen_to_the_baseline(self) -> None:
+        """While it is loaded. If that fails, `compare` tries again and says why."""
+        with suppress(_Skipped):
+            self._baseline = await self._of_the_baseline()
+
     async def compare(self, candidate: Candidate) -> OutputComparison:
         """Leaves the candidate loaded. Raises StepFailure only for what the candidate did."""
         try:
@@ -64,7 +70,8 @@ class OutputChecker:
                 Check(name="Outputs", result="Skipped", message=message, reason=skipped.reason), None
             )
         pairs = zip(self._workload.problem.targets, self._baseline, answers, strict=True)
-        found = _joined({t.name: comparison.compare(own, new, self._tolerance_percent) for t, own, new in pairs})
+        ties = comparison.NEAR_TIES_OF_AN_LLM if self._workload.engine else comparison.NEAR_TIES
+        found = _joined({t.name: comparison.compare(own, new, self._tolerance_percent, ties) for t, own, new in pairs})
         return replace(found, mixed=all(each.mixed for each in answers))
 
     async def _of_the_baseline(self) -> list[Answers]:

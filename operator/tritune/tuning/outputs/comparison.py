@@ -11,6 +11,8 @@ from tritune.tuning.outputs.differences import Difference, Reference, flips
 
 NEAR_TIES = 0.05
 """The share of requests whose label may hang on rounding."""
+NEAR_TIES_OF_AN_LLM = 0.2
+"""Each token is a label, and how a step is put together changes its rounding."""
 CHANCE = 2.5
 """Standard errors by which a sample of requests may hold more of them."""
 AS_THE_BASELINE = 1.5
@@ -41,7 +43,7 @@ class _Allowance:
 _NEVER = {"missing": "was missing", "not_finite": "had a new NaN or Inf", "swapped": "was another request's answer"}
 
 
-def compare(baseline: Answers, candidate: Answers, tolerance_percent: float) -> Outcome:
+def compare(baseline: Answers, candidate: Answers, tolerance_percent: float, near_ties: float = NEAR_TIES) -> Outcome:
     first: dict[int, Answer] = {}
     for answer in baseline.answers:
         if not answer.batch:
@@ -62,14 +64,16 @@ def compare(baseline: Answers, candidate: Answers, tolerance_percent: float) -> 
         return sorted((fault, name) for name in found for fault in _faults(found[name], allowances[name], flipped))
 
     own_flipped = _flipped({name: own[name] for name in found})
-    if vetoes := faults({name: _allowance(own[name], references[name].tolerance, own_flipped) for name in found}):
+    if vetoes := faults(
+        {name: _allowance(own[name], references[name].tolerance, own_flipped, near_ties) for name in found}
+    ):
         (batch, words), name = vetoes[0]
         where = f"from batch size {batch}" if batch > 1 else "even with no other request in its batch"
         others = sorted({other for _, other in vetoes} - {name})
         message = f"Output {name!r} {words}, {where}." + f" {_listed(others)} differed too." * bool(others)
         return Outcome("Failed", f"{message} The tolerance is {tolerance_percent:g} %.", batch if batch > 1 else None)
     remarks = [_agreement(found, tolerance_percent), _coverage(candidate)]
-    if shared := faults({name: _Allowance(references[name].tolerance) for name in found}):
+    if shared := faults({name: _Allowance(references[name].tolerance, near_ties) for name in found}):
         (_, words), name = shared[0]
         remarks.append(f"Output {name!r} {words}, but your own config does that too, so it is no veto.")
     if random:
@@ -86,12 +90,14 @@ def _flipped(found: dict[str, list[Difference]]) -> set[tuple[int, int]]:
     return {(each.request, each.batch) for own in found.values() for each in own if each.flipped}
 
 
-def _allowance(own: Sequence[Difference], tolerance: float, flipped: set[tuple[int, int]]) -> _Allowance:
+def _allowance(
+    own: Sequence[Difference], tolerance: float, flipped: set[tuple[int, int]], near_ties: float
+) -> _Allowance:
     worst = max((each.distance for each in own if (each.request, each.batch) not in flipped), default=0)
     count, requests = flips(each for each in own if each.batch > 1)
     return _Allowance(
         max(tolerance, AS_THE_BASELINE * worst),
-        max(NEAR_TIES, AS_THE_BASELINE * count / max(requests, 1)),
+        max(near_ties, AS_THE_BASELINE * count / max(requests, 1)),
         frozenset(kind for kind in _NEVER if any(getattr(each, kind) for each in own)),
     )
 

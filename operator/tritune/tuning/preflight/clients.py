@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 from pydantic import ValidationError
 
+from tritune.api.metrics import Metric
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model, Spec
 from tritune.loadgen.arrivals import Pattern
-from tritune.loadgen.generator import INPUT_FILE, REPORT_FILE, SURVEY, LoadCall, LoadGenerator
+from tritune.loadgen.generator import INPUT_FILE, PROBE_MODULE, REPORT_FILE, SURVEY, LoadCall, LoadGenerator
+from tritune.loadgen.llm.generator import TokenStreams
 from tritune.loadgen.mix import Mix
 from tritune.loadgen.perf_analyzer import flags
 from tritune.loadgen.perf_analyzer.generator import PerfAnalyzer
@@ -34,6 +36,8 @@ def input_plan(spec: Spec, model: Model, field: str, bases: Mapping[str, ModelCo
         inputs=model.inputs or (),
         input_data=model.input_data,
         seed=spec.search.seed,
+        llm=model.llm,
+        arrivals=spec.load_settings(model).arrivals if model.llm else None,
     )
 
 
@@ -47,7 +51,7 @@ async def survey_of(server: Server, plan: InputPlan, *, deadline: float) -> Surv
         check(plan)
         return survey.of_generated(plan)
     (output,) = await server.generate(
-        [LoadCall((SURVEY, INPUT_FILE, REPORT_FILE), plan, probe=True)], deadline=deadline
+        [LoadCall((SURVEY, INPUT_FILE, REPORT_FILE), plan, PROBE_MODULE)], deadline=deadline
     )
     try:
         return Survey.model_validate_json(output.report)
@@ -81,16 +85,24 @@ def client_for(
     if through and found.most_rows > base.max_batch_size:
         sizes = f"a request has {found.most_rows} rows, and {model.name!r} takes at most {base.max_batch_size}"
         raise Failure(Reason.INVALID_INPUT, f"{plan.field}.inputData: {sizes}. Take it out, or remove keepBatches.")
-    bursts = settings.arrivals
-    pattern = (
-        Pattern(bursts.burst_size or 1, (bursts.burst_milliseconds or 0) / 1000, found.gaps) if bursts else Pattern()
-    )
+    pattern = Pattern.of(settings.arrivals, found.gaps)
     generator: LoadGenerator = PerfAnalyzer(
         flags.Options.of(settings, 1 if through else version, streaming=streaming), pattern
     )
     generator = Mix(generator, through.name, found.mean_rows) if through else generator
+    if model.llm:
+        if not streaming:
+            fix = "Set model_transaction_policy.decoupled in its config, or triton_config.decoupled in its model.yaml."
+            raise Failure(Reason.INVALID_SPEC, f"{model.name!r} is not decoupled, so it cannot stream tokens. {fix}")
+        generator = TokenStreams(version, request_limits(spec, model), settings.args or ())
     members = discovery.members_of(model, bases)
     return ModelClient(generator, version, streaming, plan, settings, members, found, pattern, through)
+
+
+def request_limits(spec: Spec, model: Model) -> dict[Metric, float]:
+    """What each request must keep to count towards the goodput."""
+    limits = sorted(((c.highest or 0, c.metric) for c in spec.constraints_of(model) if c.limits_latency), reverse=True)
+    return {metric: limit for limit, metric in limits}
 
 
 def _seen(model: Model, bases: Mapping[str, ModelConfig]) -> list[ModelConfig]:

@@ -18,18 +18,23 @@ from tritune.search.space import candidate_count
 from tritune.triton import backends, server_flags
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.inputs.llm_requests import COUNT_OUTPUT
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.survey import Survey
-from tritune.tuning.measurement.server_session import ServerSession
+from tritune.triton.llm import served
+from tritune.triton.llm.folder import ModelFolder
+from tritune.tuning.blame import StepFailure
+from tritune.tuning.measurement.server_session import Folders, ServerSession
 from tritune.tuning.preflight import axes, clients, discovery, sent
+from tritune.tuning.preflight import engine as engines
 from tritune.tuning.preflight.options import Surroundings, with_options
 from tritune.tuning.records.status import OUTSIDE_THE_RUN
-from tritune.tuning.workload import ModelClient, Workload
+from tritune.tuning.workload import Workload
 
 MAX_BRUTE_CANDIDATES = 512
 # So that a trial with all its measurements stays well inside the API server's size limit.
 MAX_BRUTE_LOADS = 256
-_LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size"}
+_LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size", "engine"}
 # The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
 _OUTSIDE_THE_BASIS = (
     "models",
@@ -55,8 +60,13 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
             discovery.base_config(entry, place)
 
 
-async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Model]) -> tuple[Workload, list[Note]]:
-    """Loads the models, by their place in the job, and checks the job against them."""
+async def discover(
+    session: ServerSession, spec: Spec, models: Mapping[str, Model], replaced: Folders
+) -> tuple[Workload, list[Note]]:
+    """Loads the models, by their place in the job, and checks the job against them.
+
+    `replaced` are files that stand in for the repository's.
+    """
     bases, files, on_files = await discovery.load_as_given(session, spec, models)
     server = await session.server()
     if any(map(configs.is_ensemble, bases.values())):
@@ -68,12 +78,16 @@ async def discover(session: ServerSession, spec: Spec, models: Mapping[str, Mode
         surveys[model.name] = await clients.survey_of(server, plan, deadline=session.timeout)
         async with session.diagnosing(Reason.MODEL_LOAD_FAILED, f"Reading {model.name!r}"):
             versions[model.name] = _version(model, field, await server.control.served_versions(model.name))
-    workload, notes = _workload(spec, models, bases, surveys, versions, server.facts)
+    folders = {name: await server.model_folder(name) for name in bases if any(m.llm for m in models.values())}
+    for name in replaced.keys() & folders.keys():
+        folders[name] = (folders[name] or ModelFolder()).with_files(replaced[name])
+    workload, notes = _workload(spec, models, bases, surveys, versions, server.facts, folders)
+    await _require_loadable_in_part(session, workload)
     if relays := {name: client.relay for name, client in workload.clients.items() if client.relay}:
         purpose = "keep a model's config when the relay for keepBatches is loaded"
         server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
         await session.use_relays(relays)
-    workload = replace(workload, basis=_basis(spec, bases, workload.clients, server.facts), files=files)
+    workload = replace(workload, basis=_basis(spec, models, workload, server.facts), files=files)
     return workload, [*on_files, *notes, *_remarks(workload, server.facts)]
 
 
@@ -82,6 +96,7 @@ def outline(
     models: Mapping[str, Model],
     bases: Mapping[str, ModelConfig],
     survey: Callable[[InputPlan], Survey] = lambda plan: Survey(),
+    folders: Mapping[str, ModelFolder | None] | None = None,
 ) -> tuple[Workload, list[Note]]:
     """What `discover` would find if Triton served these configs, less what only a server can tell."""
     discovery.check_config_size(spec, bases)
@@ -90,7 +105,7 @@ def outline(
         for field, model in models.items()
     }
     versions = {model.name: model.version or 1 for model in models.values()}
-    return _workload(spec, models, bases, surveys, versions, ServerFacts())
+    return _workload(spec, models, bases, surveys, versions, ServerFacts(), folders or {})
 
 
 def _workload(
@@ -100,11 +115,24 @@ def _workload(
     surveys: Mapping[str, Survey],
     versions: Mapping[str, int],
     facts: ServerFacts,
+    folders: Mapping[str, ModelFolder | None],
 ) -> tuple[Workload, list[Note]]:
     """Without its basis and files."""
     plans = {model.name: clients.input_plan(spec, model, field, bases) for field, model in models.items()}
     mixes = {m.name: surveys[m.name] for m in models.values() if clients.is_a_mix(m, plans[m.name], surveys[m.name])}
     tuned, notes = _config_axes(spec, models, bases, mixes, facts.cpus)
+    engine = None
+    for field, model in ((field, model) for field, model in models.items() if model.llm):
+        named = model.llm.engine if model.llm else None
+        engine = served.find(named, bases, folders, versions[model.name], field)
+        if engine.model not in tuned:
+            raise Failure(
+                Reason.INVALID_SPEC, f"{field}.members: {engine.model!r} is the engine. Remove `tune: false`."
+            )
+        space, coarse = None if spec.check_only else model.space or Space(), spec.search.strategy == "Brute"
+        tuned[engine.model] = engines.with_keys(
+            tuned[engine.model], engine, space, coarse=coarse, has_gpu=facts.gpus > 0
+        )
     targets, callers, said = [], {}, {}
     for field, model in models.items():
         targets.append(target := _target(spec, model, field, bases, tuned, mixes.get(model.name)))
@@ -119,7 +147,22 @@ def _workload(
     strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, facts.gpus)
     problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
     _check_size(problem)
-    return Workload(problem, bases, callers, basis="", sent=said), notes
+    return Workload(problem, bases, callers, basis="", sent=said, engine=engine), notes
+
+
+async def _require_loadable_in_part(session: ServerSession, workload: Workload) -> None:
+    """Every other config is loaded without the folder's large files, so the user's own must load in that way too."""
+    engine, problem = workload.engine, workload.problem
+    if not (engine and engine.folder.left_out) or candidate_count(problem) == 1:
+        return
+    try:
+        await session.serve(workload.texts(problem.baseline), {engine.model: engine.folder.files}, fresh=False)
+    except StepFailure as failure:
+        raise Failure(
+            Reason.TOO_LARGE,
+            f"{engine.model!r} needs {', '.join(engine.folder.left_out[:3])} in its folder, which is too large to be "
+            f"sent with another config. Let it find such files by their absolute path. {failure.message}",
+        ) from failure
 
 
 def _is_open_loop(spec: Spec, model: Model) -> bool:
@@ -171,8 +214,10 @@ def _config_axes(
             # Each option would multiply the size of a grid.
             default: BackendOptions = "Keep" if spec.search.strategy == "Brute" else "SamePrecision"
             others = [backends.backend_of(other) for other in bases.values() if other is not base]
-            tuned[name] = with_options(own, base, space, Surroundings(default, cpus, spec.server.args or (), others))
-            notes += left_out
+            around = Surroundings(default, cpus, spec.server.args or (), others)
+            is_llm = any(model.llm for model in models.values())
+            tuned[name] = engines.only_what_is_named(own, space) if is_llm else with_options(own, base, space, around)
+            notes += (note for note in left_out if not (is_llm and note.reason == Reason.CAN_BATCH))
     return tuned, notes
 
 
@@ -219,14 +264,14 @@ def _target(
     )
 
 
-def _version(model: Model, field: str, served: list[int]) -> int:
-    if model.version is not None and model.version not in served:
+def _version(model: Model, field: str, versions: list[int]) -> int:
+    if model.version is not None and model.version not in versions:
         raise Failure(
             Reason.VERSION_MISSING,
-            f"Triton serves {model.name!r} in version {', '.join(map(str, served))} and not {model.version}. "
+            f"Triton serves {model.name!r} in version {', '.join(map(str, versions))} and not {model.version}. "
             f"Correct {field}.version, or the config's version_policy.",
         )
-    return model.version or served[-1]
+    return model.version or versions[-1]
 
 
 def _check_size(problem: Problem) -> None:
@@ -242,14 +287,20 @@ def _check_size(problem: Problem) -> None:
             raise Failure(Reason.INVALID_SPEC, f"{message} Narrow the space, or set spec.search.strategy to Auto.")
 
 
-def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, ModelClient], facts: ServerFacts) -> str:
+def _basis(spec: Spec, models: Mapping[str, Model], workload: Workload, facts: ServerFacts) -> str:
     def given(part: Part, *, without: Iterable[str] = ()) -> object:
         return part.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
 
+    of_an_llm: dict[str, object] = {}
+    if workload.engine:
+        # Which requests count towards the goodput depends on the limits.
+        limits = [clients.request_limits(spec, m) for m in models.values() if Metric.GOODPUT in workload.goal_metrics]
+        of_an_llm["engine"] = [workload.engine.file and workload.engine.file.text, limits]
     return digest(
         {
+            **of_an_llm,
             "spec": given(spec, without=(*_OUTSIDE_THE_BASIS, *OUTSIDE_THE_RUN)),
-            "configs": {name: configs.to_text(base) for name, base in bases.items()},
+            "configs": {name: configs.to_text(base) for name, base in workload.bases.items()},
             "callers": {
                 name: [
                     client.version,
@@ -258,7 +309,7 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, M
                     # A load is told by its mean rows, so those of another file cannot be compared.
                     *([client.survey.mean_rows] if client.relay else ()),
                 ]
-                for name, client in callers.items()
+                for name, client in workload.clients.items()
             },
             "server": given(facts, without=("node", "args", "cpus")),
         }
@@ -267,16 +318,23 @@ def _basis(spec: Spec, bases: Mapping[str, ModelConfig], callers: Mapping[str, M
 
 def _remarks(workload: Workload, facts: ServerFacts) -> Iterable[Note]:
     kinds = {kind for config in workload.problem.configs for kind in config.instance_kind.values}
-    if facts.gpus and kinds == {"CPU"}:
+    if facts.gpus and kinds == {"CPU"} and not workload.engine:
         yield Note(
             reason=Reason.NO_GPU,
             message="The server holds a GPU, but every instance runs on the CPU. If the config does not ask for that, "
             "Triton sees no GPU: check spec.server.runtimeClassName. To tune on the CPU, set nvidia.com/gpu to 0.",
         )
     for name, client in workload.clients.items():
-        if client.streaming:
+        if client.inputs.llm:
+            if all(tensor.name != COUNT_OUTPUT for tensor in client.inputs.tensors):
+                message = f"{name!r} does not count its tokens, so each response counts as one, and prompts as asked."
+                yield Note(reason=Reason.FEATURE_MISSING, message=message)
+        elif client.streaming:
+            is_engine = any(backends.is_engine(workload.bases[each]) for each in (name, *client.members))
             yield Note(
                 reason=Reason.DECOUPLED,
                 message=f"{name!r} is decoupled: throughput counts requests, and latency runs to a request's last "
-                "response (to its first with perf_analyzer from 23.04 or earlier).",
+                "response (to its first with perf_analyzer from 23.04 or earlier)."
+                + " To tune its engine for tokens, give it `llm: {}`."
+                * is_engine,
             )

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from math import prod
 
-from tritune.api.inputs import Input
+from tritune.api.inputs import Input, Length
+from tritune.api.llm import DEFAULT_INPUT, DEFAULT_OUTPUT, Llm
 from tritune.api.reasons import Reason, shorten
 from tritune.api.results import Note
 from tritune.api.status import Sent
@@ -20,7 +21,9 @@ def what_is_sent(client: ModelClient, *, at_a_rate: bool, only_to_size: bool) ->
     is_real = client.inputs.input_data or any(entry.file or entry.text for _, entry in described)
     made_up = not is_real or any(_is_invented(entry) for _, entry in described)
     sentences = [*_bodies(client)]
-    if described:
+    if llm := client.inputs.llm:
+        sentences, made_up = [_prompts(llm, client.survey.prompts)], not llm.prompts_file
+    elif described:
         listed = "; ".join(_input(*pair) for pair in described[:_LISTED_INPUTS])
         more = f"; and {len(described) - _LISTED_INPUTS} more" * (len(described) > _LISTED_INPUTS)
         sentences.append(f"{'Made-up values' if made_up else 'Values'}: {listed}{more}.")
@@ -59,11 +62,29 @@ def doubts(client: ModelClient, *, at_a_rate: bool) -> Iterator[Note]:
 def _described(client: ModelClient) -> list[tuple[Tensor, Input]]:
     """The inputs that do not come from `inputData`."""
     plan = client.inputs
+    if plan.llm:
+        return []
     entries = {entry.name: entry for entry in plan.inputs}
     if plan.input_data:
         return [(t, entries[t.name]) for t in plan.tensors if t.name in entries and t.name not in client.survey.given]
     sent = (tensor for tensor in plan.tensors if tensor.name in entries or not tensor.optional)
     return [(tensor, entries.get(tensor.name) or Input.model_construct(name=tensor.name)) for tensor in sent]
+
+
+def _prompts(llm: Llm, count: int) -> str:
+    def tokens(length: Length) -> str:
+        return " to ".join(f"{end:,}" for end in dict.fromkeys(length.ends)) + " tokens"
+
+    answers = f"answers of {tokens(llm.output_tokens or DEFAULT_OUTPUT)}"
+    if llm.prompts_file:
+        own = f"{count:,} prompt{'s' * (count != 1)} from {llm.prompts_file}"
+        said = f"{own}, for {answers} unless the file says otherwise"
+    else:
+        said = f"Made-up prompts of {tokens(llm.input_tokens or DEFAULT_INPUT)}, for {answers}"
+    shared = (
+        f"after its first {llm.shared_prefix_tokens:,} words" if llm.shared_prefix_tokens else "from its first word"
+    )
+    return f"{said}. Each is new {shared}."
 
 
 def _is_invented(entry: Input) -> bool:

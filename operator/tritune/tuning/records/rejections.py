@@ -1,7 +1,7 @@
 """The configs that were ruled out, as the status lists them."""
 
 from tritune.api.reasons import Reason
-from tritune.api.results import Note
+from tritune.api.results import Note, engine_keys
 from tritune.api.status import Rejection
 from tritune.api.trial import AFTER_THE_VERDICT
 from tritune.search.problem import Candidate
@@ -9,6 +9,7 @@ from tritune.tuning.records.trial_history import TrialHistory
 
 MOST_REJECTIONS = 10
 _MOST_CHARACTERS = 1000
+_OF_A_CHECK = (Reason.OUTPUT_MISMATCH, Reason.SLOW_AT_LIGHT_LOAD, Reason.SLOW_UNDER_OVERLOAD, Reason.DEGRADES)
 
 
 def rejections(trials: TrialHistory) -> list[Rejection]:
@@ -36,7 +37,7 @@ def warnings(rejected: list[Rejection]) -> list[Note]:
     """One for each reason. A check's own reason is kept, since that is what a user would look for."""
     notes: dict[str, Note] = {}
     for each in rejected:
-        is_of_a_check = each.reason in (Reason.OUTPUT_MISMATCH, Reason.SLOW_AT_LIGHT_LOAD, Reason.DEGRADES)
+        is_of_a_check = each.reason in _OF_A_CHECK
         reason, lead = (each.reason, "") if is_of_a_check else (Reason.REJECTED, f" ({each.reason})")
         message = f"The config with {in_words(each.settings)} was rejected{lead}. {each.message}"
         notes.setdefault(each.reason, Note(reason=reason, message=message))
@@ -44,6 +45,8 @@ def warnings(rejected: list[Rejection]) -> list[Note]:
 
 
 def in_words(candidate: Candidate) -> str:
+    if keys := engine_keys(candidate):
+        return keys
     return "; ".join(
         f"{f'{s.name}: ' * (len(candidate) > 1)}{s.instance_count} instance{'s' * (s.instance_count > 1)} and "
         + (f"batches of up to {s.batch_limit}" if s.dynamic_batching else f"max_batch_size {s.max_batch_size}")

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tritune.api import status
-from tritune.api.metrics import Metric, rounded, to_figures
+from tritune.api.metrics import Metric, Readings, rounded, to_figures
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model
-from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome
+from tritune.api.status import ConfigResult, GateResult, Interval, Intervals, LoadFigures, ModelResult, Outcome, Sent
 from tritune.api.verification import Check
 from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints
@@ -17,6 +17,7 @@ from tritune.triton import config_paths
 from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.workload import Workload
 
+_NO_TEXTS = {"config": None, "files": None}
 _SHOWN = {Metric.THROUGHPUT, Metric.LATENCY_P99, Metric.GPU_MEMORY, Metric.HOST_MEMORY}
 
 
@@ -54,10 +55,10 @@ def of_verdict(verdict: Verdict, best: Estimate, workload: Workload, trials: Tri
 
 def regressed(findings: Findings, gate: GateResult) -> Findings:
     """The figures without the configs, which must not be deployed."""
-    said = {"outcome": Outcome.FAILED, "reason": Reason.REGRESSED, "message": gate.message, "config": None}
+    said = {"outcome": Outcome.FAILED, "reason": Reason.REGRESSED, "message": gate.message, **_NO_TEXTS}
     best = []
     for model in findings.best:
-        members = tuple(member.model_copy(update={"config": None}) for member in model.members or ())
+        members = tuple(member.model_copy(update=_NO_TEXTS) for member in model.members or ())
         best.append(model.model_copy(update={**said, "members": members}))
     return replace(findings, best=tuple(best))
 
@@ -88,6 +89,7 @@ def of_configs(
             max_batch_size=config.max_batch_size,
             instance_count=None if configs.is_ensemble(config) else configs.settings_of(config).instance_count,
             config=texts.get(name),
+            files=workload.model_files(candidate).get(name) if with_texts else None,
             file=file.path if file and file.path != config_paths.DEFAULT else None,
         )
 
@@ -104,7 +106,7 @@ def of_configs(
 def points(
     observations: Iterable[Observation], workload: Workload, trials: TrialHistory
 ) -> tuple[status.MeasuredPoint, ...] | None:
-    shown = _SHOWN | workload.goal_metrics
+    shown = _SHOWN | workload.goal_metrics | {Metric.TOKEN_THROUGHPUT, Metric.FIRST_TOKEN_P99, Metric.INTER_TOKEN_P99}
     listed = tuple(
         status.MeasuredPoint(
             trial=trials.name(seen.point.candidate),
@@ -131,7 +133,7 @@ def _results(estimate: Estimate, workload: Workload, trials: TrialHistory, *, wi
                 "arrivals": traffic.arrivals,
                 "client_batch_size": traffic.client_batch_size,
                 "mean_rows": traffic.mean_rows,
-                "sent": workload.sent.get(traffic.name),
+                "sent": _with_served(workload.sent.get(traffic.name), readings),
                 "metrics": to_figures(readings),
                 "intervals": Intervals(
                     throughput=_interval(intervals.get(Metric.THROUGHPUT)),
@@ -141,6 +143,14 @@ def _results(estimate: Estimate, workload: Workload, trials: TrialHistory, *, wi
         )
         for result, traffic, readings, intervals in parts
     ]
+
+
+def _with_served(sent: Sent | None, readings: Readings) -> Sent | None:
+    if sent is None or Metric.OUTPUT_TOKENS not in readings:
+        return sent
+    read = f"read {readings[Metric.INPUT_TOKENS]:,.0f} tokens and " if Metric.INPUT_TOKENS in readings else ""
+    served = f"On average the engine {read}wrote {readings[Metric.OUTPUT_TOKENS]:,.0f}{' tokens' * (not read)}."
+    return sent.model_copy(update={"description": f"{sent.description} {served}"})
 
 
 def _interval(ends: tuple[float, float] | None) -> Interval | None:

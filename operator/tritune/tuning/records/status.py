@@ -60,12 +60,12 @@ def with_state(status: Status, *, generation: int, phase: Phase, reason: str, me
 
 
 def published_configs(status: Status) -> dict[str, str]:
-    """The config.pbtxt of each model and member that met its constraints."""
+    """The texts of each model and member that met its constraints, named as by `ConfigResult.texts`."""
     return {
-        entry.name: entry.config
+        name: text
         for model in (status.best.models if status.best else ())
         for entry in (model, *(model.members or ()))
-        if entry.config
+        for name, text in entry.texts.items()
     }
 
 

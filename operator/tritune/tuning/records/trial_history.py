@@ -132,13 +132,15 @@ class TrialHistory:
     async def _save(self, candidate: Candidate, **changes: object) -> None:
         workload, status = self._workload, self._status(candidate).model_copy(update=changes)
         texts = {} if status.phase == "Pruned" else workload.texts(candidate)
+        files = workload.model_files(candidate)
         spec = TrialSpec(
             job=self._job,
             model=",".join(workload.clients),
             basis=workload.basis,
             baseline=candidate == workload.problem.baseline,
             settings=candidate,
-            configs=tuple(Config(name=name, config=text) for name, text in texts.items()) or None,
+            configs=tuple(Config(name=name, config=text, files=files.get(name)) for name, text in texts.items())
+            or None,
         )
         stored = self._trials.get(candidate)
         if stored is None or (stored.spec, stored.status) != (spec, status):

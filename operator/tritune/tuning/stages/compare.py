@@ -61,7 +61,7 @@ async def _contributions(context: Context, baseline: Observation, winner: Observ
     for changes, candidate in way(first.point.candidate, last.point.candidate, seen.__contains__, may_be_tried):
         made += changes
         step = seen.get(candidate)
-        if step is None and (tried := tried + 1) <= MOST_NEW_CONFIGS:
+        if step is None and (tried := tried + 1) <= MOST_NEW_CONFIGS and not problem.has_engine:
             step = await _measured(context, _as_full(problem, last.point, candidate))
         if step:
             gain = math.exp(rank_key(problem, step.readings).score - rank_key(problem, before.readings).score)

@@ -28,8 +28,9 @@ async def preflight(context: Context) -> Next:
         await progress.warn(of_an_idle_server(idle))
     context.published = published = await find_published(job, context.models, context.reference, server)
     models = {field: published.in_place(model) if published else model for field, model in context.models.items()}
-    workload, notes = await planning.discover(session, job.spec, models)
+    workload, notes = await planning.discover(session, job.spec, models, published.files if published else {})
     await progress.warn(notes)
+    session.holds_an_engine = workload.engine is not None
     mark = context.reference.pass_mark(workload.problem) if context.reference else None
     problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
     workload = replace(workload, problem=problem)
@@ -40,7 +41,9 @@ async def preflight(context: Context) -> Next:
     tolerance = job.spec.verification.output_tolerance_percent
     standard = published.unbatched(problem.baseline) if published else problem.baseline
     context.outputs = OutputChecker(session, workload, context.measurer, tolerance, standard)
-    await context.measurer.warm(problem.baseline)
+    await (context.measurer.prepare if published and published.files else context.measurer.warm)(problem.baseline)
+    if workload.engine and job.spec.verification.outputs != "Off" and not job.spec.check_only:
+        await context.outputs.listen_to_the_baseline()  # which saves two reloads
     return Next.STAGE
 
 
@@ -50,5 +53,7 @@ def inputs_rejected(context: Context, failure: Failure) -> Failure:
         f"If it needs other values, give them in {fields}: a shape, and one of constant, range, text or file. "
         "If it fails on any, correct the model."
     )
+    if any(model.llm for model in context.models.values()):
+        fix = "Check that llm.inputTokens, or the longest prompt of its file, is within the engine's limit."
     said = f"{context.progress.label} refused its first requests. {failure.message}\n{fix}"
     return Failure(Reason.INPUT_REJECTED, said)

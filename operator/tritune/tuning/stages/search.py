@@ -13,5 +13,5 @@ async def search(context: Context) -> Next:
         await context.measure(step.point, "Search", Effort.SEARCH)
         has_used_the_server = True
     if has_used_the_server:  # confirming needs a new one
-        context.session.retire()
+        context.session.start_afresh()
     return Next.STAGE

@@ -20,7 +20,7 @@ async def size(context: Context) -> Next:
     asked = list(filter(None, map(context.job.spec.capacity_of, context.models.values())))
     if not asked or context.verdict.best is None:
         return Next.STAGE
-    context.session.retire()
+    context.session.start_afresh()
     workload, findings = context.workload, context.findings
     winner, own = context.verdict.best.point.candidate, workload.problem.baseline
     plans = {candidate: await _plans(context, candidate, asked) for candidate in dict.fromkeys((winner, own))}

@@ -7,6 +7,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.status import Outcome
 from tritune.api.trial import CheckRecord
 from tritune.api.verification import CheckName
+from tritune.search.overload import pace_limits
 from tritune.search.problem import Point
 from tritune.tuning.context import Context, Next
 from tritune.tuning.verification.finding import BASELINE_TOO, Finding, RuledOut, skipped
@@ -57,6 +58,8 @@ async def verify(context: Context) -> Next:
 def _why_not(context: Context, winner: Point, name: CheckName) -> Finding | None:
     if context.published:
         return skipped("It was checked when it was published.") if name == "Requests" else None
+    if name == "Overload" and pace_limits(context.workload.problem):
+        return None
     is_own = winner.candidate == context.workload.problem.baseline
     return skipped("It is your own config.") if is_own and name in _ONLY_OF_A_CHANGE else None
 

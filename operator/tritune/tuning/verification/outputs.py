@@ -34,6 +34,11 @@ def _guarded(context: Context, winner: Point, finding: Finding, *, mixed: bool) 
     """A change that is known to alter the answers of some models needs evidence that it does not alter these."""
     problem, is_skipped = context.workload.problem, finding.result == "Skipped"
     lowers_precision = bool(space.options_set(problem, winner.candidate, "Precision"))
+    if engine := context.workload.engine:
+        return _of_an_llm(
+            finding,
+            [key for key in context.workload.engine_changes(winner.candidate) if not engine.engine.keeps_answers(key)],
+        )
     fix = "Give real, varied requests in inputData, or set spec.verify.outputs to Warn to accept it unchecked."
     if lowers_precision and is_skipped:
         message = f"It lowers the precision, and its answers could not be compared. {finding.message} {fix}"
@@ -48,3 +53,19 @@ def _guarded(context: Context, winner: Point, finding: Finding, *, mixed: bool) 
         )
         return replace(finding, message=f"{finding.message} {doubt}", reason=Reason.OUTPUT_MISMATCH)
     return finding
+
+
+def _of_an_llm(finding: Finding, other_keys: list[str]) -> Finding:
+    """`other_keys` are those of the winner's that are not known to keep the answers."""
+    said = finding.message.replace(
+        "No requests shared a batch.", "Each is the first few tokens, sent alone and in bursts."
+    )
+    if not other_keys:
+        return replace(finding, message=said)
+    keys = ", ".join(other_keys)
+    if finding.result == "Skipped":
+        fix = "Set spec.verify.outputs to Warn to accept it unchecked."
+        message = f"It changes {keys}, and its answers could not be compared. {said} {fix}"
+        return Finding("Failed", message, Reason.OUTPUT_MISMATCH, True)
+    doubt = f"It changes {keys}, which may change longer answers. Run your own evaluation before you deploy it."
+    return replace(finding, message=f"{said} {doubt}", reason=Reason.OUTPUT_MISMATCH)

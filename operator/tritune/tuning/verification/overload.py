@@ -4,9 +4,11 @@ import math
 
 from tritune.api.reasons import Reason
 from tritune.search import space
+from tritune.search.overload import pace_limits
 from tritune.search.problem import MAX_CONCURRENCY, Point, Problem
 from tritune.tuning.context import Context
 from tritune.tuning.verification.finding import Finding, RuledOut, failed, passed
+from tritune.tuning.verification.pace import check_pace
 
 MARGIN = 1.5
 """Times the load that fills every batch and has another waiting, or the winner's own load if that is more."""
@@ -14,6 +16,8 @@ LEAST_CONCURRENCY = 16
 
 
 async def check_overload(context: Context, winner: Point) -> Finding:
+    if pace_limits(context.workload.problem):
+        return await check_pace(context, winner)
     point = overloaded(context.workload.problem, winner)
     entry = await context.stress(point)
     if context.is_ruled_out(point.candidate):

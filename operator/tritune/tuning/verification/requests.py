@@ -1,12 +1,13 @@
 """The Requests check: the winner accepts every request that the user's own config accepts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tritune.api.reasons import Reason
 from tritune.search.problem import Point
 from tritune.triton import batch_dimension
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.triton.llm.served import ServedEngine
 from tritune.tuning.context import Context
 from tritune.tuning.verification.finding import Finding, passed
 
@@ -15,9 +16,16 @@ async def check_requests(context: Context, winner: Point) -> Finding:
     """The default space holds no config that fails this, so one that does was asked for, and gets a warning."""
     bases = context.workload.bases
     tuned = {name: configs.parse(text) for name, text in context.workload.texts(winner.candidate).items()}
-    if refusals := [words for name, base in bases.items() for words in _refusals(base, tuned[name])]:
+    refusals, engine = (
+        [words for name, base in bases.items() for words in _refusals(base, tuned[name])],
+        context.workload.engine,
+    )
+    refusals += _by_the_engine(engine, context.workload.engine_changes(winner.candidate)) if engine else ()
+    if refusals:
         fix = "The job's space asks for that. Deploy it only if no client sends such requests."
         return Finding("Failed", f"{' '.join(refusals)} {fix}", Reason.REFUSES_REQUESTS)
+    if engine:
+        return passed("It has the same inputs and outputs, and lowers no limit on the length of a request.")
     sizes = ", ".join(
         f"{tuned[name].max_batch_size} for {name} (yours is {bases[name].max_batch_size})" for name in bases
     )
@@ -41,6 +49,20 @@ def _refusals(base: ModelConfig, tuned: ModelConfig) -> Iterator[str]:
             yield f"{base.name!r} has a {limit} of {getattr(new, limit)}, and may refuse what your own config queues."
     if _sequences(tuned) < _sequences(base):
         yield f"{base.name!r} holds {_sequences(tuned)} sequences at once and your own config {_sequences(base)}."
+
+
+def _by_the_engine(served: ServedEngine, changes: Mapping[str, object]) -> Iterator[str]:
+    engine = served.engine
+    limits = {key: served.own(key) for key in engine.length_limits}
+    if engine.chunking:
+        switch, default = engine.chunking
+        before = default if served.own(switch) is None else served.own(switch)
+        if not changes.get(switch, before):
+            budget, usual = engine.roles["Tokens"]
+            limits[budget] = None if before else served.own(budget) or usual
+    for key, own in limits.items():
+        if isinstance(value := changes.get(key), int | float) and not (isinstance(own, int | float) and value >= own):
+            yield f"With {key} at {value}, {served.model!r} may refuse long requests that your own config accepts."
 
 
 def _interface(config: ModelConfig) -> list[object]:

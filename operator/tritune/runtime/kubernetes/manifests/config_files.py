@@ -1,13 +1,16 @@
 """The repository's config.pbtxt files as the user wrote them, which Triton's API does not give.
 
-An init container prints them, so that the operator needs neither the volume nor the right to exec.
+An init container prints them, with the small files of an LLM's folder, so that the operator needs
+neither the volume nor the right to exec.
 """
 
+import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tritune.api.spec import Member, Model
 from tritune.triton import config_paths
+from tritune.triton.llm import folder
 
 CONTAINER = "configs"
 MAX_LOG_BYTES = 8 * 2**20
@@ -17,14 +20,24 @@ _STEP = re.compile(r"""model_name *: *["']([^"'/.][^"'/]*)""")
 _SCRIPT = """\
 echo //
 cd -- "$1" 2>/dev/null || { echo /; exit 0; }
-named=$2
-shift 2
+named=$2 room=$3
+shift 3
 set -f
 IFS='
 ' seen=/
+folder() {
+  find -L "./$1" -maxdepth 2 -name model.json -o -name model.yaml 2>/dev/null | grep -q . || return
+  for entry in $(find -L "./$1" -type f -exec wc -c {} \\; | sed 's/^ *//' | sort -n); do
+    path=${entry#* ./} size=$((${entry%% *} + 200))
+    if [ "$size" -ge "$room" ]; then printf '%s\\n' "/.large/$path"; continue; fi
+    room=$((room - size))
+    printf '%s\\n' "/.file/$path"; base64 "./$path" | sed 's/^/ /' || exit
+  done
+}
 show() {
   case $seen in *"/$1/"*) return ;; esac
   seen=$seen$1/
+  if [ "$room" != 0 ]; then folder "$1"; fi
   key=$1 file=./$1/config.pbtxt
   if [ -n "$named" ] && [ -e "./$1/$named" ]; then key=$1/$named file=./$1/$named; fi
   [ -r "$file" ] || return
@@ -43,12 +56,35 @@ def printing_command(repository: str, models: Sequence[Model], args: Sequence[st
     entries: list[Model | Member] = [*models, *(member for model in models for member in model.members or ())]
     steps = [step for entry in entries for step in _STEP.findall(entry.base_config or "")]
     *named, _ = config_paths.paths(config_paths.config_name(args))
-    return ["sh", "-c", _SCRIPT, "sh", repository, "".join(named), *(entry.name for entry in entries), *steps]
+    room = folder.MOST_BYTES_ON_A_CLUSTER * any(model.llm for model in models)
+    return [
+        "sh",
+        "-c",
+        _SCRIPT,
+        "sh",
+        repository,
+        "".join(named),
+        str(room),
+        *(entry.name for entry in entries),
+        *steps,
+    ]
 
 
 def key_of(model: str, path: str) -> str:
     """Under which a file of a model's folder is printed."""
     return model if path == config_paths.DEFAULT else f"{model}/{path}"
+
+
+def folder_of(printed: Mapping[str, str], model: str) -> folder.ModelFolder:
+    """Empty unless it holds an engine's file. No model's name starts with a dot, so these keys are no config's."""
+
+    def under(mark: str) -> dict[str, str]:
+        prefix = f"{mark}/{model}/"
+        paths = {key.removeprefix(prefix): text for key, text in printed.items() if key.startswith(prefix)}
+        return {path: text for path, text in paths.items() if folder.is_sent(path)}
+
+    files = {path: base64.b64decode(text) for path, text in under(".file").items()}
+    return folder.ModelFolder(files, tuple(under(".large")))
 
 
 def read_printed(log: str) -> dict[str, str] | None:

@@ -25,7 +25,7 @@ class StagedInputs:
 
 def config_map_data(plan: InputPlan) -> dict[str, str]:
     """Rendering here saves an init container, about two seconds of every load. Raises Failure."""
-    if not plan.needs_files and _elements(plan) <= MAX_ELEMENTS:
+    if not plan.needs_files and _elements(plan) <= MAX_ELEMENTS and not plan.to_compare:
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, INPUT_FILE)
             render(plan, out, None)

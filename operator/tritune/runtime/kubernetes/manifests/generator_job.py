@@ -85,9 +85,9 @@ def load_job(
             volumeMounts=[scratch, mount] + ([files] if files else []),
         )
         volumes.init_containers.append(render)
-    probe = any(call.probe for call in calls)
-    image = site.operator_image if probe else site.load_image
-    own_policy = None if probe else load.image_pull_policy
+    is_ours = any(call.module for call in calls)
+    image = site.operator_image if is_ours else site.load_image
+    own_policy = None if is_ours else load.image_pull_policy
     main = pod.container(
         CONTAINER,
         image,

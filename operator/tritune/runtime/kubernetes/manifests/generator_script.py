@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MODULE, REPORT_FILE, LoadCall, LoadOutput
+from tritune.loadgen.generator import INPUT_FILE, KILLED, REPORT_FILE, LoadCall, LoadOutput
 
 MAX_LOG_BYTES = 256 * 1024
 WATCH_SECONDS = 0.2
@@ -68,7 +68,7 @@ def load_command(calls: Sequence[LoadCall], inputs: Sequence[str], deadline: flo
 
     At the deadline the script exits, and the end of its container kills whatever still runs.
     """
-    program = f"python -m {PROBE_MODULE}" if any(call.probe for call in calls) else "perf_analyzer"
+    program = f"python -m {calls[0].module}" if calls[0].module else "perf_analyzer"
     lines = [
         f"program='{program}'",
         f"calls='{' '.join(map(str, range(len(calls))))}' running=",

@@ -65,6 +65,10 @@ class Volumes:
         self.sources[name] = {"emptyDir": options or {}}
         return {"name": name, "mountPath": path}
 
+    def writable_claim(self, name: str, path: str) -> Json:
+        self.sources["cache"] = {"persistentVolumeClaim": {"claimName": name}}
+        return {"name": "cache", "mountPath": path}
+
     def claim(self, claim: ClaimSource, path: str) -> Json:
         source = {"persistentVolumeClaim": {"claimName": claim.claim_name, "readOnly": True}}
         return self.read_only(source, path, claim.sub_path)

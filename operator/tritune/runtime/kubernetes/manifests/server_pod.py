@@ -21,6 +21,7 @@ REPOSITORY = "/models"
 DOWNLOAD_CONTAINER = "download"
 # Where Triton would put them too, so a /tmp that the job has made large enough still serves.
 DOWNLOADS = "/tmp/tritune-models"
+CACHE = f"{pod.HOME['value']}/.cache"
 CREDENTIALS = "/var/run/tritune/credentials"
 KEY_VARIABLE = "TRITUNE_KEY"
 KEY_ENTRY = "key"
@@ -156,6 +157,8 @@ def _mounts(spec: Spec, volumes: pod.Volumes, resources: Json) -> list[Json]:
     for path, options in (("/tmp", {}), ("/dev/shm", {"medium": "Memory", "sizeLimit": spec.server.shm_size})):
         if path not in taken:
             mounts.append(volumes.scratch(path, options))
+    if spec.server.cache_claim_name:
+        mounts.append(volumes.writable_claim(spec.server.cache_claim_name, CACHE))
     if repository := volumes.files(spec.repository, REPOSITORY, resources):
         mounts.append(repository)
     if (credentials := spec.repository.credentials) and credentials.file_key:

@@ -28,6 +28,6 @@ class Site:
 
     @property
     def load_image(self) -> str:
-        if shared_memory.is_for_all(self.spec):
+        if shared_memory.is_for_all(self.spec) or all(model.llm for model in self.spec.models):
             return self.operator_image
         return self.spec.load.image or self.defaults.load_image

@@ -1,0 +1,1 @@
+"""What the search knows of an LLM engine: a model of continuous batching, and what its failures rule out."""

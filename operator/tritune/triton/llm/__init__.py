@@ -1,0 +1,1 @@
+"""What tritune knows of LLM engines: their keys, their files and their failures."""
