@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -44,6 +44,7 @@ class Model:
     engine_limit: float = math.inf
     memory_mib: tuple[float, float] = (1000, 10)
     """For each instance, and for each item of its max batch."""
+    speed: float = 1
 
     def memory(self, settings: Settings) -> float:
         return settings.instance_count * (self.memory_mib[0] + self.memory_mib[1] * settings.max_batch_size)
@@ -55,6 +56,7 @@ class Model:
         together = max(alone * max(1, busy * threads / self.cores), busy * self.device_share * self.item_ms * batch)
         for each in settings.fields:
             together *= self.effects.get((each.path, each.value), 1)
+        together /= self.speed
         return together * (1 + self.switching * (busy - 1)) * self._quirk(batch, settings.instance_count)
 
     def _quirk(self, batch: float, instances: int) -> float:
@@ -190,11 +192,13 @@ def run(
     measure: Callable[[Point, bool], Observation],
     budget: int = 100,
     soak: Callable[[Point], Observation] | None = None,
+    priors: Sequence[Observation] = (),
 ) -> tuple[Verdict, list[Observation]]:
     """Drive a search to its end."""
     problem, history = replace(problem, soaks=soak is not None), list[Observation]()
     while True:
-        step = next_step(problem, history, remaining=max(budget - sum(not each.confirming for each in history), 0))
+        remaining = max(budget - sum(not each.confirming for each in history), 0)
+        step = next_step(problem, history, remaining=remaining, priors=priors)
         if not isinstance(step, Verdict):
             history.append(measure(step.point, isinstance(step, Confirm)))
         elif soak and step.best and step.soak_lengths:
@@ -203,6 +207,13 @@ def run(
             return step, history
 
 
-def tune(problem: Problem, server: Server, budget: int = 100) -> tuple[Verdict, list[Observation]]:
+def tune(
+    problem: Problem, server: Server, budget: int = 100, priors: Sequence[Observation] = ()
+) -> tuple[Verdict, list[Observation]]:
     rng = random.Random(problem.seed)
-    return run(problem, lambda point, confirming: server.measure(problem, point, rng, confirming=confirming), budget)
+    return run(
+        problem,
+        lambda point, confirming: server.measure(problem, point, rng, confirming=confirming),
+        budget,
+        priors=priors,
+    )

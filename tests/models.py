@@ -1,5 +1,8 @@
 """Python-backend models whose cost is known, so that the right config is known. Each is {path: text}."""
 
+import json
+from pathlib import Path
+
 QUICK = {"soakSeconds": 0, "outputs": "Off"}
 """A job's `verify`, for the tests that are not about its two slow checks."""
 EVERY_CHECK = {"soakSeconds": 3}
@@ -61,6 +64,15 @@ def ensemble(name, steps, *, max_batch_size=1, dims="4", data_type="FP32"):
         f"ensemble_scheduling {{ step [{listed}] }}\n"
     )
     return {f"{name}/config.pbtxt": text, f"{name}/1/.keep": ""}
+
+
+def sleeping_llm(**keys):
+    """The example's engine, named chat, with these keys changed in its model.json."""
+    folder = Path(__file__).parents[1] / "examples/llm/models"
+    files = {
+        name: (folder / name).read_text() for name in ("chat/config.pbtxt", "chat/1/model.py", "chat/1/model.json")
+    }
+    return files | {"chat/1/model.json": json.dumps(json.loads(files["chat/1/model.json"]) | keys, indent=2)}
 
 
 def space(**knobs):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tritune.api import knobs, pods, sources, spec, status, trial
+from tritune.api import comparison, knobs, llm, pods, sources, spec, status, trial
 from tritune.api.job import ProfileJob
 from tritune.api.metrics import METRICS, status_key
 from tritune.api.policy import ProfilePolicy
@@ -15,7 +15,7 @@ from tritune.cli.job_file import read_job_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-KINDS = {"ProfileJob": ProfileJob, "ProfilePolicy": ProfilePolicy}
+KINDS = {"ProfileJob": ProfileJob, "ProfilePolicy": ProfilePolicy, "ProfileComparison": comparison.ProfileComparison}
 
 
 def page(name):
@@ -46,6 +46,8 @@ def test_the_table_of_metrics_is_the_codes():
     [
         ("profilejob.md", [spec.Spec, spec.Model, spec.Member, spec.Search, spec.Budget, spec.Load, knobs.Space]),
         ("profilejob.md", [sources.Repository, pods.Server, status.Status, status.ModelResult]),
+        ("llm.md", [llm.Llm]),
+        ("comparison.md", [comparison.ComparisonSpec, comparison.Hardware, comparison.Variant, comparison.Row]),
         ("profiletrial.md", [trial.TrialSpec, trial.TrialStatus, trial.Measurement]),
     ],
 )
@@ -74,6 +76,11 @@ def test_every_example_is_a_valid_job():
 def test_every_resource_in_the_examples_is_valid():
     kinds = {path: validate(path.read_text()) for path in ROOT.glob("examples/**/*.yaml")}
     assert kinds[ROOT / "examples/gitops/app/tune/job.yaml"] == ["ProfileJob"]
+
+
+def test_the_llm_demo_has_the_goal_of_the_example():
+    real, demo = (read_job_file(ROOT / "examples/llm" / name).job.spec for name in ("job.yaml", "sleeping.yaml"))
+    assert real.model_dump(exclude={"repository", "server"}) == demo.model_dump(exclude={"repository", "server"})
 
 
 def test_the_source_root_does_not_shadow_pythons_operator_module():

@@ -19,6 +19,7 @@ class MemoryStore:
     published: Mapping[str, str] = field(default_factory=dict)
     events: list[tuple[Reason, str]] = field(default_factory=list)
     others: dict[str, ProfileJob] = field(default_factory=dict)
+    others_trials: dict[str, Sequence[ProfileTrial]] = field(default_factory=dict)
 
     def measurements(self) -> list[Measurement]:
         found = (entry for trial in self.saved.values() for entry in trial.status.measurements)
@@ -27,6 +28,10 @@ class MemoryStore:
     async def trials(self) -> Sequence[ProfileTrial]:
         await self._call("trials")
         return list(self.saved.values())
+
+    async def trials_of(self, other: ProfileJob) -> Sequence[ProfileTrial]:
+        await self._call("trials_of")
+        return self.others_trials.get(other.metadata.name, ())
 
     async def trial_names(self) -> set[str]:
         await self._call("trial_names")

@@ -41,12 +41,18 @@ def test_every_field_has_one_type(kind):
     untyped = [
         path for path, node in nodes(SCHEMAS[kind]) if ("type" in node) == ("x-kubernetes-int-or-string" in node)
     ]
-    assert untyped == []
+    # The engine's own file decides the type of these.
+    assert [path for path in untyped if not path.endswith(".engine[0].values[0]")] == []
 
 
 @pytest.mark.parametrize(
     ("kind", "columns"),
-    [("ProfileJob", crds.JOB_COLUMNS), ("ProfileTrial", crds.TRIAL_COLUMNS), ("ProfilePolicy", crds.POLICY_COLUMNS)],
+    [
+        ("ProfileJob", crds.JOB_COLUMNS),
+        ("ProfileTrial", crds.TRIAL_COLUMNS),
+        ("ProfilePolicy", crds.POLICY_COLUMNS),
+        ("ProfileComparison", crds.COMPARISON_COLUMNS),
+    ],
 )
 def test_columns_point_at_fields_of_their_type(kind, columns):
     types = {path: node.get("type") for path, node in nodes(SCHEMAS[kind])} | {".metadata.creationTimestamp": "date"}
@@ -60,8 +66,11 @@ def test_columns_point_at_fields_of_their_type(kind, columns):
 
 @pytest.mark.parametrize("place", ADDITIONS)
 def test_no_rule_is_lost_to_a_renamed_class_or_field(place):
-    roots = {kind.__name__: kind.model_json_schema() for kind in (crds.ProfileJob, crds.ProfilePolicy)}
-    definitions = roots | roots["ProfileJob"]["$defs"] | roots["ProfilePolicy"]["$defs"]
+    roots = {
+        kind.__name__: kind.model_json_schema()
+        for kind in (crds.ProfileJob, crds.ProfilePolicy, crds.ProfileComparison)
+    }
+    definitions = roots | {name: each for root in roots.values() for name, each in root["$defs"].items()}
     name, _, field = place.partition(".")
     assert name in definitions
     assert not field or field in definitions[name]["properties"]

@@ -39,7 +39,7 @@ def _restricted_namespace():
     # Shown only when the test has failed.
     print(namespace.kubectl("get", "profilejobs,profiletrials,pods", "--output=wide"))
     print(SYSTEM.kubectl("logs", "--selector", OPERATOR, "--tail=40", "--ignore-errors"))
-    namespace.kubectl("delete", "profilejobs", "--all", "--wait=false")
+    namespace.kubectl("delete", "profilecomparisons,profilejobs", "--all", "--wait=false")
     namespace.kubectl("delete", f"namespace/{namespace.name}", "--wait=false", "--ignore-not-found")
 
 

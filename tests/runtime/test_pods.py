@@ -163,7 +163,9 @@ def test_labels_and_annotations_reach_their_own_pods_and_never_replace_ours():
     ours = {"labels": "app.kubernetes.io/component", "annotations": "karpenter.sh/do-not-disrupt"}
     given = {role: {kind: {"queue": role, key: "no"} for kind, key in ours.items()} for role in ("server", "load")}
     pod = server_pod("s", site(**given), ServerRequest((), (), None, None), print_configs=False)
-    job = load_job("l", site(**given), RUNNING, [], [], 30)
+    job = load_job(
+        "l", site(**given), RUNNING, [LoadCall((), plan())], [StagedInputs("i", rendered=True, needs_files=False)], 30
+    )
     for made, role in ((pod, "server"), (job["spec"]["template"], "load"), (job, "load")):
         labels, annotations = made["metadata"]["labels"], made["metadata"]["annotations"]
         assert (labels["queue"], annotations["queue"], labels[ours["labels"]]) == (role, role, role)

@@ -28,7 +28,7 @@ def complete_with(monkeypatch, change):
     """Has the backend rewrite each config that it loads."""
     load = SimulatedControl.load
 
-    async def loading(self, name, given, *, timeout):
+    async def loading(self, name, given, *, timeout, files):
         asked = configs.copy_of(given) if given else configs.parse(self._runtime.models[name].config)
         change(asked)
         await load(self, name, asked, timeout=timeout)

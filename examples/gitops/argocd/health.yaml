@@ -33,3 +33,4 @@ data:
     if holds("Ready") then return health("Healthy", "Ready") end
     return health(status.phase == "Suspended" and "Suspended" or "Progressing", "Ready")
   resource.customizations.health.tritune.dev_ProfilePolicy: *check
+  resource.customizations.health.tritune.dev_ProfileComparison: *check

@@ -10,7 +10,7 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [tritune.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [profilejobs]}
+      - {apiGroups: [tritune.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [profilejobs, profilecomparisons]}
       - {apiGroups: [tritune.dev], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [profilepolicies]}
   matchConditions:
     # The garbage collector, and whoever only labels a job, start nothing.
@@ -25,6 +25,11 @@ spec:
         authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
       reason: Forbidden
       message: A ProfileJob runs pods, so creating or editing one needs the right to create pods in its namespace.
+    - expression: >-
+        request.kind.kind != 'ProfileComparison' ||
+        authorizer.group('').resource('pods').namespace(request.namespace).check('create').allowed()
+      reason: Forbidden
+      message: A ProfileComparison runs pods, so creating or editing one needs the right to create pods in its namespace.
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

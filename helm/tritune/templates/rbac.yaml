@@ -1,6 +1,8 @@
 {{- define "tritune.jobRules" -}}
-- {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [get, list, watch]}
+- {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [tritune.dev], resources: [profilejobs/status], verbs: [patch]}
+- {apiGroups: [tritune.dev], resources: [profilecomparisons], verbs: [get, list, watch]}
+- {apiGroups: [tritune.dev], resources: [profilecomparisons/status], verbs: [update]}
 # Some clusters ask for `delete` before they let an object's owner change, as when a job is created again.
 - {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [list, create, patch, delete, deletecollection]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
@@ -21,7 +23,6 @@
 # For ProfilePolicies. A workload is only ever read.
 - {apiGroups: [tritune.dev], resources: [profilepolicies], verbs: [get, list, watch]}
 - {apiGroups: [tritune.dev], resources: [profilepolicies/status], verbs: [update]}
-- {apiGroups: [tritune.dev], resources: [profilejobs], verbs: [create, update, delete]}
 - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [watch]}
 - {apiGroups: [serving.kserve.io], resources: [inferenceservices], verbs: [watch]}
 - {apiGroups: [serving.kserve.io], resources: [servingruntimes, clusterservingruntimes], verbs: [list, watch]}

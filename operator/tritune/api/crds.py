@@ -7,6 +7,7 @@ import yaml
 from pydantic import BaseModel
 
 from tritune.api import GROUP, VERSION
+from tritune.api.comparison import ProfileComparison
 from tritune.api.job import ProfileJob
 from tritune.api.policy import ProfilePolicy
 from tritune.api.rules import ADDITIONS
@@ -62,6 +63,17 @@ POLICY_COLUMNS = [
     _column("Schedule", "string", ".spec.schedule", wide=True),
     _column("Message", "string", ".status.message", wide=True),
 ]
+COMPARISON_COLUMNS = [
+    _column("Phase", "string", ".status.phase"),
+    _column("Reason", "string", ".status.reason"),
+    _column("Progress", "string", ".status.progress"),
+    _column("Hardware", "string", ".status.best.hardware"),
+    _column("Variant", "string", ".status.best.variant"),
+    _column("Replicas", "integer", ".status.best.replicas"),
+    _column("Monthly-cost", "number", ".status.best.monthlyCost"),
+    _column("Age", "date", ".metadata.creationTimestamp"),
+    _column("Message", "string", ".status.message", wide=True),
+]
 
 
 def _definition(
@@ -104,6 +116,12 @@ def definitions() -> list[Schema]:
             "pp",
             {"additionalPrinterColumns": POLICY_COLUMNS} | with_status,
             "Cluster",
+        ),
+        _definition(
+            ProfileComparison,
+            "profilecomparisons",
+            "pcmp",
+            {"additionalPrinterColumns": COMPARISON_COLUMNS} | with_status,
         ),
     ]
 

@@ -2,6 +2,7 @@
 
 WINDOW = r"^[1-9][0-9]*[mhd]$"
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$"
+SHORT_NAME = r"^[A-Za-z0-9][-._A-Za-z0-9]*$"
 MODEL_NAME = r"^[^/.\x00-\x1f][^/\x00-\x1f]*$"
 CONFIG_PATH = r"^[a-z0-9_]+(\.[a-z0-9_]+)*$"
 ENGINE_KEY = r"^[-A-Za-z0-9_]+(\.[-A-Za-z0-9_]+)*$"
@@ -13,6 +14,7 @@ QUANTITY = r"^[0-9]+(\.[0-9]+)?(m|k|[MGTP]|[KMGTP]i)?$"
 VARIABLE_NAME = r"^[-._a-zA-Z][-._a-zA-Z0-9]*$"
 
 IN_WORDS = {
+    SHORT_NAME: "use letters, digits, '-', '_' and '.', with a letter or digit first",
     WINDOW: "give whole minutes, hours or days, such as 30m, 12h or 7d",
     OBJECT_NAME: "use only a-z, 0-9, '-' and '.', with a letter or digit at each end",
     MODEL_NAME: "give the name of the model's folder, with no slash, control character or leading dot",

@@ -23,6 +23,7 @@ class Reason(StrEnum):
     CONSTRAINTS_NOT_MET = "ConstraintsNotMet"
     REGRESSED = "Regressed"
     INCONCLUSIVE = "Inconclusive"
+    RANKED = "Ranked"
     # Checks
     REFUSES_REQUESTS = "RefusesRequests"
     OUTPUT_MISMATCH = "OutputMismatch"

@@ -82,6 +82,10 @@ _INNER_PATH = _rules(
 ADDITIONS: dict[str, Schema] = {
     "ProfileJob.status": {"default": {"observedGeneration": -1}},  # so that GitOps tools wait for a new job
     "ProfilePolicy.status": {"default": {"observedGeneration": -1}},
+    "ProfileComparison.status": {"default": {"observedGeneration": -1}},
+    "ComparisonStatus.conditions": _keyed_by("type"),
+    "ComparisonSpec.hardware": _keyed_by("name"),
+    "ComparisonSpec.variants": _keyed_by("name"),
     "Status.conditions": _keyed_by("type"),
     "PolicyStatus.conditions": _keyed_by("type"),
     "Selector": {"x-kubernetes-map-type": "atomic"},

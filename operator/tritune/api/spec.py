@@ -11,7 +11,7 @@ from tritune.api.knobs import ConfigSpace, RateKnob, Space
 from tritune.api.llm import Llm
 from tritune.api.load import Load, LoadSettings
 from tritune.api.metrics import METRICS, RATES, Metric
-from tritune.api.part import ModelName, Part, require_distinct
+from tritune.api.part import ModelName, ObjectName, Part, require_distinct
 from tritune.api.pods import Server
 from tritune.api.sources import Files, Repository
 from tritune.api.verification import Verify
@@ -143,6 +143,12 @@ class Spec(Part):
     Default: with a gate, the winner if the repository still has the config that it replaced, and else Own."""
     search: Search = Search()
     """How the space is searched."""
+    start_from: Annotated[tuple[ObjectName, ...], Field(max_length=8)] | None = None
+    """ProfileJobs of this namespace. A job with no run of its own starts its search from the readings of the first
+    that has ended. An empty list makes every run start from nothing."""
+    result_only: bool = False
+    """Leaves out the measurements that only explain the gain: the winner under the baseline's load, what each change
+    contributed, and the baseline's capacity."""
     server: Server = Server()
     """The Triton servers that are measured."""
     load: Load = Load()

@@ -139,6 +139,19 @@ class Sent(Part):
     """Whether tritune invented values. Real ones may be slower, or batch less well."""
 
 
+class Change(Part):
+    """How a result differs from the one that the job had published before."""
+
+    observed_generation: int
+    """The generation that found the earlier result."""
+    same_config: bool
+    """Whether there is nothing new to deploy."""
+    ratio: float | None = None
+    """How many times as good it is on the objectives. Absent if the earlier result lacks one of them."""
+    message: str
+    """The change in a sentence, with the figures."""
+
+
 class ModelResult(ConfigResult):
     """One model's config, with its confirmed figures."""
 
@@ -166,6 +179,8 @@ class ModelResult(ConfigResult):
     """The winner under the baseline's own load, which is fair to its latency."""
     gain: float | None = None
     """How many times better than the baseline it is on the objectives. For throughput alone, the ratio."""
+    change: Change | None = None
+    """For a re-run, how it differs from the last published result."""
     intervals: Intervals | None = None
     """95 % confidence intervals."""
     checks: tuple[Check, ...] | None = None
@@ -260,6 +275,8 @@ class SearchStatus(Part):
     """The model; colocated ones are joined by commas."""
     spent: Spent = Spent()
     """What it has cost."""
+    started_from: str | None = None
+    """The ProfileJob whose earlier readings guided it, as long as fresh ones bore them out."""
     stopped: Note | None = None
     """Why it stopped."""
     pruned: int | None = None

@@ -5,6 +5,7 @@ from typing import Literal
 
 from tritune.api.part import Metadata, Part
 from tritune.api.results import Figures, ModelFile, Note, ServerFacts, Settings, Traffic
+from tritune.api.status import LoadFigures
 from tritune.api.verification import Check, CheckName
 
 Stage = Literal["Search", "Confirm", "Verify", "Compare", "Capacity"]
@@ -110,6 +111,24 @@ class PrunedLoads(Note):
     """How many there are."""
 
 
+class Prior(Part):
+    """What an earlier run read of a config under a load."""
+
+    settings: tuple[Settings, ...]
+    """The tuned settings."""
+    models: tuple[LoadFigures, ...]
+    """Load and figures: one entry, or one for each colocated model."""
+
+
+class Priors(Part):
+    """The earlier readings that a search started from. They are no part of any result."""
+
+    job: str
+    """The ProfileJob that made them."""
+    points: tuple[Prior, ...]
+    """The readings, 40 at most."""
+
+
 class TrialSpec(Part):
     """The candidate. tritune writes trials; users only read them."""
 
@@ -150,6 +169,10 @@ class TrialStatus(Part):
     """Planned loads that were not measured."""
     server: ServerFacts | None = None
     """Where it last ran."""
+    priors: Priors | None = None
+    """In the baseline's trial, the earlier readings that the search started from."""
+    answers: tuple[str, ...] | None = None
+    """With verify.keepAnswers, packed sketches of each model's answers."""
 
 
 class ProfileTrial(Part):

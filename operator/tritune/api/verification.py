@@ -24,6 +24,8 @@ class Verify(Part):
     """How far an answer may move, as a share of the L2 norm of one request's output. Default 2."""
     soak_seconds: Annotated[int, Field(ge=0, le=10_800)] = 20
     """Length of the one long reading that looks for errors, stalls, slowing and leaks. Default 20; 0 skips it."""
+    keep_answers: bool = False
+    """Stores sketches of the baseline's and the winner's answers in their trials, as a ProfileComparison needs."""
 
 
 class Check(Part):

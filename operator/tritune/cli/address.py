@@ -1,12 +1,13 @@
 """Where a command's job is: on the cluster, or in the checkpoint of a local run."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from tritune.cli.exits import Stop
 
-_KIND = re.compile(r"(?:profilejobs?(?:\.tritune\.dev)?|pj)/(?=[^/]+$)")
+_KIND = re.compile(r"(?:profilejobs?|pj|(?P<comparison>profilecomparisons?|pcmp))(?:\.tritune\.dev)?/(?=[^/]+$)")
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
 FILE_ENDINGS = (".yaml", ".yml", ".json")
 
@@ -17,6 +18,8 @@ class OnCluster:
     namespace: str | None
     context: str | None
     kubeconfig: Path | None
+    kind: Literal["ProfileJob", "ProfileComparison"] | None = None
+    """A bare name is a job's if there is one, and else a comparison's."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class OnDisk:
 
 
 Address = OnCluster | OnDisk
+
+
+class IsAComparison(Exception):
+    """What was taken for a job's address is a comparison's."""
 
 
 def address_of(
@@ -44,7 +51,8 @@ def address_of(
         raise Stop(f"{job!r} is neither a file nor a job's name, which has only a-z, 0-9, '-' and '.'.")
     if checkpoint:
         raise Stop(f"--checkpoint-dir is for a local run, and {job} is no file. Give the job's FILE.")
-    return OnCluster(name, checked_namespace(namespace, "--namespace"), context, kubeconfig)
+    address = OnCluster(name, checked_namespace(namespace, "--namespace"), context, kubeconfig)
+    return replace(address, kind="ProfileComparison" if kind["comparison"] else "ProfileJob") if kind else address
 
 
 def checked_namespace(namespace: str | None, source: str) -> str | None:

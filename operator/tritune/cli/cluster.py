@@ -12,9 +12,10 @@ from kubernetes.aio.client import ApiClient, Configuration
 from kubernetes.aio.config import ConfigException, load_incluster_config, load_kube_config
 from pydantic import ValidationError
 
+from tritune.api.comparison import ProfileComparison
 from tritune.api.job import ProfileJob, describe
 from tritune.api.trial import ProfileTrial
-from tritune.cli.address import OnCluster
+from tritune.cli.address import IsAComparison, OnCluster
 from tritune.cli.exits import Stop
 from tritune.report.record import Record
 from tritune.runtime.kubernetes.api.children import Owner
@@ -23,11 +24,14 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Una
 _POLL_SECONDS = 2
 _COMPLETION_SECONDS = 3
 _POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_MEND = "Correct the job or, if the operator is newer than this command, upgrade the command."
 _NOT_INSTALLED = "This cluster does not know ProfileJobs. Install tritune's chart, or choose another with --context."
 
 
 async def records(address: OnCluster) -> AsyncGenerator[Record]:
-    """The job now, and again at each change."""
+    """The job now, and again at each change. Raises IsAComparison."""
+    if address.kind == "ProfileComparison":
+        raise IsAComparison
     async with connected(address) as (client, namespace):
         path, first, version = path_of("profilejobs", namespace, address.name), None, None
         while True:
@@ -37,6 +41,8 @@ async def records(address: OnCluster) -> AsyncGenerator[Record]:
             except Refused as refusal:
                 if refusal.status != HTTPStatus.NOT_FOUND:
                     raise
+                if not (first or address.kind) and await _has_comparison(client, namespace, address.name):
+                    raise IsAComparison from refusal
                 raise Stop(_absent(address.name, namespace, refusal, was_there=first is not None)) from refusal
             first = first or Owner.of(job)
             if Owner.of(job) != first:
@@ -46,6 +52,29 @@ async def records(address: OnCluster) -> AsyncGenerator[Record]:
             if version != (version := job["metadata"]["resourceVersion"]):
                 yield _record(job, await client.items(first.path("profiletrials"), {"labelSelector": first.selector}))
             await asyncio.sleep(_POLL_SECONDS)
+
+
+async def comparisons(address: OnCluster) -> AsyncGenerator[ProfileComparison]:
+    """The comparison now, and again at each change."""
+    async with connected(address) as (client, namespace):
+        path, version = path_of("profilecomparisons", namespace, address.name), None
+        while True:
+            body = await client.send("GET", path, retry=version is not None)
+            if version != (version := body["metadata"]["resourceVersion"]):
+                try:
+                    yield ProfileComparison.model_validate(body)
+                except ValidationError as error:
+                    raise Stop(
+                        f"The ProfileComparison {address.name} cannot be read. {_MEND}\n{describe(error)}"
+                    ) from error
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _has_comparison(client: KubeClient, namespace: str, name: str) -> bool:
+    try:
+        return bool(await client.get(path_of("profilecomparisons", namespace, name)))
+    except Refused:
+        return False
 
 
 async def job_names(address: OnCluster) -> list[str]:
@@ -82,8 +111,9 @@ def _record(job: Json, trials: list[Json]) -> Record:
     try:
         return Record(ProfileJob.model_validate(job), tuple(map(ProfileTrial.model_validate, trials)))
     except ValidationError as error:
-        fix = "Correct the job or, if the operator is newer than this command, upgrade the command."
-        raise Stop(f"A {error.title} of {job['metadata']['name']} cannot be read. {fix}\n{describe(error)}") from error
+        raise Stop(
+            f"A {error.title} of {job['metadata']['name']} cannot be read. {_MEND}\n{describe(error)}"
+        ) from error
 
 
 @asynccontextmanager

@@ -63,4 +63,8 @@ def conclude(record: Record, form: str) -> Exit:
         output.emit_diff(terminal.ending(record))
     else:
         output.emit(output.serialised(output.resource(record.job), form))
-    return _EXITS.get(record.job.status.phase or Phase.FAILED, Exit.FAILED)
+    return exit_of(record.job.status.phase)
+
+
+def exit_of(phase: Phase | None) -> Exit:
+    return _EXITS.get(phase or Phase.FAILED, Exit.FAILED)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from tritune.cli import output, records
+from tritune.cli import comparisons, output, records
 from tritune.cli.address import Address
 from tritune.cli.exits import Exit, Stop
 from tritune.report.analysis.study import has_own_result, state
@@ -37,10 +37,12 @@ def get(
         )
     if workload and not (as_patch or as_overlay):
         raise Stop("--workload says what to patch. Add --patch or --kustomize.")
-    record = records.read(address)
+    record = records.read_either(address)
     if form != "text":
-        output.emit(output.serialised(output.resource(record.job), form))
+        output.emit(output.serialised(output.resource(record.job if isinstance(record, Record) else record), form))
         return
+    if not isinstance(record, Record):
+        record = records.read(address := comparisons.winner_of(record, address))
     configs = _best(record, model)
     if as_patch or as_overlay:
         from tritune.cli.patch import print_patch

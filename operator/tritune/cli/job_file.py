@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from tritune.analyzer.convert import Conversion, Refusal, convert, is_analyzer_config
 from tritune.api import API_VERSION
+from tritune.api.comparison import ProfileComparison
 from tritune.api.job import ProfileJob, describe
 from tritune.api.policy import ProfilePolicy
 from tritune.cli import manifest
@@ -45,6 +46,8 @@ def job_in(path: Path, documents: Sequence[Document]) -> JobFile:
         raise JobFileError(f"{path} holds {len(jobs)} ProfileJobs, not one. Put each in its own file.")
     if not jobs and manifest.of_kind(ProfilePolicy, maps):
         raise JobFileError(f"{path} holds a ProfilePolicy and no ProfileJob. Apply it to a cluster with kubectl.")
+    if not jobs and manifest.of_kind(ProfileComparison, maps):
+        raise JobFileError(f"{path} holds a ProfileComparison, and this command needs a ProfileJob.")
     if not jobs:
         raise JobFileError(
             f"{path} holds 0 ProfileJobs, not one. It needs `apiVersion: {API_VERSION}` and `kind: ProfileJob`, "

@@ -43,8 +43,10 @@ def _metrics_url(text: str | None) -> str | None:
     return text if text is None or re.match("https?://.", text) else f"http://{_port(text)}/metrics"
 
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A ProfileJob or a Model Analyzer config, in YAML or JSON.")]
-_JOB_HELP = "A job's name on the cluster, or the FILE of a local run."
+File = Annotated[
+    Path, typer.Argument(metavar="FILE", help="A ProfileJob, a ProfileComparison or a Model Analyzer config.")
+]
+_JOB_HELP = "A job's or a comparison's name on the cluster, or the FILE of a local run."
 Job = Annotated[str, typer.Argument(metavar="JOB", help=_JOB_HELP, autocompletion=completion.jobs)]
 OptionalJob = Annotated[str | None, typer.Argument(metavar="[JOB]", help=_JOB_HELP, autocompletion=completion.jobs)]
 Namespace = Annotated[

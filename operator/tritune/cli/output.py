@@ -10,6 +10,7 @@ from typing import Any
 import typer
 import yaml
 
+from tritune.api.comparison import ProfileComparison
 from tritune.api.job import ProfileJob
 from tritune.report.formatting import printable
 
@@ -39,7 +40,7 @@ def serialised(document: Any, form: str) -> str:
     return yaml.dump(document, Dumper=_BlockDumper, sort_keys=False, allow_unicode=True)
 
 
-def resource(job: ProfileJob) -> dict[str, Any]:
+def resource(job: ProfileJob | ProfileComparison) -> dict[str, Any]:
     return job.model_dump(mode="json", exclude_unset=True) | {"status": job.status.to_json()}
 
 

@@ -5,10 +5,14 @@ import shlex
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from tritune.cli.address import Address, OnCluster, OnDisk
+from tritune.api.comparison import ProfileComparison
+from tritune.cli import comparisons
+from tritune.cli.address import Address, IsAComparison, OnCluster, OnDisk
+from tritune.cli.comparison_file import comparison_in
 from tritune.cli.exits import Exit, Stop
-from tritune.cli.job_file import read_job_file
+from tritune.cli.job_file import job_in
 from tritune.cli.output import say
+from tritune.cli.yaml_file import read_documents
 from tritune.report.record import Record
 from tritune.runtime.local.store import CheckpointError, is_in_use, read_record
 
@@ -16,15 +20,24 @@ _POLL_SECONDS = 1
 
 
 def read(address: Address) -> Record:
+    """Of a comparison, its winner's."""
+    found = read_either(address)
+    return found if isinstance(found, Record) else read(comparisons.winner_of(found, address))
+
+
+def read_either(address: Address) -> Record | ProfileComparison:
     async def first() -> Record:
         async with aclosing(follow(address)) as changes:
             return await anext(changes)
 
-    return asyncio.run(first())
+    try:
+        return asyncio.run(first())
+    except IsAComparison:
+        return comparisons.read(address)
 
 
 def follow(address: Address) -> AsyncGenerator[Record]:
-    """The job now, and again at each change."""
+    """The job now, and again at each change. Raises IsAComparison."""
     if isinstance(address, OnCluster):
         # The Kubernetes client takes a second to import.
         from tritune.cli import cluster
@@ -34,7 +47,9 @@ def follow(address: Address) -> AsyncGenerator[Record]:
 
 
 async def _on_disk(address: OnDisk) -> AsyncGenerator[Record]:
-    file = read_job_file(address.file)
+    if comparison_in(address.file, documents := read_documents(address.file)):
+        raise IsAComparison
+    file = job_in(address.file, documents)
     folder, last = file.checkpoint(address.checkpoint), None
     command = f"`tritune run {shlex.quote(str(address.file))}`"
     while True:

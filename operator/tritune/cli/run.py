@@ -3,25 +3,35 @@
 import asyncio
 import shlex
 import signal
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
+from tritune.analyzer.convert import Conversion
+from tritune.api.job import ProfileJob
 from tritune.api.reasons import Failure
 from tritune.api.status import Phase, Status
-from tritune.cli import views
+from tritune.cli import comparisons, views
+from tritune.cli.comparison_file import ComparisonFile, comparison_in
 from tritune.cli.display import Display, conclude
 from tritune.cli.exits import Exit, Stop
-from tritune.cli.job_file import JobFile, read_job_file
+from tritune.cli.job_file import JobFile, job_in
 from tritune.cli.output import say
+from tritune.cli.yaml_file import read_documents
+from tritune.comparison.pairs import Pair
 from tritune.report.record import Record
 from tritune.runtime.local import toolchain
+from tritune.runtime.local.comparison import alike_here, compare_locally
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote import RunningTriton
 from tritune.runtime.local.remote_server import RemoteServerError, RestoreError
 from tritune.runtime.local.run import run_locally
 from tritune.runtime.local.store import CheckpointError, read_record
 from tritune.tuning.records.status import with_state
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,32 @@ class Tools:
 
 
 def run_file(path: Path, form: str, checkpoint: Path | None, flags: Tools) -> Exit:
-    file = read_job_file(path)
-    tools, folder = _with_the_files(flags, file), file.checkpoint(checkpoint)
+    documents = read_documents(path)
+    if compared := comparison_in(path, documents):
+        return _run_comparison(compared, form, checkpoint, flags)
+    file = job_in(path, documents)
+    tools, folder = _with_the_files(flags, file.conversion), file.checkpoint(checkpoint)
     for line in file.warnings:
         say(line, warning=True)
-    try:
+    with _as_mistakes():
         record = _run(file, folder, tools)
+    code = conclude(record, form)
+    if file.conversion and file.conversion.export_dir:
+        views.export(record, file.conversion.export_dir)
+    if code is Exit.SUCCESS and form == "text":
+        _say_what_is_next(path, checkpoint)
+    return code
+
+
+def _say_what_is_next(path: Path, checkpoint: Path | None) -> None:
+    job = shlex.join([str(path), *(["--checkpoint-dir", str(checkpoint)] if checkpoint else [])])
+    say(f"\nThe whole config: tritune get {job}\nThe report:       tritune report {job} -o html")
+
+
+@contextmanager
+def _as_mistakes() -> Iterator[None]:
+    try:
+        yield
     except RestoreError as error:
         raise Stop(str(error), Exit.NOT_PUT_BACK) from error
     except (toolchain.ToolchainError, CheckpointError, RemoteServerError) as error:
@@ -50,22 +80,38 @@ def run_file(path: Path, form: str, checkpoint: Path | None, flags: Tools) -> Ex
         raise Stop(f"{error}. Mend that, or set --checkpoint-dir, and run again to resume.") from error
     except (KeyboardInterrupt, asyncio.CancelledError) as error:
         raise Stop("Interrupted. Run again to resume.", Exit.INTERRUPTED) from error
-    code = conclude(record, form)
-    if file.conversion and file.conversion.export_dir:
-        views.export(record, file.conversion.export_dir)
-    if code is Exit.SUCCESS and form == "text":
-        job = shlex.join([str(path), *(["--checkpoint-dir", str(checkpoint)] if checkpoint else [])])
-        say(f"\nThe whole config: tritune get {job}\nThe report:       tritune report {job} -o html")
+
+
+def _run_comparison(file: ComparisonFile, form: str, checkpoint: Path | None, flags: Tools) -> Exit:
+    tools = _with_the_files(flags, None)
+    if alike := alike_here(file.pairs, starts_triton=tools.grpc is None):
+        names = " and ".join(f"{pair.variant.name} on {pair.hardware.name}" for pair in alike)
+        fix = "Apply the file to a cluster, or choose each GPU with CUDA_VISIBLE_DEVICES in its server.env."
+        raise Stop(file.document.located(f"spec.hardware: {names} would be the same server on this machine. {fix}"))
+    for line in file.warnings:
+        say(line, warning=True)
+
+    async def run_pair(pair: Pair, job: ProfileJob, folder: Path) -> Status:
+        say(f"\nPair {file.pairs.index(pair) + 1} of {len(file.pairs)}: {pair.variant.name} on {pair.hardware.name}")
+        folders = Folders.of(job.spec, file.home, remote=tools.grpc is not None)
+        with Display() as display:
+            return await run_locally(job, folders, found, checkpoint=folder, listener=display)
+
+    with _as_mistakes():
+        found = _found(tools)
+        ranked = asyncio.run(_until_signalled(compare_locally(file.comparison, file.checkpoint(checkpoint), run_pair)))
+    if (code := comparisons.conclude(ranked, form)) is Exit.SUCCESS and form == "text":
+        _say_what_is_next(file.document.path, checkpoint)
     return code
 
 
-def _with_the_files(flags: Tools, file: JobFile) -> Tools:
+def _with_the_files(flags: Tools, given: Conversion | None) -> Tools:
     """A flag overrides what a Model Analyzer config says."""
     if flags.grpc and flags.tritonserver:
         raise Stop("--triton-grpc names a running Triton, and --tritonserver one to start. Keep one.")
     if (flags.http or flags.metrics) and not flags.grpc:
         raise Stop("--triton-http and --triton-metrics are for a running Triton. Name it with --triton-grpc too.")
-    if (given := file.conversion) is None:
+    if given is None:
         return flags
     tools = replace(flags, perf_analyzer=flags.perf_analyzer or given.perf_analyzer)
     if flags.grpc or flags.tritonserver:
@@ -98,7 +144,7 @@ def _found(tools: Tools) -> toolchain.Toolchain | RunningTriton:
     return RunningTriton(tools.grpc, tools.http, tools.metrics, toolchain.find_analyzer(tools.perf_analyzer, say=say))
 
 
-async def _until_signalled(run: Coroutine[None, None, Status]) -> Status:
+async def _until_signalled(run: Coroutine[None, None, Result]) -> Result:
     task = asyncio.ensure_future(run)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)

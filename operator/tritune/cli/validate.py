@@ -1,8 +1,8 @@
 """`tritune validate`: all of preflight that needs no server."""
 
 import difflib
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,12 @@ from tritune.api.policy import ProfilePolicy
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Model, Spec
 from tritune.cli import llm_stand_in, manifest, model_folder, output
+from tritune.cli.comparison_file import ComparisonFile, comparison_in
 from tritune.cli.exits import Stop
 from tritune.cli.job_file import JobFile, job_in
 from tritune.cli.repository import model_names, written_config
 from tritune.cli.yaml_file import Document, read_documents
+from tritune.comparison.pairs import job_for
 from tritune.policy.schedule import schedule_of
 from tritune.report import formatting
 from tritune.report.analysis.progress_estimate import SearchSize, search_size
@@ -30,6 +32,8 @@ from tritune.triton.inputs.survey import Survey
 from tritune.tuning.preflight import discovery, planning
 from tritune.tuning.workload import groups_of, label_of
 
+Warn = Callable[[str], None]
+
 
 def validate(path: Path, form: str) -> None:
     documents = read_documents(path)
@@ -39,7 +43,10 @@ def validate(path: Path, form: str) -> None:
         *(f"{name}: a policy, whose Deployments only a cluster can check." for name in policies),
     ]
     sizes = {}
-    if not policies or manifest.of_kind(ProfileJob, documents):
+    if compared := comparison_in(path, documents):
+        sizes = _pairs(compared)
+        lines += _described(compared.comparison.spec.template.spec, sizes)
+    elif not policies or manifest.of_kind(ProfileJob, documents):
         file = job_in(path, documents)
         sizes = _searches(file)
         lines += _described(file.job.spec, sizes)
@@ -64,17 +71,40 @@ def _policy(document: Document) -> str:
     except ValueError as error:
         raise Stop(document.located(str(error))) from error
     except Failure as failure:
-        raise Stop(document.located(re.sub(r"\bspec\.", "spec.template.spec.", failure.message))) from failure
+        raise Stop(replace(document, under="spec.template.").located(failure.message)) from failure
     return policy.metadata.name
 
 
-def _searches(file: JobFile) -> dict[str, SearchSize]:
+def _pairs(file: ComparisonFile) -> dict[str, SearchSize]:
+    """What is the same for several pairs is said once."""
+    sizes, mistakes, warnings = {}, [], list(file.warnings)
+    for pair in file.pairs:
+        job = job_for(pair, file.pairs, {})
+        document = replace(file.document, under="spec.template.")
+        try:
+            (sizes[f"{pair.variant.name} on {pair.hardware.name}"],) = _searches(
+                JobFile(job, document), warnings.append
+            ).values()
+        except Stop as stop:
+            mistakes.append(f"{stop} This is of the variant {pair.variant.name}.")
+    for line in dict.fromkeys(warnings):
+        _warn(line)
+    if mistakes:
+        raise Stop("\n".join(dict.fromkeys(mistakes)))
+    return sizes
+
+
+def _warn(line: str) -> None:
+    output.say(line, warning=True)
+
+
+def _searches(file: JobFile, warn: Warn = _warn) -> dict[str, SearchSize]:
     for line in file.warnings:
-        output.say(line, warning=True)
+        warn(line)
     sizes, mistakes = {}, []
     for models in groups_of(file.job.spec):
         try:
-            sizes[label_of(models)] = _check(file, models)
+            sizes[label_of(models)] = _check(file, models, warn)
         except Failure as failure:
             mistakes.append(file.document.located(failure.message))
         except OSError as error:
@@ -84,11 +114,11 @@ def _searches(file: JobFile) -> dict[str, SearchSize]:
     return sizes
 
 
-def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
+def _check(file: JobFile, models: Mapping[str, Model], warn: Warn) -> SearchSize:
     spec = file.job.spec
     planning.check_spec(spec, models)
     repository = local_folder(spec.repository, file.home)
-    bases, guessed = _bases(file, models, repository)
+    bases, guessed = _bases(file, models, repository, warn)
     folders = {}
     for model in (model for model in models.values() if model.llm):
         folders = llm_stand_in.folders(model, bases, repository)
@@ -101,16 +131,16 @@ def _check(file: JobFile, models: Mapping[str, Model]) -> SearchSize:
         why = "has no config.pbtxt that lists inputs" if repository else "is not on this machine"
         said = f"spec.repository {why} for" if repository else f"spec.repository {why}, nor is the config of"
         unchecked = "Its inputs are not checked, and it is counted as a model that can batch."
-        output.say(file.document.located(f"{said} {', '.join(guessed)}. {unchecked}"), warning=True)
+        warn(file.document.located(f"{said} {', '.join(guessed)}. {unchecked}"))
     blank = {"inputs": None, "input_data": None}
     known = {field: m.model_copy(update=blank) if m.name in guessed else m for field, m in models.items()}
     files = local_folder(spec.input_files, file.home) if spec.input_files else repository and file.home
     workload, notes = planning.outline(spec, known, bases, partial(_survey, files, guessed), folders)
     for note in notes:
-        output.say(file.document.located(note.message), warning=True)
+        warn(file.document.located(note.message))
     for plan in (client.inputs for client in workload.clients.values() if client.inputs.needs_files):
         if files is None:
-            output.say(file.document.located(f"{plan.field}: its input files are not here to be checked."), True)
+            warn(file.document.located(f"{plan.field}: its input files are not here to be checked."))
             continue
         with TemporaryDirectory() as scratch:
             render(plan, Path(scratch, "inputs.json"), files)
@@ -126,7 +156,7 @@ def _survey(files: Path | None, guessed: Collection[str], plan: InputPlan) -> Su
 
 
 def _bases(
-    file: JobFile, models: Mapping[str, Model], repository: Path | None
+    file: JobFile, models: Mapping[str, Model], repository: Path | None, warn: Warn
 ) -> tuple[dict[str, ModelConfig], list[str]]:
     """The configs that Triton would serve, members first, and the models for which that is a guess."""
     listed = {
@@ -148,7 +178,7 @@ def _bases(
         if repository:
             version = getattr(listed[name][0], "version", None) if name in listed else None
             for line in model_folder.check(repository / name, config, version, field):
-                output.say(file.document.located(line), warning=True)
+                warn(file.document.located(line))
         config.name = name
         for group in config.instance_group:
             group.count = group.count or 1

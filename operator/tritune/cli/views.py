@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tritune.api.comparison import ProfileComparison
 from tritune.cli import output, records
 from tritune.cli.address import Address, OnDisk
 from tritune.cli.exits import Stop
@@ -14,11 +15,11 @@ from tritune.report.record import NothingToReport, Record
 from tritune.runtime.local import toolchain
 
 
-def _page(record: Record) -> str:
+def _page(found: Record | ProfileComparison) -> str:
     # Only this form needs the template engine.
     from tritune.report.formats import html
 
-    return html.page(record)
+    return html.page(found) if isinstance(found, Record) else html.comparison_page(found)
 
 
 _FORMS: Mapping[str, Callable[[Record], str]] = {
@@ -27,6 +28,13 @@ _FORMS: Mapping[str, Callable[[Record], str]] = {
     "json": lambda record: output.serialised(resources.document(record), "json"),
     "yaml": lambda record: output.serialised(resources.document(record), "yaml"),
     "csv": csv.measurements,
+}
+_FORMS_OF_A_COMPARISON: Mapping[str, Callable[[ProfileComparison], str]] = {
+    "markdown": markdown.comparison_text,
+    "html": _page,
+    "json": lambda comparison: output.serialised({"comparison": comparison.to_json()}, "json"),
+    "yaml": lambda comparison: output.serialised({"comparison": comparison.to_json()}, "yaml"),
+    "csv": csv.pairs,
 }
 
 
@@ -41,13 +49,17 @@ def report(address: Address, form: str, path: Path | None) -> None:
             raise Stop("-o analyzer-csv is three files. Name a folder for them with --write.")
         _write({path / name: text for name, text in analyzer_csv.files(records.read(address)).items()})
         return
-    record = records.read(address)
-    if path is None and form == "html" and sys.stdout.isatty():
-        path = Path(f"{record.job.metadata.name}-report.html")
-    if path is None:
-        output.emit(_FORMS[form](record))
+    found = records.read_either(address)
+    if isinstance(found, Record):
+        name, text = found.job.metadata.name, _FORMS[form](found)
     else:
-        _write({path: _FORMS[form](record)})
+        name, text = found.metadata.name, _FORMS_OF_A_COMPARISON[form](found)
+    if path is None and form == "html" and sys.stdout.isatty():
+        path = Path(f"{name}-report.html")
+    if path is None:
+        output.emit(text)
+    else:
+        _write({path: text})
 
 
 def export(record: Record, folder: Path) -> None:

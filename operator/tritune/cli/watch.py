@@ -4,8 +4,8 @@ import asyncio
 from contextlib import aclosing
 
 from tritune.api.results import Note
-from tritune.cli import records
-from tritune.cli.address import Address
+from tritune.cli import comparisons, records
+from tritune.cli.address import Address, IsAComparison
 from tritune.cli.display import Display, conclude
 from tritune.cli.exits import Exit
 from tritune.report.record import Record
@@ -14,7 +14,10 @@ _UNSEEN = "The operator has not picked up this spec yet."
 
 
 def watch(address: Address, form: str) -> Exit:
-    return conclude(asyncio.run(_until_finished(address)), form)
+    try:
+        return conclude(asyncio.run(_until_finished(address)), form)
+    except IsAComparison:
+        return comparisons.conclude(asyncio.run(comparisons.until_finished(address)), form)
 
 
 async def _until_finished(address: Address) -> Record:

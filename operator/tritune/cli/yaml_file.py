@@ -31,10 +31,12 @@ class Document:
     """By field, such as spec.models[0].name: its key, or the item itself in a list."""
     repeats: Sequence[tuple[str, int]] = ()
     """Each key that a map gives again, with that line. The data has the last."""
+    under: str = ""
+    """Where the spec that a message speaks of is, if not at the top."""
 
     def located(self, message: str) -> str:
         """Each line led by FILE:LINE of the first field that it names, or of the nearest that the file has."""
-        lines = message.split("\n")
+        lines = re.sub(r"(?<![\w.])spec\.", f"{self.under}spec.", message).split("\n")
         shown = [f"{self.path}{self._place(line)}: {line.removeprefix('- ')}" for line in map(_cut, lines[:MAX_LINES])]
         return "\n".join(shown + [f"{self.path}: and {len(lines) - MAX_LINES:,} more."] * (len(lines) > MAX_LINES))
 

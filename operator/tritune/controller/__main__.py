@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from tritune.api.job import describe
 from tritune.controller import logs, metrics, probes
+from tritune.controller.comparisons.reconciler import ComparisonReconciler
 from tritune.controller.history import History
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import GIVE_UP_SECONDS, Lease
@@ -45,7 +46,9 @@ async def operate(settings: OperatorSettings, pod_name: str, pod_namespace: str)
         async with probes.serving(janitor.is_moving):
             # A policy is cluster-wide, and an operator for listed namespaces has no right to read one.
             policies = [] if settings.namespaces else [PolicyReconciler(client, settings, lease).run()]
-            tasks = [asyncio.create_task(work) for work in (janitor.run(), *policies)]
+            places = settings.namespaces or (None,)
+            comparisons = [ComparisonReconciler(client, settings, lease, place).run() for place in places]
+            tasks = [asyncio.create_task(work) for work in (janitor.run(), *policies, *comparisons)]
             try:
                 await watch(settings.namespaces, supervisor, reconciler, janitor)
             finally:

@@ -25,7 +25,9 @@ SMOKE_JOB_NEEDS = _rights(
 )
 OPERATOR_NEEDS = _rights(
     {
-        (GROUP, "profilejobs"): "get list watch",
+        (GROUP, "profilejobs"): "get list watch create update delete",
+        (GROUP, "profilecomparisons"): "get list watch",
+        (GROUP, "profilecomparisons/status"): "update",
         (GROUP, "profilejobs/status"): "patch",
         (GROUP, "profiletrials"): "list create patch delete deletecollection",
         ("", "configmaps"): "get list watch create update delete",

@@ -19,7 +19,7 @@ from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
 from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.open_loop import OpenLoopSearch
-from tritune.search.surrogate.serving_model import BatchingModel, ServingModelFactory
+from tritune.search.strategies.warm_start import WarmStart
 
 MOST_REJECTIONS = 6
 GIVEN_UP = Note(
@@ -28,16 +28,11 @@ GIVEN_UP = Note(
 
 
 def next_step(
-    problem: Problem,
-    history: Sequence[Observation],
-    *,
-    remaining: int,
-    priors: Sequence[Observation] = (),
-    serving_model: ServingModelFactory = BatchingModel,
+    problem: Problem, history: Sequence[Observation], *, remaining: int, priors: Sequence[Observation] = ()
 ) -> Step:
     """Pure and seeded. `remaining` caps Measure steps; Confirm steps follow, and are bounded by themselves.
 
-    `priors` are earlier observations. They inform Auto's surrogate, and can never win or be published.
+    `priors` are another run's observations. They guide Auto, and can never be published.
     """
     is_given_up = sum(seen.failed == "config" and seen.confirming for seen in history) >= MOST_REJECTIONS
     measured = {seen.point for seen in history if not seen.confirming}
@@ -45,14 +40,14 @@ def next_step(
     evidence = Evidence(problem, history)
     confirming = any(observation.confirming for observation in evidence.history)
     searched = Evidence(problem, (each for each in history if not each.confirming)) if confirming else evidence
-    auto = EngineSearch if problem.has_engine else partial(Auto, priors=priors, serving_model=serving_model)
-    strategy: Auto | EngineSearch | Brute | OpenLoopSearch
+    auto = partial(WarmStart, priors=priors, strategy=EngineSearch if problem.has_engine else Auto)
+    strategy: WarmStart | Brute | OpenLoopSearch
     if problem.strategy == "Brute":
         strategy = Brute(searched)
     else:
         strategy = OpenLoopSearch(searched, history, remaining, auto) if problem.is_open_loop else auto(searched)
     if not confirming:
-        known = strategy.guide.evidence if isinstance(strategy, OpenLoopSearch) else evidence
+        known = (strategy.guide if isinstance(strategy, OpenLoopSearch) else strategy).evidence
         if first := _first_point(known, remaining):
             return Measure(first)
         if remaining > 0 and not is_given_up and (point := strategy.next_point() or _suspect(evidence)):

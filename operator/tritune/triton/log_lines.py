@@ -36,7 +36,7 @@ _HARMLESS = re.compile(
 _SUMMARY = re.compile(
     r"Failed to maintain requested inference load|Failed to retrieve results from inference request|"
     r"failed to poll from model repository|failed to load all models|Stub process.{0,300} is not healthy|"
-    r"unable to enqueue for inference|unable to execute graph for inference|"
+    r"unable to enqueue for inference|unable to execute graph for inference|Engine core initialization failed|"
     r"Socket closed|Connection reset by peer$|failed to connect to all addresses"
 )
 _USAGE = re.compile(r"^Usage: .*?(?=^[Ee]rror: |^Bad option|\Z)", re.M | re.S)

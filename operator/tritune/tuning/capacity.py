@@ -54,7 +54,7 @@ def _seconds_in_the_server(readings: Readings) -> float:
 
 
 def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity, kind: ArrivalKind = "Poisson") -> str:
-    """`baseline` is None if it is itself the best."""
+    """`baseline` is None if it is itself the best, or was not sized."""
     arrivals = ARRIVALS[kind]
     if (after := best.capacity) is None:
         return f"No rate of {arrivals} keeps the latency limits."

@@ -26,6 +26,7 @@ from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.published import Published
 from tritune.tuning.records import results
 from tritune.tuning.records.observations import load_of
+from tritune.tuning.records.priors import observations_of
 from tritune.tuning.records.progress import SearchProgress
 from tritune.tuning.records.rejections import rejections
 from tritune.tuning.records.results import Findings
@@ -94,7 +95,7 @@ class Context:
             lambda: (
                 ranking.top(problem, history, TOP_CONFIGS),
                 ranking.curve(problem, history, CURVE_POINTS),
-                next_step(problem, history, remaining=remaining),
+                next_step(problem, history, remaining=remaining, priors=observations_of(self.trials.priors)),
             )
         )
         self._decided = history, remaining, step
@@ -139,6 +140,10 @@ class Context:
             await self.runner.run(point, "Verify", "Overload", partial(self.measurer.stress, point))
             await self._see_if_the_baseline_fails_too(point.candidate)
         return entry
+
+    async def keep_answers(self, candidate: Candidate) -> None:
+        if self.job.spec.verification.keep_answers:
+            await self.trials.record_answers(candidate, self.outputs.packed(candidate))
 
     def is_ruled_out(self, candidate: Candidate) -> bool:
         return any(seen.failed == "config" and seen.point.candidate == candidate for seen in self.trials.history())

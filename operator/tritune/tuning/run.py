@@ -22,6 +22,7 @@ from tritune.tuning.stages.compare import compare
 from tritune.tuning.stages.conclude import conclude
 from tritune.tuning.stages.confirm import confirm
 from tritune.tuning.stages.gate import gate
+from tritune.tuning.stages.headline import headline
 from tritune.tuning.stages.preflight import inputs_rejected, preflight
 from tritune.tuning.stages.publish import publish
 from tritune.tuning.stages.search import search
@@ -41,6 +42,7 @@ STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
     compare,
     shorten,
     size,
+    headline,
 )
 """Each model, or group of colocated ones, goes through these. Then all are published together."""
 LONGEST_BACKOFF = 300

@@ -149,5 +149,8 @@ class Store(Protocol):
     async def other_job(self, name: str) -> ProfileJob | None:
         """A job beside this one. None if it may yet be created. Raises Failure if it is no use to wait for it."""
 
+    async def trials_of(self, other: ProfileJob) -> Sequence[ProfileTrial]:
+        """Those of a job beside this one that can be read."""
+
     async def announce(self, reason: Reason, message: str, *, warning: bool = False) -> None:
         """Tell the user, as an event. Never raises."""

@@ -1578,6 +1578,10 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 10800
+                  keepAnswers:
+                    description: Stores sketches of the baseline's and the winner's answers in their trials, as a ProfileComparison
+                      needs.
+                    type: boolean
               gate:
                 description: Fails a run whose result is worse than the last good one.
                 type: object
@@ -1638,6 +1642,19 @@ spec:
                           with Brute.'
                         type: integer
                         minimum: 1
+              startFrom:
+                description: ProfileJobs of this namespace. A job with no run of its own starts its search from the readings
+                  of the first that has ended. An empty list makes every run start from nothing.
+                type: array
+                maxItems: 8
+                items:
+                  type: string
+                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                  maxLength: 253
+              resultOnly:
+                description: 'Leaves out the measurements that only explain the gain: the winner under the baseline''s load,
+                  what each change contributed, and the baseline''s capacity.'
+                type: boolean
               server:
                 description: The Triton servers that are measured.
                 type: object
@@ -2371,6 +2388,9 @@ spec:
                         gpuSeconds:
                           description: That time multiplied by the GPUs held.
                           type: number
+                    startedFrom:
+                      description: The ProfileJob whose earlier readings guided it, as long as fresh ones bore them out.
+                      type: string
                     stopped:
                       description: Why it stopped.
                       type: object
@@ -3673,6 +3693,27 @@ spec:
                           description: How many times better than the baseline it is on the objectives. For throughput alone,
                             the ratio.
                           type: number
+                        change:
+                          description: For a re-run, how it differs from the last published result.
+                          type: object
+                          required:
+                          - observedGeneration
+                          - sameConfig
+                          - message
+                          properties:
+                            observedGeneration:
+                              description: The generation that found the earlier result.
+                              type: integer
+                            sameConfig:
+                              description: Whether there is nothing new to deploy.
+                              type: boolean
+                            ratio:
+                              description: How many times as good it is on the objectives. Absent if the earlier result lacks
+                                one of them.
+                              type: number
+                            message:
+                              description: The change in a sentence, with the figures.
+                              type: string
                         intervals:
                           description: 95 % confidence intervals.
                           type: object
@@ -4298,6 +4339,27 @@ spec:
                           description: How many times better than the baseline it is on the objectives. For throughput alone,
                             the ratio.
                           type: number
+                        change:
+                          description: For a re-run, how it differs from the last published result.
+                          type: object
+                          required:
+                          - observedGeneration
+                          - sameConfig
+                          - message
+                          properties:
+                            observedGeneration:
+                              description: The generation that found the earlier result.
+                              type: integer
+                            sameConfig:
+                              description: Whether there is nothing new to deploy.
+                              type: boolean
+                            ratio:
+                              description: How many times as good it is on the objectives. Absent if the earlier result lacks
+                                one of them.
+                              type: number
+                            message:
+                              description: The change in a sentence, with the figures.
+                              type: string
                         intervals:
                           description: 95 % confidence intervals.
                           type: object

@@ -1723,6 +1723,10 @@ spec:
                             type: integer
                             minimum: 0
                             maximum: 10800
+                          keepAnswers:
+                            description: Stores sketches of the baseline's and the winner's answers in their trials, as a
+                              ProfileComparison needs.
+                            type: boolean
                       gate:
                         description: Fails a run whose result is worse than the last good one.
                         type: object
@@ -1783,6 +1787,19 @@ spec:
                                   Auto, 48 with Brute.'
                                 type: integer
                                 minimum: 1
+                      startFrom:
+                        description: ProfileJobs of this namespace. A job with no run of its own starts its search from the
+                          readings of the first that has ended. An empty list makes every run start from nothing.
+                        type: array
+                        maxItems: 8
+                        items:
+                          type: string
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          maxLength: 253
+                      resultOnly:
+                        description: 'Leaves out the measurements that only explain the gain: the winner under the baseline''s
+                          load, what each change contributed, and the baseline''s capacity.'
+                        type: boolean
                       server:
                         description: The Triton servers that are measured.
                         type: object

@@ -1230,3 +1230,229 @@ spec:
                     type: array
                     items:
                       type: string
+              priors:
+                description: In the baseline's trial, the earlier readings that the search started from.
+                type: object
+                required:
+                - job
+                - points
+                properties:
+                  job:
+                    description: The ProfileJob that made them.
+                    type: string
+                  points:
+                    description: The readings, 40 at most.
+                    type: array
+                    items:
+                      description: What an earlier run read of a config under a load.
+                      type: object
+                      required:
+                      - settings
+                      - models
+                      properties:
+                        settings:
+                          description: The tuned settings.
+                          type: array
+                          items:
+                            description: The tuned part of one model's config.
+                            type: object
+                            required:
+                            - name
+                            - maxBatchSize
+                            - instanceCount
+                            - instanceKind
+                            - dynamicBatching
+                            properties:
+                              name:
+                                description: The model.
+                                type: string
+                              maxBatchSize:
+                                description: max_batch_size.
+                                type: integer
+                              instanceCount:
+                                description: Instances, for each GPU.
+                                type: integer
+                              instanceKind:
+                                description: Where the instances run.
+                                type: string
+                                enum:
+                                - GPU
+                                - CPU
+                                - MODEL
+                              dynamicBatching:
+                                description: Whether dynamic batching is on.
+                                type: boolean
+                              maxQueueDelayMicroseconds:
+                                description: How long the dynamic batcher may hold a request.
+                                type: integer
+                              preferredBatchSizes:
+                                description: The dynamic batcher's preferred batch sizes.
+                                type: array
+                                items:
+                                  type: integer
+                              fields:
+                                description: Other fields that were set. Those not listed are as in the user's config.
+                                type: array
+                                items:
+                                  description: The value of a field or a backend parameter.
+                                  type: object
+                                  required:
+                                  - path
+                                  - value
+                                  properties:
+                                    path:
+                                      description: The field's path, `parameters.` and the parameter's key, or `engine.` and
+                                        a key of the engine's file.
+                                      type: string
+                                    value:
+                                      description: The value, as the space gives it.
+                                      type: string
+                        models:
+                          description: 'Load and figures: one entry, or one for each colocated model.'
+                          type: array
+                          items:
+                            description: A load, and what it gave.
+                            type: object
+                            required:
+                            - name
+                            - concurrency
+                            - metrics
+                            properties:
+                              name:
+                                description: The model that requests are sent to.
+                                type: string
+                              concurrency:
+                                description: Requests in flight. 0 under a request rate.
+                                type: integer
+                              clientBatchSize:
+                                description: Inferences in one request.
+                                type: integer
+                              meanRows:
+                                description: With keepBatches, the mean of the inferences in one request.
+                                type: number
+                              requestRate:
+                                description: Requests sent in a second, if the load is open-loop.
+                                type: number
+                              arrivals:
+                                description: How those requests are spaced.
+                                type: string
+                                enum:
+                                - Poisson
+                                - Constant
+                                - Bursty
+                                - Replayed
+                              metrics:
+                                description: The figures. A search's points have only throughput, p99 latency, memory and
+                                  the goal's metrics.
+                                type: object
+                                properties:
+                                  throughput:
+                                    description: Inferences a second, end to end.
+                                    type: number
+                                  latencyMeanMs:
+                                    description: Mean latency of a request, as the client sees it.
+                                    type: number
+                                  latencyP50Ms:
+                                    description: Median latency of a request.
+                                    type: number
+                                  latencyP90Ms:
+                                    description: 90th percentile of latency.
+                                    type: number
+                                  latencyP95Ms:
+                                    description: 95th percentile of latency.
+                                    type: number
+                                  latencyP99Ms:
+                                    description: 99th percentile of latency.
+                                    type: number
+                                  clientTimeMs:
+                                    description: Mean time that the client spends sending and receiving.
+                                    type: number
+                                  networkTimeMs:
+                                    description: Mean time on the network and in Triton's front end.
+                                    type: number
+                                  responseWaitMs:
+                                    description: Mean time that the client waits for the response.
+                                    type: number
+                                  queueTimeMs:
+                                    description: Mean time in Triton's queue.
+                                    type: number
+                                  computeTimeMs:
+                                    description: 'Mean time in the backend: input, inference and output.'
+                                    type: number
+                                  computeInputTimeMs:
+                                    description: Mean time that the backend spends on inputs.
+                                    type: number
+                                  computeInferTimeMs:
+                                    description: Mean time that the backend spends on inference.
+                                    type: number
+                                  computeOutputTimeMs:
+                                    description: Mean time that the backend spends on outputs.
+                                    type: number
+                                  meanBatchSize:
+                                    description: Inferences in one execution of the model.
+                                    type: number
+                                  gpuMemoryMiB:
+                                    description: Peak memory in use, summed over the server's GPUs.
+                                    type: number
+                                  gpuFreeMemoryMiB:
+                                    description: GPU memory left free at the peak.
+                                    type: number
+                                  gpuUtilizationPercent:
+                                    description: Mean utilisation of the server's GPUs.
+                                    type: number
+                                  gpuPowerWatts:
+                                    description: Mean power, summed over the server's GPUs.
+                                    type: number
+                                  hostMemoryMiB:
+                                    description: Peak host memory of the server alone.
+                                    type: number
+                                  tokenThroughput:
+                                    description: An LLM's output tokens a second.
+                                    type: number
+                                  goodput:
+                                    description: An LLM's requests a second that each keep every limit.
+                                    type: number
+                                  firstTokenMeanMs:
+                                    description: Mean time to a request's first token.
+                                    type: number
+                                  firstTokenP50Ms:
+                                    description: Median time to a request's first token.
+                                    type: number
+                                  firstTokenP90Ms:
+                                    description: 90th percentile of the time to a request's first token.
+                                    type: number
+                                  firstTokenP95Ms:
+                                    description: 95th percentile of the time to a request's first token.
+                                    type: number
+                                  firstTokenP99Ms:
+                                    description: 99th percentile of the time to a request's first token.
+                                    type: number
+                                  interTokenMeanMs:
+                                    description: Mean time that a request takes for each further token.
+                                    type: number
+                                  interTokenP50Ms:
+                                    description: Median time that a request takes for each further token.
+                                    type: number
+                                  interTokenP90Ms:
+                                    description: 90th percentile of the time that a request takes for each further token.
+                                    type: number
+                                  interTokenP95Ms:
+                                    description: 95th percentile of the time that a request takes for each further token.
+                                    type: number
+                                  interTokenP99Ms:
+                                    description: 99th percentile of the time that a request takes for each further token.
+                                    type: number
+                                  tokenGapP99Ms:
+                                    description: 99th percentile of single gaps between tokens.
+                                    type: number
+                                  inputTokens:
+                                    description: Mean tokens of a prompt, as the engine counts them.
+                                    type: number
+                                  outputTokens:
+                                    description: Mean tokens of an answer, as it was served.
+                                    type: number
+              answers:
+                description: With verify.keepAnswers, packed sketches of each model's answers.
+                type: array
+                items:
+                  type: string

@@ -56,11 +56,11 @@ class Warming:
     """Whether the model stopped answering."""
 
 
-def encode(report: Answers | Warming) -> str:
+def encode(report: Answers | Warming, most_bytes: int = MOST_BYTES) -> str:
     """Answers that do not fit get narrower sketches, and then are thinned out."""
     if isinstance(report, Warming):
         return _packed(asdict(report))
-    while len(text := _packed(_plain(report))) > MOST_BYTES:
+    while len(text := _packed(_plain(report))) > most_bytes:
         report = replace(report, width=report.width // 2) if report.width > NARROWEST else _thinned(report)
     return text
 

@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from tritune.api.comparison import ProfileComparison
+from tritune.api.comparison import Row as Pair
 from tritune.api.metrics import METRICS, Metric, status_key
 from tritune.api.results import Settings
 from tritune.api.trial import Measurement
@@ -36,6 +38,15 @@ def measurements(record: Record) -> str:
             rows += _rows(study, config, entry)
     tokens = (status_key(metric) for metric in Metric if METRICS[metric].source == "tokens")
     return sheet((*_COLUMNS, *(tokens if any(model.llm for model in record.job.spec.models) else ())), rows)
+
+
+def pairs(comparison: ProfileComparison) -> str:
+    """A row for each, with the figures at its sustained rate."""
+    rows = [row.to_json() | (row.metrics or {}) for row in comparison.status.ranking or ()]
+    fields = (
+        field.alias or name for name, field in Pair.model_fields.items() if name not in ("metrics", "stuck_since")
+    )
+    return sheet((*fields, *(key for key in map(status_key, Metric) if any(key in row for row in rows))), rows)
 
 
 def sheet(headings: Sequence[str], rows: Iterable[Row]) -> str:

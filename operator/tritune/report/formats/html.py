@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tritune.api.comparison import ProfileComparison
 from tritune.api.metrics import LATENCIES, Metric, to_readings
 from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import BASELINE, NEAREST_MISS, Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, changes, chart, checks, detail, diff, rollout, summary, tables
+from tritune.report.sections import capacity, changes, chart, checks, detail, diff, ranking, rollout, summary, tables
 
 MOST_CARDS = 4
 FULL_LOGS = 20
@@ -32,6 +33,10 @@ class Card(NamedTuple):
 def page(record: Record) -> str:
     found = studies(record)
     return formatting.printable(_environment().get_template("page.html").render(job=record.job, studies=found)) + "\n"
+
+
+def comparison_page(comparison: ProfileComparison) -> str:
+    return formatting.printable(_environment().get_template("comparison.html").render(comparison=comparison)) + "\n"
 
 
 def _cards(study: Study, target: int) -> Iterator[Card]:
@@ -60,7 +65,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    modules = (capacity, changes, chart, checks, detail, diff, rollout, summary, tables, formatting)
+    modules = (capacity, changes, chart, checks, detail, diff, ranking, rollout, summary, tables, formatting)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals |= {"bottlenecks": bottlenecks, "cards": _cards, "Metric": Metric}
     environment.globals |= {"BASELINE": BASELINE, "NEAREST_MISS": NEAREST_MISS, "FULL_LOGS": FULL_LOGS}

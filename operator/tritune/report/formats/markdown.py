@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from tritune.api.comparison import ProfileComparison
 from tritune.api.job import ProfileJob
 from tritune.report import formatting
 from tritune.report.analysis.bottlenecks import bottlenecks
 from tritune.report.analysis.study import Study, studies
 from tritune.report.record import Record
-from tritune.report.sections import capacity, changes, checks, diff, rollout, summary, tables
+from tritune.report.sections import capacity, changes, checks, diff, ranking, rollout, summary, tables
 from tritune.report.sections.tables import Table
 
 _MARK_UP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -28,6 +29,20 @@ def text(record: Record) -> str:
         blocks += ["### Warnings", "\n".join(_item(note.reason, note.message) for note in job.status.warnings)]
     for step in rollout.steps(job):
         blocks += [f"### {step.title}", _paragraph(step.words), _fenced(step.commands, "sh")]
+    return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
+
+
+def comparison_text(comparison: ProfileComparison) -> str:
+    blocks = [f"## tritune: {_escaped(comparison.metadata.name)}", f"**{_escaped(ranking.verdict(comparison))}**"]
+    blocks += [_paragraph(ranking.saving(comparison))]
+    if comparison.status.ranking:
+        blocks += [_table(ranking.table(comparison)), _paragraph(ranking.method(comparison))]
+    for title, entries in (
+        ("Pairs that cannot win", ranking.setbacks(comparison)),
+        ("Warnings", ranking.doubts(comparison)),
+    ):
+        if entries:
+            blocks += [f"### {title}", "\n".join(_item(*entry) for entry in entries)]
     return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
 
 

@@ -2,13 +2,14 @@
 
 from contextlib import suppress
 
+from tritune.api.comparison import ProfileComparison
 from tritune.api.metrics import Metric, show, to_readings
 from tritune.api.status import Outcome
 from tritune.api.trial import Measurement, ModelMeasurement, ProfileTrial
 from tritune.report import formatting
 from tritune.report.analysis.study import has_own_result, state, studies
 from tritune.report.record import NothingToReport, Record
-from tritune.report.sections import capacity, checks, diff, summary, tables
+from tritune.report.sections import capacity, checks, diff, ranking, summary, tables
 
 
 def measurement_line(trial: ProfileTrial, entry: Measurement) -> str:
@@ -35,6 +36,13 @@ def ending(record: Record) -> str:
         if has_own_result(job) and (changes := diff.config_diff(record)):
             lines += ["", changes.removesuffix("\n")]
     return formatting.printable("\n".join(lines)) + "\n"
+
+
+def comparison_ending(comparison: ProfileComparison) -> str:
+    notes = (f"{name}: {text}" for name, text in (*ranking.setbacks(comparison), *ranking.doubts(comparison)))
+    lead = f"{ranking.verdict(comparison)} {ranking.saving(comparison)}".strip()
+    blocks = (lead, tables.plain(ranking.table(comparison)) if comparison.status.ranking else "", "\n".join(notes))
+    return formatting.printable("\n\n".join(filter(None, blocks))) + "\n"
 
 
 def _result(model: ModelMeasurement) -> str:

@@ -39,7 +39,7 @@ def verdict(job: ProfileJob, study: Study) -> str:
         and (broken := formatting.broken(study.goal, study.baseline.best.readings))
     ):
         said += f" The baseline breaks a constraint: {broken}."
-    return said + SAFER * (SAFER in (result.message or ""))
+    return (f"{result.change.message} " if result.change else "") + said + SAFER * (SAFER in (result.message or ""))
 
 
 def passed_gate(study: Study) -> str:
@@ -97,6 +97,7 @@ def facts(job: ProfileJob, study: Study) -> list[tuple[str, str]]:
         "Image digest": server.image_digest,
         "Load image": server.image_digest and server.load_image,
         "Measurements in this run": str(spent.measurements) if search.server else None,
+        "Started from the readings of": search.started_from,
         "Server time": formatting.duration(spent.seconds) if search.server else None,
         "GPU time": formatting.duration(spent.gpu_seconds) if server.gpus else None,
         "Search ended": search.stopped and search.stopped.message,

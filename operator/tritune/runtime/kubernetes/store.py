@@ -72,6 +72,10 @@ class KubernetesStore:
                 await self.announce(Reason.IGNORED, message, warning=True)
         return trials
 
+    async def trials_of(self, other: ProfileJob) -> Sequence[ProfileTrial]:
+        owner = Owner(self._owner.namespace, other.metadata.name, str(other.metadata.uid))
+        return await KubernetesStore(self._client, owner).trials()
+
     async def trial_names(self) -> set[str]:
         found = await self._client.identities(self._owner.path("profiletrials"), self._owner.selector)
         return {entry["name"] for entry in found}

@@ -1,7 +1,7 @@
 """One job on this machine, resumed from its checkpoint."""
 
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,12 +29,7 @@ async def run_locally(
     job: ProfileJob, folders: Folders, tools: Toolchain | RunningTriton, *, checkpoint: Path, listener: Listener
 ) -> Status:
     """Raises CheckpointError, RemoteServerError, OSError, and Failure if the job's files cannot be read."""
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(checkpoint / "lock").acquire(timeout=_LOCK_SECONDS)
-    except Timeout as error:
-        raise CheckpointError(f"Another `tritune run` is using {checkpoint}. Wait for it, or end it.") from error
-    with lock:
+    with locked(checkpoint):
         async with _runtime(job.spec, folders, tools, checkpoint, listener) as runtime:
             # On a cluster the user changes the revision when the files change. Here they can be hashed.
             revision = digest([job.spec.revision, folders.content_hash(job.spec), runtime.facts.to_json()])
@@ -49,6 +44,14 @@ async def run_locally(
                 return job.status
             metadata = job.metadata.model_copy(update={"generation": run.number})
             return await run_job(job.model_copy(update={"metadata": metadata}), runtime, store, run=run)
+
+
+def locked(checkpoint: Path) -> AbstractContextManager[object]:
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(checkpoint / "lock").acquire(timeout=_LOCK_SECONDS)
+    except Timeout as error:
+        raise CheckpointError(f"Another `tritune run` is using {checkpoint}. Wait for it, or end it.") from error
 
 
 @asynccontextmanager

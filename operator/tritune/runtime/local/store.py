@@ -74,11 +74,14 @@ class FileStore:
     async def trials(self) -> Sequence[ProfileTrial]:
         return list(self._trials.values())
 
+    async def trials_of(self, other: ProfileJob) -> Sequence[ProfileTrial]:
+        return _trials(self._folder.parent / other.metadata.name)
+
     async def trial_names(self) -> set[str]:
         return {path.stem for path in self._folder.glob("trials/*.json")}
 
     async def save_trial(self, trial: ProfileTrial) -> None:
-        write_file(self._folder / "trials" / f"{trial.metadata.name}.json", _json(trial))
+        write_file(self._folder / "trials" / f"{trial.metadata.name}.json", json_text(trial))
         self._trials[trial.metadata.name] = trial
         self._show()
 
@@ -88,7 +91,7 @@ class FileStore:
             self._listener.say(f"{status.reason}: {status.message}")
         metadata = self._job.metadata.model_copy(update={"generation": status.observed_generation})
         self._job = self._job.model_copy(update={"metadata": metadata, "status": status})
-        write_file(self._folder / "job.json", _json(self._job))
+        write_file(self._folder / "job.json", json_text(self._job))
         self._show()
 
     async def publish(self, configs: Mapping[str, str]) -> ConfigMaps:
@@ -113,7 +116,7 @@ def _trials(folder: Path) -> tuple[ProfileTrial, ...]:
     return tuple(read_file(ProfileTrial, path) for path in sorted(folder.glob("trials/*.json")))
 
 
-def _json(resource: Part) -> str:
+def json_text(resource: Part) -> str:
     return resource.model_dump_json(indent=2, exclude_none=True) + "\n"
 
 

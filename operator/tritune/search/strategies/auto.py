@@ -23,7 +23,6 @@ from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.load_grid import queued_share
 from tritune.search.surrogate.posterior import Surrogate
-from tritune.search.surrogate.serving_model import ServingModelFactory
 
 MIN_VALUE = 0.0022
 """The expected gain, as a share, for which one more measurement is made."""
@@ -39,7 +38,7 @@ SHORT_QUEUE = 0.15
 POOL = 48
 ROUNDS = 3
 """A space larger than the pool is evaluated in rounds, each of variations on the most promising so far."""
-MAX_OBSERVATIONS, MAX_PRIORS = 100, 30
+MAX_OBSERVATIONS = 100
 """The surrogate's cost is cubic in these."""
 MODELS_AT_FULL_EFFORT = 5
 """With more models than this, POOL and MAX_OBSERVATIONS shrink so that a step stays under a second."""
@@ -48,8 +47,8 @@ MODELS_AT_FULL_EFFORT = 5
 class Auto:
     ending = Note(reason=Reason.CONVERGED, message="No further measurement was likely to find a better config.")
 
-    def __init__(self, evidence: Evidence, priors: Sequence[Observation], serving_model: ServingModelFactory) -> None:
-        self.problem, self.evidence, self.priors, self.serving_model = evidence.problem, evidence, priors, serving_model
+    def __init__(self, evidence: Evidence) -> None:
+        self.problem, self.evidence = evidence.problem, evidence
         self.seed = [abs(self.problem.seed), len(evidence.history)]
         self.failures = Failures(evidence)
         self.eligible = {m.point for m in evidence.eligible if not self.failures.ruling_out(m.point.candidate)}
@@ -89,9 +88,7 @@ class Auto:
 
     @cached_property
     def surrogate(self) -> Surrogate:
-        priors = [m for m in _usable(Evidence(self.problem, self.priors)) if m.point not in self.evidence.means]
-        latest, rng = priors[-MAX_PRIORS:], np.random.default_rng(self.seed)
-        return Surrogate(self.evidence, self._observations, latest, self.serving_model, rng)
+        return Surrogate(self.evidence, self._observations, np.random.default_rng(self.seed))
 
     @cached_property
     def estimates(self) -> list[Observation]:

@@ -20,11 +20,10 @@ from tritune.search.problem import Candidate, Point, Problem, Target
 from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
 from tritune.search.strategies import proposals
-from tritune.search.strategies.auto import Auto
-from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.failures import Failures
 from tritune.search.strategies.feasibility import Feasibility
 from tritune.search.strategies.rate_walk import RateWalk, moved, seeks_rate, snapped
+from tritune.search.strategies.warm_start import WarmStart
 
 HEADROOM = 1.4
 """Random arrivals queue steeply once a server is used beyond the inverse of this."""
@@ -42,11 +41,11 @@ class OpenLoopSearch:
         evidence: Evidence,
         history: Sequence[Observation],
         remaining: int,
-        auto: Callable[[Evidence], Auto | EngineSearch],
+        auto: Callable[[Evidence], WarmStart],
     ) -> None:
         """`history` has the closed-loop measurements too."""
         self.problem, self.evidence, self.remaining = evidence.problem, evidence, remaining
-        closed = replace(self.problem, targets=tuple(map(_closed_loop, self.problem.targets)))
+        closed = closed_loop(self.problem)
         self.failures = Failures(evidence)
         # A config that failed under a rate has failed for the guide too, at a load that bounds no batch.
         heaviest = tuple(t.traffic(t.levels.values[-1], t.client_batch_size.values[-1]) for t in closed.targets)
@@ -181,6 +180,11 @@ def _in_proportion(problem: Problem, rates: list[float]) -> list[float]:
     # The guide may have starved one target to feed another, so the mean is nearer than the least.
     scale = geometric_mean(max(rate, 1e-9) / share for rate, share in zip(rates, shares, strict=True))
     return [scale * share for share in shares]
+
+
+def closed_loop(problem: Problem) -> Problem:
+    """What the guide searches."""
+    return replace(problem, targets=tuple(map(_closed_loop, problem.targets))) if problem.is_open_loop else problem
 
 
 def _closed_loop(target: Target) -> Target:

@@ -11,7 +11,7 @@ from tritune.search.ranking import log
 from tritune.search.steps import Observation
 from tritune.search.surrogate.features import Array, Features
 from tritune.search.surrogate.gaussian_process import GaussianProcess
-from tritune.search.surrogate.serving_model import ServingModel
+from tritune.search.surrogate.serving_model import BatchingModel
 
 ROUNDS = 5
 BATCH_TIME_ERROR = 0.17
@@ -35,7 +35,7 @@ def paired_normals(rng: np.random.Generator, rows: int, count: int) -> Array:
 
 class Fitting:
     def __init__(
-        self, model: ServingModel, seen: Features, speeds: list[tuple[Array, GaussianProcess]], times: list[BatchTimes]
+        self, model: BatchingModel, seen: Features, speeds: list[tuple[Array, GaussianProcess]], times: list[BatchTimes]
     ) -> None:
         """`speeds` has each target's log throughputs, and their process, whose amplitude is fitted on the way."""
         self.model, self.seen, self.speeds, self.times = model, seen, speeds, times

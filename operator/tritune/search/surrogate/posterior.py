@@ -13,7 +13,7 @@ from tritune.search.steps import Observation
 from tritune.search.surrogate.features import Array, Features
 from tritune.search.surrogate.fitting import Fitting, batch_times, paired_normals
 from tritune.search.surrogate.gaussian_process import GaussianProcess, Kernel, KernelInputs
-from tritune.search.surrogate.serving_model import Prediction, ServingModelFactory
+from tritune.search.surrogate.serving_model import BatchingModel, Prediction
 
 Figure = tuple[int, Metric]
 """A target's index, and one of its metrics."""
@@ -27,8 +27,6 @@ UNEVEN_TAIL = 0.4
 """The log of tail over mean latency when batches are all alike, and what uneven batches add to it at most."""
 ABSENT = 100
 """A figure that could not be had enters as a reading with this vast error."""
-PRIOR_ERROR = 0.1
-"""The error, in logs, of a prior observation: it comes from another day, and perhaps another node."""
 
 
 def _expected(metric: Metric, features: Features, prediction: Prediction, log_latency: Array) -> Array:
@@ -64,18 +62,10 @@ def _residual_scales(metric: Metric) -> tuple[float, float]:
 
 
 class Surrogate:
-    def __init__(
-        self,
-        evidence: Evidence,
-        own: Sequence[Observation],
-        priors: Sequence[Observation],
-        serving_model: ServingModelFactory,
-        rng: np.random.Generator,
-    ) -> None:
-        """`own` are means from the evidence. They and the priors each have a throughput for every target."""
-        self.problem, self.observations, self.rng = evidence.problem, own, rng
-        observations = [*own, *priors]
-        self.model = serving_model(self.problem, observations)
+    def __init__(self, evidence: Evidence, observations: Sequence[Observation], rng: np.random.Generator) -> None:
+        """`observations` are means from the evidence, each with a throughput for every target."""
+        self.problem, self.observations, self.rng = evidence.problem, observations, rng
+        self.model = BatchingModel(self.problem, observations)
         self.seen = Features.of_points(self.problem, [each.point for each in observations])
         self.noise = Noise(self.problem, evidence.repeats.values())
         speeds = [(target, Metric.THROUGHPUT) for target in range(len(self.problem.targets))]
@@ -87,8 +77,7 @@ class Surrogate:
         for target, metric in dict.fromkeys(speeds + goal):
             values = np.array([each.readings[target].get(metric, np.nan) for each in observations])
             if (known := np.isfinite(values)).any():
-                errors = [self.noise.of_mean(evidence.repeats[each.point], target, metric) for each in own]
-                errors += [PRIOR_ERROR] * len(priors)
+                errors = [self.noise.of_mean(evidence.repeats[each.point], target, metric) for each in observations]
                 filled = np.where(known, values, np.median(values[known]))
                 self.logs[target, metric] = np.log(np.maximum(filled, SMALLEST_FIGURE))
                 self.processes[target, metric] = GaussianProcess(
@@ -113,10 +102,10 @@ class Surrogate:
         return figures
 
     def estimates(self) -> list[Observation]:
-        """The search's own observations, with less noise in the goal's figures: neighbours correct each other."""
+        """The observations, with less noise in the goal's figures: neighbours correct each other."""
         readings = [[dict(own) for own in each.readings] for each in self.observations]
         for (target, metric), logs in self.sample(self.seen).items():
-            for own, mean in zip(readings, np.exp(logs.mean(axis=-1)[: len(readings), 0]), strict=True):
+            for own, mean in zip(readings, np.exp(logs.mean(axis=-1)[:, 0]), strict=True):
                 if own[target].get(metric, 0) > 0:
                     own[target][metric] = float(mean)
         return [replace(each, readings=tuple(own)) for each, own in zip(self.observations, readings, strict=True)]

@@ -4,8 +4,8 @@ A batch takes a + b x batch. Instances that run together share a part of each te
 of the requests in flight, and Little's law ties load, throughput and latency.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,22 +62,9 @@ class Prediction(NamedTuple):
     """From 0, where batches are all alike because they are single or full, towards 1."""
 
 
-class ServingModel(Protocol):
+class BatchingModel:
     """`samples` are values of its parameters, [parameter, sample], scaled to be standard normal before any reading."""
 
-    parameter_count: int
-
-    def predict(self, features: Features, samples: Array) -> list[Prediction]:
-        """For each target."""
-
-    def batch_ms(self, index: int, samples: Array, batch: Array, busy: Array) -> Array:
-        """The time of one batch of `problem.configs[index]` while `busy` instances run, [reading, sample]."""
-
-
-ServingModelFactory = Callable[[Problem, Sequence[Observation]], ServingModel]
-
-
-class BatchingModel:
     def __init__(self, problem: Problem, observations: Sequence[Observation]) -> None:
         """The observations only set the scale of time."""
         names = [settings.name for settings in problem.baseline]
@@ -109,6 +96,7 @@ class BatchingModel:
         return ModelParameters(single_ms, shares[0], shares[1], shares[2], raw[4], grown[5], lanes)
 
     def batch_ms(self, index: int, samples: Array, batch: Array, busy: Array) -> Array:
+        """The time of one batch of `problem.configs[index]` while `busy` instances run, [reading, sample]."""
         return _batch_ms(self._parameters(index, samples), batch, busy)
 
     def predict(self, features: Features, samples: Array) -> list[Prediction]:

@@ -54,7 +54,6 @@ TOO_LONG = Symptom(
     "Lower llm.inputTokens, shorten the prompts in llm.promptsFile, or raise the engine's own limit.",
     any_of(
         "longer than the maximum model length",
-        "This model's maximum context length is",
         r"Prompt length \(\d+\) exceeds maximum input length",
     ),
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.verification import Check
-from tritune.loadgen.probe.report import Answers, decode_answers
+from tritune.loadgen.probe.report import Answers, decode_answers, encode
 from tritune.loadgen.probe.task import Task
 from tritune.search.problem import Candidate
 from tritune.tuning.blame import Step, StepFailure
@@ -17,6 +17,7 @@ from tritune.tuning.outputs import comparison
 from tritune.tuning.outputs.comparison import Outcome
 from tritune.tuning.workload import Workload
 
+KEPT_BYTES = 100_000
 RARE_FAILURES = 0.1
 """If the baseline fails no larger a share of its requests, the rest are still compared."""
 
@@ -44,14 +45,24 @@ class OutputChecker:
         measurer: Measurer,
         tolerance_percent: float,
         standard: Candidate | None = None,
+        seed: int | None = None,
     ) -> None:
-        """`standard` is the config whose answers count as right. Default: the baseline."""
+        """`standard` is the config whose answers count as right. Default: the baseline.
+
+        Sketches with the same `seed` can be compared with another job's.
+        """
         self._standard = workload.problem.baseline if standard is None else standard
         self._session, self._workload, self._measurer = session, workload, measurer
         self._tolerance_percent = tolerance_percent
         # Not the job's seed: without this one, a sketch in a log cannot be turned back.
-        self._seed = secrets.randbits(63)
+        self._seed = secrets.randbits(63) if seed is None else seed
         self._baseline: list[Answers] = []
+        self._candidates: dict[Candidate, list[Answers]] = {}
+
+    def packed(self, candidate: Candidate) -> list[str]:
+        """The answers that it last gave, small enough for its trial."""
+        heard = self._baseline if candidate == self._standard else self._candidates.get(candidate, [])
+        return [encode(each, KEPT_BYTES // len(heard)) for each in heard]
 
     async def listen_to_the_baseline(self) -> None:
         """While it is loaded. If that fails, `compare` tries again and says why."""
@@ -62,7 +73,7 @@ class OutputChecker:
         """Leaves the candidate loaded. Raises StepFailure only for what the candidate did."""
         try:
             self._baseline = self._baseline or await self._of_the_baseline()
-            answers = await self._of_a_candidate(candidate)
+            answers = self._candidates[candidate] = await self._of_a_candidate(candidate)
         except _Skipped as skipped:
             await self._measurer.prepare(candidate)
             message = f"The winner's answers were not checked. {skipped.message}"

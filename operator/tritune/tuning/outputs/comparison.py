@@ -24,6 +24,8 @@ class Outcome:
     result: Literal["Passed", "Failed", "Skipped"]
     message: str
     from_batch_size: int | None = None
+    error: float | None = None
+    """The worst distance, or the share of requests with another label if that is larger."""
 
 
 class _Fault(NamedTuple):
@@ -71,14 +73,26 @@ def compare(baseline: Answers, candidate: Answers, tolerance_percent: float, nea
         where = f"from batch size {batch}" if batch > 1 else "even with no other request in its batch"
         others = sorted({other for _, other in vetoes} - {name})
         message = f"Output {name!r} {words}, {where}." + f" {_listed(others)} differed too." * bool(others)
-        return Outcome("Failed", f"{message} The tolerance is {tolerance_percent:g} %.", batch if batch > 1 else None)
+        return Outcome(
+            "Failed",
+            f"{message} The tolerance is {tolerance_percent:g} %.",
+            batch if batch > 1 else None,
+            _error(found),
+        )
     remarks = [_agreement(found, tolerance_percent), _coverage(candidate)]
     if shared := faults({name: _Allowance(references[name].tolerance, near_ties) for name in found}):
         (_, words), name = shared[0]
         remarks.append(f"Output {name!r} {words}, but your own config does that too, so it is no veto.")
     if random:
         remarks.append(f"Not compared, as your own config varies from call to call: {_listed(random)}.")
-    return Outcome("Passed", " ".join(remarks))
+    return Outcome("Passed", " ".join(remarks), error=_error(found))
+
+
+def _error(found: dict[str, list[Difference]]) -> float:
+    flipped = _flipped(found)
+    kept = (each for own in found.values() for each in own if (each.request, each.batch) not in flipped)
+    worst = max((1 if each.missing or each.not_finite else each.distance for each in kept), default=0)
+    return max(worst, *(count / max(requests, 1) for count, requests in map(flips, found.values())))
 
 
 def _is_random(own: Sequence[Difference], tolerance: float) -> bool:

@@ -46,6 +46,7 @@ _OUTSIDE_THE_BASIS = (
     "check_only",
     "check_config",
     "search",
+    "result_only",
     "colocate",
 )
 

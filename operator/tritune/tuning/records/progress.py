@@ -160,7 +160,7 @@ class Progress:
     async def _write(self, phase: Phase, note: Note, **results: object) -> None:
         async with self._lock:
             searches = tuple(search.status for search in self.searches.values())
-            spent = _total([search.spent for search in searches])
+            spent = total_spent([search.spent for search in searches])
             warnings = dict.fromkeys(note for search in self.searches.values() for note in search.warnings)
             summary = {
                 "run": self._run,
@@ -182,7 +182,7 @@ class Progress:
                 self._saved = status
 
 
-def _total(parts: Sequence[Spent]) -> Spent:
+def total_spent(parts: Sequence[Spent]) -> Spent:
     return Spent(
         measurements=sum(part.measurements for part in parts),
         seconds=round(sum(part.seconds for part in parts), 1),

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TypeVar
 
+from tritune.api.comparison import ComparisonStatus
 from tritune.api.job import ProfileJob, digest
 from tritune.api.reasons import shorten
 from tritune.api.status import Condition, Defaults, Phase, Result, Run, Status, Summary
 
-OUTSIDE_THE_RUN = {"suspend", "trial_ttl_seconds_after_finished"}
+OUTSIDE_THE_RUN = {"suspend", "start_from", "trial_ttl_seconds_after_finished"}
 """The fields of a spec that can be edited without starting a run."""
 
+AnyStatus = TypeVar("AnyStatus", Status, ComparisonStatus)
 Truth = Literal["True", "False", "Unknown"]
 
 
@@ -32,7 +34,7 @@ def is_finished(job: ProfileJob, run: Run) -> bool:
     return job.status.run == run and run.completion_time is not None
 
 
-def with_state(status: Status, *, generation: int, phase: Phase, reason: str, message: str) -> Status:
+def with_state(status: AnyStatus, *, generation: int, phase: Phase, reason: str, message: str) -> AnyStatus:
     message = shorten(message)
     failed = phase.finished and phase is not Phase.SUCCEEDED
     # Ready=False would read as a failure to some tools while the job is only running.

@@ -7,7 +7,17 @@ from tritune.api.job import child_name, digest
 from tritune.api.part import Metadata
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
-from tritune.api.trial import CheckRecord, Config, Measurement, ProfileTrial, PrunedLoads, Stage, TrialSpec, TrialStatus
+from tritune.api.trial import (
+    CheckRecord,
+    Config,
+    Measurement,
+    Priors,
+    ProfileTrial,
+    PrunedLoads,
+    Stage,
+    TrialSpec,
+    TrialStatus,
+)
 from tritune.api.verification import CheckName
 from tritune.search.problem import Candidate
 from tritune.search.ranking import meets_constraints, rank_key
@@ -39,6 +49,21 @@ class TrialHistory:
 
     def history(self) -> list[Observation]:
         return self.observations().history(self._serves_the_goal)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the search has yet to take its first step on this basis."""
+        return not self._trials
+
+    @property
+    def priors(self) -> Priors | None:
+        return self._status(self._workload.problem.baseline).priors
+
+    async def start_from(self, priors: Priors) -> None:
+        await self._save(self._workload.problem.baseline, priors=priors)
+
+    async def record_answers(self, candidate: Candidate, answers: Sequence[str]) -> None:
+        await self._save(candidate, answers=tuple(answers) or None)
 
     def of_stage(self, candidate: Candidate, stage: Stage) -> list[Observation]:
         return [self.observations().of(candidate, entry) for entry in self.of(candidate) if entry.stage == stage]

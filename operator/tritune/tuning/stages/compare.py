@@ -21,7 +21,7 @@ MOST_NEW_CONFIGS = 3
 
 async def compare(context: Context) -> Next:
     best, own = context.verdict.best, context.verdict.baseline
-    if not (context.verdict.outcome is Outcome.IMPROVED and best and own):
+    if context.job.spec.result_only or not (context.verdict.outcome is Outcome.IMPROVED and best and own):
         return Next.STAGE
     ends = Observation(own.point, own.readings), Observation(best.point, best.readings)
     point = Point(best.point.candidate, own.point.load)
@@ -57,11 +57,13 @@ async def _contributions(context: Context, baseline: Observation, winner: Observ
         """The job may have left it out of the space on purpose."""
         return bool(space.inside(evidence.problem, [candidate])) and candidate not in evidence.failed_configs
 
+    # An engine's reload is too dear, and a re-run is read for what has changed since the last.
+    most = 0 if problem.has_engine or context.trials.priors else MOST_NEW_CONFIGS
     found, made, before, tried = [], list[Change](), first, 0
     for changes, candidate in way(first.point.candidate, last.point.candidate, seen.__contains__, may_be_tried):
         made += changes
         step = seen.get(candidate)
-        if step is None and (tried := tried + 1) <= MOST_NEW_CONFIGS and not problem.has_engine:
+        if step is None and (tried := tried + 1) <= most:
             step = await _measured(context, _as_full(problem, last.point, candidate))
         if step:
             gain = math.exp(rank_key(problem, step.readings).score - rank_key(problem, before.readings).score)

@@ -12,6 +12,7 @@ from tritune.tuning.measurement.trial_runner import TrialRunner
 from tritune.tuning.outputs.checker import OutputChecker
 from tritune.tuning.preflight import planning
 from tritune.tuning.published import find_published
+from tritune.tuning.records.priors import find_priors
 from tritune.tuning.records.trial_history import TrialHistory
 
 
@@ -34,16 +35,32 @@ async def preflight(context: Context) -> Next:
     mark = context.reference.pass_mark(workload.problem) if context.reference else None
     problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
     workload = replace(workload, problem=problem)
-    trials = TrialHistory(context.store, await context.store.trials(), workload, job=job.metadata.name, run=context.run)
+    stored = await context.store.trials()
+    trials = TrialHistory(context.store, stored, workload, job=job.metadata.name, run=context.run)
     context.workload, context.trials = workload, trials
     context.runner = TrialRunner(session, trials)
     context.measurer = Measurer(session, workload, job.spec.load.resources)
-    tolerance = job.spec.verification.output_tolerance_percent
+    verify = job.spec.verification
     standard = published.unbatched(problem.baseline) if published else problem.baseline
-    context.outputs = OutputChecker(session, workload, context.measurer, tolerance, standard)
+    context.outputs = OutputChecker(
+        session,
+        workload,
+        context.measurer,
+        verify.output_tolerance_percent,
+        standard,
+        seed=0 if verify.keep_answers else None,
+    )
     await (context.measurer.prepare if published and published.files else context.measurer.warm)(problem.baseline)
-    if workload.engine and job.spec.verification.outputs != "Off" and not job.spec.check_only:
-        await context.outputs.listen_to_the_baseline()  # which saves two reloads
+    if trials.is_new:
+        priors, notes = await find_priors(job, progress.label, problem, stored, context.store)
+        await progress.warn(notes)
+        if priors:
+            await trials.start_from(priors)
+    progress.record(started_from=trials.priors.job if trials.priors else None)
+    # An engine is asked while it is loaded, which saves two reloads.
+    if verify.outputs != "Off" and (verify.keep_answers or (workload.engine and not job.spec.check_only)):
+        await context.outputs.listen_to_the_baseline()
+        await context.keep_answers(standard)
     return Next.STAGE
 
 

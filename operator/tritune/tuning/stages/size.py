@@ -23,17 +23,18 @@ async def size(context: Context) -> Next:
     context.session.start_afresh()
     workload, findings = context.workload, context.findings
     winner, own = context.verdict.best.point.candidate, workload.problem.baseline
-    plans = {candidate: await _plans(context, candidate, asked) for candidate in dict.fromkeys((winner, own))}
+    sized = (winner,) if context.job.spec.result_only else dict.fromkeys((winner, own))
+    plans = {candidate: await _plans(context, candidate, asked) for candidate in sized}
     if plans[winner] is None:
         arrivals = ARRIVALS[workload.problem.targets[0].random_arrivals]
         message = f"No rate of {arrivals} keeps the latency limits of {', '.join(workload.clients)}."
         await context.progress.warn([Note(reason=Reason.NO_CAPACITY, message=message)])
     # A baseline that did not achieve a fixed rate has no figures, yet sustains a lower one.
-    baseline = _with(findings.baseline or results.of_configs(own, workload, context.trials), plans[own])
+    baseline = _with(findings.baseline or results.of_configs(own, workload, context.trials), plans.get(own))
     best = []
     parts = zip(_with(findings.best, plans[winner]), baseline, asked, workload.problem.targets, strict=True)
     for after, before, wanted, target in parts:
-        words = capacity.in_words(after, None if winner == own else before, wanted, target.random_arrivals)
+        words = capacity.in_words(after, before if len(plans) > 1 else None, wanted, target.random_arrivals)
         best.append(after.model_copy(update={"message": f"{after.message} {words}"}))
     context.findings = Findings(tuple(best), baseline)
     context.record_spending()

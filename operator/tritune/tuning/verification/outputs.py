@@ -17,6 +17,7 @@ async def check_outputs(context: Context, winner: Point) -> Finding:
     found = await context.runner.attempt(winner, "Verify", "Outputs", lambda: context.outputs.compare(winner.candidate))
     if found is None and context.is_ruled_out(winner.candidate):
         raise RuledOut
+    await context.keep_answers(winner.candidate)
     if found is None or found.check.result != "Failed":
         finding = _as_found(found) if found else skipped("Its requests failed, as they do under your own config.")
         return finding if mode == "Warn" else _guarded(context, winner, finding, mixed=bool(found and found.mixed))

@@ -35,6 +35,7 @@ _GROUPS = {
     **dict.fromkeys(("servingruntimes", "clusterservingruntimes"), "apis/serving.kserve.io/v1alpha1"),
     "inferenceservices": "apis/serving.kserve.io/v1beta1",
     "leases": "apis/coordination.k8s.io/v1",
+    "profilecomparisons": f"apis/{API_VERSION}",
     "profilejobs": f"apis/{API_VERSION}",
     "profilepolicies": f"apis/{API_VERSION}",
     "profiletrials": f"apis/{API_VERSION}",

@@ -35,12 +35,15 @@ class Informer(Generic[View]):
         changed: Callable[[], None],
         *,
         optional: bool = False,
+        namespace: str | None = None,
+        selector: str | None = None,
     ) -> None:
         """Only `view` of each object is kept, and `changed` is called only if that has changed.
 
         An `optional` kind has no objects while its CRD is not installed.
         """
-        self._optional = optional
+        self._optional, self._path = optional, path_of(plural, namespace)
+        self._query = {"labelSelector": selector} if selector else {}
         self._client, self._plural, self._view, self._changed = client, plural, view, changed
         self.views: dict[Key, View] = {}
         self.is_complete = False
@@ -55,7 +58,7 @@ class Informer(Generic[View]):
         while True:
             listed: dict[Key, View] = {}
             try:
-                async with aclosing(self._client.watch(path_of(self._plural, None), {})) as events:
+                async with aclosing(self._client.watch(self._path, self._query)) as events:
                     async for kind, body in events:
                         if kind == LISTED:
                             listed[key_of(body)] = self._view(body)
@@ -73,7 +76,7 @@ class Informer(Generic[View]):
                     await asyncio.sleep(MAX_PAUSE_SECONDS)
                     continue
                 if told != (told := str(error)):
-                    logger.warning("Policies wait, since %s cannot be watched: %s", self._plural, error)
+                    logger.warning("Work is put off, since %s cannot be watched: %s", self._plural, error)
                 pause = min(2 * pause, MAX_PAUSE_SECONDS)
             self.is_complete = False
             await asyncio.sleep(pause / 2)

@@ -1,0 +1,104 @@
+"""A comparison, from wherever it is. Commands that need one job take its winner's."""
+
+import asyncio
+import shlex
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from tritune.api.comparison import ProfileComparison
+from tritune.api.status import Phase
+from tritune.cli import output
+from tritune.cli.address import Address, OnCluster, OnDisk
+from tritune.cli.comparison_file import read_comparison_file
+from tritune.cli.display import exit_of
+from tritune.cli.exits import Exit, Stop
+from tritune.comparison.ranking import name_of
+from tritune.report.formats import terminal
+from tritune.report.sections import ranking
+from tritune.runtime.local.comparison import read_comparison
+from tritune.runtime.local.store import CheckpointError, is_in_use
+
+_POLL_SECONDS = 1
+
+
+def read(address: Address) -> ProfileComparison:
+    async def first() -> ProfileComparison:
+        async with aclosing(follow(address)) as changes:
+            return await anext(changes)
+
+    return asyncio.run(first())
+
+
+def follow(address: Address) -> AsyncGenerator[ProfileComparison]:
+    if isinstance(address, OnCluster):
+        # The Kubernetes client takes a second to import.
+        from tritune.cli import cluster
+
+        return cluster.comparisons(address)
+    return _on_disk(address)
+
+
+def winner_of(comparison: ProfileComparison, address: Address) -> Address:
+    """Where the winner's job is."""
+    if (
+        best := comparison.status.best
+    ) is None or comparison.status.observed_generation < comparison.metadata.generation:
+        raise Stop(f"{comparison.metadata.name} has no winner. {ranking.verdict(comparison)}", Exit.NO_RESULT)
+    output.say(f"This is of the cheapest pair, {name_of(best)}, whose job is {best.job}.")
+    if isinstance(address, OnCluster):
+        return replace(address, name=best.job, kind="ProfileJob")
+    file = read_comparison_file(address.file)
+    folder = (file.checkpoint(address.checkpoint) if file else address.file.parent) / best.job
+    return OnDisk(folder / "job.json", folder)
+
+
+async def until_finished(address: Address) -> ProfileComparison:
+    said = set[str]()
+    async with aclosing(follow(address)) as changes:
+        while True:
+            comparison = await anext(changes)
+            status = comparison.status
+            if status.observed_generation < comparison.metadata.generation:
+                lines = ["The operator has not picked up this spec yet."]
+            elif status.phase and status.phase.finished:
+                return comparison
+            else:
+                stages = (f"{name_of(row)}: {row.reason or 'measured'}" for row in status.ranking or ())
+                lines = [*stages, *[f"{status.reason}: {status.message}"] * (status.phase is not Phase.RUNNING)]
+            for line in (line for line in lines if line not in said):
+                output.say(line)
+            said = set(lines)
+
+
+def conclude(comparison: ProfileComparison, form: str) -> Exit:
+    """Prints how it ended."""
+    if form == "text":
+        output.emit(terminal.comparison_ending(comparison))
+    else:
+        output.emit(output.serialised(output.resource(comparison), form))
+    return exit_of(comparison.status.phase)
+
+
+async def _on_disk(address: OnDisk) -> AsyncGenerator[ProfileComparison]:
+    if (file := read_comparison_file(address.file)) is None:
+        raise Stop(f"{address.file} no longer holds a ProfileComparison.")
+    folder, last = file.checkpoint(address.checkpoint), None
+    command = f"`tritune run {shlex.quote(str(address.file))}`"
+    while True:
+        # Asked first, so that a run which ends just now is not taken for one that was cut off.
+        running = last is None or is_in_use(folder)
+        try:
+            stored = read_comparison(folder)
+        except CheckpointError as error:
+            raise Stop(str(error)) from error
+        if stored is None:
+            message = f"{address.file} has no run in {folder}. Start one with {command}, or set --checkpoint-dir."
+            raise Stop(message, Exit.NO_RESULT)
+        if last is None and stored.spec.to_json() != file.comparison.spec.to_json():
+            output.say(f"{address.file} has changed since this run. {command} brings the result up to date.", True)
+        if stored != last:
+            yield (last := stored)
+        if not running:
+            raise Stop(f"The run was cut off before its end. Resume it with {command}.", Exit.NO_RESULT)
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.family import best_score, config, p99_limit, quality, target
+from benchmarks.retuning import faster
+from benchmarks.simulation import Model, Server, tune
+from tritune.api.metrics import Metric
+from tritune.search.driver import next_step
+from tritune.search.problem import Problem
+from tritune.search.steps import Measure
+
+PROBLEM = Problem((config(),), (target(constraints=p99_limit(100)),))
+MODEL = Model(10, 0.5, cores=2, switching=0.05)
+SERVER = Server({"model": MODEL})
+
+
+def reached(verdict, server):
+    return quality(PROBLEM, server, verdict.best.point, best_score(PROBLEM, server))
+
+
+@pytest.mark.parametrize("speed", [0.8, 1, 1.25])
+def test_a_model_at_another_speed_takes_fewer_measurements(speed):
+    server = faster(SERVER, speed)
+    verdict, history = tune(PROBLEM, server, priors=tune(replace(PROBLEM, seed=7), SERVER)[1])
+    assert len(history) < 0.75 * len(tune(PROBLEM, server)[1])
+    assert reached(verdict, server) > 0.93
+
+
+@pytest.mark.parametrize(
+    "earlier", [{"cliff": (4, 3)}, {"cores": 1}, {"fixed_ms": 0.5, "item_ms": 10}, {"engine_limit": 8}]
+)
+def test_an_old_result_that_misleads_is_no_worse_an_answer(earlier):
+    _, priors = tune(PROBLEM, Server({"model": replace(MODEL, **earlier)}))
+    assert reached(tune(PROBLEM, SERVER, priors=priors)[0], SERVER) > 0.93
+
+
+@pytest.mark.parametrize("budget", [0, 1, 100])
+def test_no_old_reading_is_published(budget):
+    _, priors = tune(PROBLEM, faster(SERVER, 10))
+    verdict, history = tune(PROBLEM, SERVER, budget, priors=priors)
+    for result in (verdict.best, verdict.baseline):
+        read = [seen.readings[0][Metric.THROUGHPUT] for seen in history if seen.point == result.point]
+        assert min(read) <= result.readings[0][Metric.THROUGHPUT] <= max(read)
+
+
+def test_each_step_follows_from_the_priors_and_the_history_alone():
+    _, priors = tune(PROBLEM, faster(SERVER, 1.2))
+    _, history = tune(PROBLEM, SERVER, priors=priors)
+    for place, seen in enumerate(history):
+        step = next_step(PROBLEM, history[:place], remaining=100, priors=priors)
+        assert (step.point, isinstance(step, Measure)) == (seen.point, not seen.confirming)

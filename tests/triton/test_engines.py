@@ -1,0 +1,131 @@
+"""An LLM engine's file, its prompts and its failures. The logs are real ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tritune.api.llm import Llm
+from tritune.api.reasons import Failure, Reason
+from tritune.triton import config as configs
+from tritune.triton.diagnosis import diagnose
+from tritune.triton.inputs import prompts
+from tritune.triton.inputs.problems import InputError
+from tritune.triton.llm import served
+from tritune.triton.llm.engine_file import EngineFile
+from tritune.triton.llm.folder import ModelFolder
+
+VLLM = json.loads((Path(__file__).parent / "samples/vllm-0.32.errors.json").read_text())
+# From vllm-project/vllm#20305 and triton-inference-server/tensorrtllm_backend#168.
+IN_USE = (
+    "ValueError: Free memory on device (31.44/47.38 GiB) on startup is less than desired GPU memory utilization "
+    "(0.95, 45.01 GiB). Decrease GPU memory utilization or reduce GPU memory used by other processes."
+)
+PAGED_CACHE = (
+    "E1128 16:31:49.479096 227 backend_model.cc:634] ERROR: Failed to create instance: unexpected error when creating "
+    "modelInstanceState: maxTokensInPagedKvCache must be large enough to process at least 1 sequence to completion "
+    "(i.e. must be larger than beam_width * tokensPerBlock * maxBlocksPerSeq)"
+)
+
+
+@pytest.mark.parametrize(
+    ("said", "reason", "words"),
+    [
+        (VLLM["kv cache"], "KvCacheTooSmall", "gpu_memory_utilization"),
+        (VLLM["under sequences"], "TokenBudgetTooSmall", "max_num_batched_tokens (32)"),
+        (VLLM["under length"], "TokenBudgetTooSmall", "enable_chunked_prefill"),
+        (VLLM["parallel"], "InvalidConfig", "attention heads (9)"),
+        (VLLM["unknown key"], "InvalidConfig", "'max_num_seq'"),
+        (VLLM["no weights"], "ModelLoadFailed", "/models/none"),
+        ({"error": VLLM["kv cache"]["error"], "log": IN_USE}, "GpuInUse", "31.44/47.38 GiB"),
+        ({"error": "", "log": PAGED_CACHE}, "KvCacheTooSmall", "maxTokensInPagedKvCache"),
+    ],
+)
+def test_a_failed_load_is_explained(said, reason, words):
+    found = diagnose(said["error"], said["log"], fallback=Reason.MODEL_LOAD_FAILED)
+    assert found.reason == reason
+    assert words in found.message
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "keys", "edited"),
+    [
+        ("model.json", '{\r\n\t"a": 1,\r\n\t"b": "x"\r\n}', {"a": 8}, '{\r\n\t"a": 8,\r\n\t"b": "x"\r\n}'),
+        ("model.json", '{\n  "a": 1\n}\n', {"n": True}, '{\n  "a": 1,\n  "n": true\n}\n'),
+        ("model.json", "{}", {"a.b": 0.9}, '{"a": {"b": 0.9}}'),
+        ("model.json", '{"a": 1, "a": 2}', {"a": 3}, '{"a": 1, "a": 3}'),
+        (
+            "model.yaml",
+            "# mine\nkv:\n  share: 0.9  # why\nm: x\n",
+            {"kv.share": 0.5},
+            "# mine\nkv:\n  share: 0.5  # why\nm: x\n",
+        ),
+        ("model.yaml", "m: x  # last\n", {"n": 4}, "n: 4\nm: x  # last\n"),
+        ("model.yaml", "a: &n 1\nb: *n\n", {"a": 2}, "a: 2\nb: 1\n"),
+    ],
+)
+def test_only_the_tuned_keys_change(path, text, keys, edited):
+    assert EngineFile(path, text).changed(keys) == edited
+
+
+def engine_of(config, **files):
+    folder = ModelFolder({f"1/{name.replace('_', '.')}": text.encode() for name, text in files.items()})
+    return served.find(None, {"m": configs.parse(config)}, {"m": folder}, 1, "spec.models[0]")
+
+
+def test_each_kind_of_engine_is_found_with_its_keys():
+    built = engine_of('backend: "tensorrtllm" parameters {key: "max_beam_width" value {string_value: "2"}}')
+    assert (built.engine.name, built.own("max_beam_width"), built.file) == ("TensorRTLLM", 2, None)
+    assert engine_of('backend: "python"', model_yaml="kv: {share: 0.5}").own("kv.share") == 0.5
+    assert engine_of('backend: "vllm"', model_json="{}").engine.name == "vLLM"
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({}, "has no 1/model.json or 1/model.yaml"),
+        ({"model_json": '{"a": 1,}'}, "m/1/model.json cannot be read"),
+        ({"model_json": '{"hf_token": "secret"}'}, "set HF_TOKEN from a Secret"),
+        ({"model_json": " " * 70_000 + "{}"}, "over 64 KiB"),
+    ],
+)
+def test_an_engine_that_cannot_be_tuned_is_refused(files, words):
+    with pytest.raises(Failure, match=words):
+        engine_of('backend: "vllm"', **files)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "\ufeffone two\r\n\r\n drei \r\n"),
+        ("p.jsonl", '{"prompt": "one two"}\r\n\r\n{"text_input": "drei"}'),
+        ("p.json", '\ufeff[\n"one two", {"text": "drei", "max_tokens": null}]'),
+    ],
+)
+def test_a_file_of_prompts_reads_the_same_however_it_was_saved(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [prompt.text for prompt in prompts.read(tmp_path, name)] == ["one two", "drei"]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "holds no prompt"),
+        ('"é"'.encode("utf-16"), "UTF-8"),
+        (b'{"messages": []}', "chat template"),
+        (b"plain", r"\*\.txt"),
+    ],
+)
+def test_a_file_that_is_no_prompts_says_why(tmp_path, content, words):
+    (tmp_path / "p.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=words):
+        prompts.read(tmp_path, "p.jsonl")
+
+
+@pytest.mark.parametrize("own", [[], [prompts.Prompt("a b c d e f")]])
+@pytest.mark.parametrize("shared", [None, 3])
+def test_prompts_are_new_from_the_first_word_after_the_shared_prefix(own, shared):
+    llm = Llm(shared_prefix_tokens=shared)
+    sent = [text.split() for seed in range(3) for text, _ in prompts.drawn(llm, own, 200, seed)]
+    assert len({tuple(words[: shared or 0]) for words in sent}) == 1
+    assert len({words[shared or 0] for words in sent}) == 600
