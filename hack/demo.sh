@@ -6,7 +6,7 @@ cd "$ROOT"
 
 name=${1:-}
 example=examples/$name
-[[ -n $name && -d $example/models ]] || usage
+[[ -n $name && -f $example/job.yaml && -d $example/models ]] || usage
 job=$example/job.yaml
 NAMESPACE=tritune-demo
 PATIENCE_SECONDS=1800

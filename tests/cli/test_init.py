@@ -1,5 +1,7 @@
 """`tritune init` on models whose config does not tell everything."""
 
+import json
+
 import onnx
 import pytest
 import yaml
@@ -41,3 +43,11 @@ def test_a_hidden_batch_dimension_is_pointed_out_and_not_switched_on(tritune, tm
     result = tritune("init", "models/net")
     assert "Triton can batch its requests" in " ".join(result.stderr.split())
     assert "space" not in yaml.safe_load(result.stdout)["spec"]["models"][0]
+
+
+def test_a_vllm_model_gets_a_job_for_tokens_that_validates(tritune, tmp_path):
+    Project(tmp_path).add({"chat/config.pbtxt": 'backend: "vllm"', "chat/1/model.json": '{"model": "org/chat"}'})
+    tritune("init", "models/chat", "--write", "job.yaml")
+    (model,) = yaml.safe_load((tmp_path / "job.yaml").read_text())["spec"]["models"]
+    assert model["objectives"] == [{"metric": "tokenThroughput"}]
+    assert json.loads(tritune("validate", "job.yaml", "-o", "json").stdout)["searches"][0]["configs"] > 30

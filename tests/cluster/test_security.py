@@ -14,12 +14,15 @@ from tests.cluster.cluster import (
     eventually,
     profile_job,
 )
+from tests.comparison.scenes import wanted
 from tests.models import one_point, sleeper
 
 OPERATOR_IMAGE = "localhost/tritune-operator:test"
 RIGHTS = {
     "profilejobs.tritune.dev": "create delete get list update watch",
     "profilejobs/status.tritune.dev": "patch",
+    "profilecomparisons.tritune.dev": "get list watch",
+    "profilecomparisons/status.tritune.dev": "update",
     "profiletrials.tritune.dev": "create delete deletecollection list patch",
     "configmaps": "create delete get list update watch",
     "pods": "create delete get list watch",
@@ -108,6 +111,8 @@ def test_only_one_who_may_create_pods_may_create_or_edit_a_job(namespace):
     for name in ("new", "theirs"):
         with pytest.raises(Refusal, match="needs the right to create pods"):
             namespace.apply(profile_job(name, IDLE | {"revision": "2"}), "--as=author")
+    with pytest.raises(Refusal, match="A ProfileComparison runs pods"):
+        namespace.apply(wanted(fields={"suspend": True}).model_dump(mode="json", exclude_unset=True), "--as=author")
     namespace.kubectl("label", "profilejob/theirs", "team=a", "--as=author")
     namespace.kubectl("create", "role", "pods", "--verb=create", "--resource=pods")
     namespace.kubectl("create", "rolebinding", "pods", "--role=pods", "--user=author")

@@ -371,3 +371,9 @@ def test_only_the_mounted_config_that_triton_reads_is_the_base(name, used):
     found = plan(args=START + [f"--model-config-name={name}"] * bool(name), mounts=mounts)
     assert found.base_configs.keys() == used
     assert ["mounted over b " in note for note in found.left_out] == [True] * bool(name)
+
+
+def test_an_annotation_makes_a_model_an_llm():
+    marks = {"llm": "{outputTokens: {values: [64]}}", "space": "{engine: [{name: max_num_seqs, values: [8]}]}"}
+    (model,) = spec(annotations=marks | {"models": "chat"})["models"]
+    assert (model["llm"]["outputTokens"]["values"], model["space"]["engine"][0]["values"]) == ([64], [8])

@@ -118,3 +118,16 @@ def test_a_repository_in_a_secret_is_refused_since_the_pods_would_not_start():
     body = KIND | deployment(mounts=[("/models", {"secret": {"secretName": "own", "items": ITEMS}})])
     with pytest.raises(Unusable, match="No file can be mounted inside the volume v0"):
         patch_for(body, "job", FILES, "first", {})
+
+
+def test_an_engines_file_is_mounted_beside_its_config(tmp_path):
+    body = KIND | deployment(mounts=[("/models", SHARED)])
+    files = {"chat": "config.pbtxt", "chat/1/model.json": "1/model.json"}
+    (container,) = patched(body, patch_for(body, "job", files, "best", {}), tmp_path)["spec"]["template"]["spec"][
+        "containers"
+    ]
+    assert {mount["mountPath"]: mount.get("subPath") for mount in container["volumeMounts"]} == {
+        "/models": None,
+        "/models/chat/config.pbtxt": "chat.pbtxt",
+        "/models/chat/1/model.json": "chat.1.model.json",
+    }

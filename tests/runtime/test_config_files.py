@@ -1,7 +1,7 @@
 import subprocess
 
 from tritune.api.spec import Model
-from tritune.runtime.kubernetes.manifests.config_files import key_of, printing_command, read_printed
+from tritune.runtime.kubernetes.manifests.config_files import folder_of, key_of, printing_command, read_printed
 
 FILES = {"plain": 'name: "plain"\n', "a b$x*": "/not a model\r\n\n# 名前", "empty": "", "bars": "#|\n#|"}
 
@@ -48,3 +48,14 @@ def test_a_named_config_is_read_where_a_model_has_it(tmp_path):
     (tmp_path / "top/configs/a b.pbtxt").write_text('model_name: "leaf"')
     files = read_printed(printed(tmp_path, {"name": "top"}, args=["--model-config-name", "a b"]))
     assert files == {key_of("top", "configs/a b.pbtxt"): 'model_name: "leaf"', key_of("leaf", "config.pbtxt"): "# leaf"}
+
+
+def test_an_llms_folder_is_read_back_byte_for_byte_without_its_weights(tmp_path):
+    write(tmp_path, {"chat": ""})
+    small = {"1/model.json": b'{"a": 1}\r\n', "1/a $b*/\xe9.bin": bytes(range(256))}
+    for path, content in (small | {"1/weights": bytes(5 * 2**20)}).items():
+        (tmp_path / "chat" / path).parent.mkdir(exist_ok=True)
+        (tmp_path / "chat" / path).write_bytes(content)
+    found = folder_of(read_printed(printed(tmp_path, {"name": "chat", "llm": {}})), "chat")
+    assert (found.files, found.left_out) == (small, ("1/weights",))
+    assert not folder_of(read_printed(printed(tmp_path, {"name": "chat"})), "chat").files

@@ -35,6 +35,16 @@ def test_an_old_result_that_misleads_is_no_worse_an_answer(earlier):
     assert reached(tune(PROBLEM, SERVER, priors=priors)[0], SERVER) > 0.93
 
 
+def test_a_model_that_has_begun_to_gain_from_batches_is_noticed():
+    """Only the baseline had ever formed a batch."""
+    problem = Problem((config(baseline=(4, 2, True)),), (target(),))
+    _, priors = tune(problem, Server({"model": Model(0, 6, cores=1)}))
+    unbatched = [
+        seen for seen in priors if seen.point.candidate[0].batch_limit == 1 or seen.point.candidate == problem.baseline
+    ]
+    assert tune(problem, Server({"model": Model(5, 1, cores=1)}), priors=unbatched)[0].gain > 1.5
+
+
 @pytest.mark.parametrize("budget", [0, 1, 100])
 def test_no_old_reading_is_published(budget):
     _, priors = tune(PROBLEM, faster(SERVER, 10))

@@ -49,6 +49,12 @@ def test_a_slower_model_is_published_with_its_own_figures(store):
     assert best.change.ratio < 0.5
 
 
+def test_a_run_beside_a_noisy_neighbour_is_no_start_for_the_next():
+    tune(runtime(slowdown=lambda moment: 2.5 if moment % 60 < 20 else 1), store := MemoryStore(), **JOB)
+    assert "Unstable" in warnings(store.status)
+    assert tune(runtime(), store, **JOB, revision="2").searches[0].started_from is None
+
+
 def test_an_empty_list_starts_from_nothing(store):
     assert tune(runtime(), store, **JOB, revision="2", startFrom=[]).searches[0].started_from is None
 

@@ -64,7 +64,7 @@ class WarmStart:
         if own:
             yield favourite(problem, own).point
         winner = favourite(problem, [each for each in known if each not in own]).point
-        ranked = [each.point for each in sorted(known, key=lambda each: each.rank, reverse=True) if each not in own]
+        ranked = [each.point for each in sorted(known, key=lambda each: each.rank, reverse=True)]
         rivals = [point for point in ranked if (point.candidate == winner.candidate) == problem.has_engine]
         for size in (_load,) if problem.has_engine else (_batches, _instances):
             largest = max(rivals, key=lambda point: size(problem, point), default=None)

@@ -52,7 +52,9 @@ def observations_of(priors: Priors | None) -> list[Observation]:
 
 def _of_a_job(job: ProfileJob, trials: Sequence[ProfileTrial], label: str, problem: Problem) -> Priors | None:
     known = _in_trials([each for each in trials if each.spec.model == label], problem) or _in_status(job, label)
-    means = Evidence(problem, _renamed(known, problem)).eligible[-MOST_PRIORS:]
+    evidence = Evidence(problem, _renamed(known, problem))
+    # A reading that other work had slowed would hide its config from every later run.
+    means = [] if evidence.may_be_noisy else evidence.eligible[-MOST_PRIORS:]
     points = tuple(
         Prior(
             settings=seen.point.candidate,
