@@ -31,6 +31,8 @@ KINDS = {
     "tight KV cache": ((300, 1500), (60, 300)),
 }
 """The ranges of input and output tokens."""
+TO_JUDGE = 10_000
+"""Requests that an answer is held against. The first-token p99 of 600 strays further than a miss's margin."""
 RANDOM_CONFIGS = 6
 
 
@@ -168,7 +170,7 @@ def score(kind: str, seed: int, searches: Sequence[str] = tuple(SEARCHES)) -> di
         if (answer := SEARCHES[name](of)) is None:
             scores[name] = {"quality": 0.0, "no answer": 1}
             continue
-        truth = of.truth(answer.keys, answer.concurrency)
+        truth = of.read(answer.keys, answer.concurrency, TO_JUDGE)
         is_unsafe = of.must_hold and not of.holds(answer.keys, of.truth, MISS_MARGIN)
         missed = is_unsafe or not of.keeps(truth, MISS_MARGIN)
         quality = min(truth[Metric.TOKEN_THROUGHPUT] / of.best, 1) * (not missed)

@@ -101,7 +101,7 @@ def test_warnings(folder, text, words):
         ("latency_budget: 100ms", "latency_budget", "must be a number"),
         ("latency_budget: .nan", "latency_budget", "must be a number"),
         ("objectives: [throughput]", "objectives[0]", "Did you mean perf_throughput?"),
-        ("objectives: [avg_first_token_latency]", "objectives[0]", "model_type: LLM"),
+        ("objectives: [avg_first_token_latency]", "objectives[0]", "time_to_first_token_"),
         ("objectives: {perf_throughput: 0}", "objectives", "every weight is 0"),
         ("constraints: {perf_latency_p99: 50}", "constraints.perf_latency_p99", "gives min or max"),
         ("constraints: {perf_latency_p99: {max: }}", "constraints.perf_latency_p99", "gives min or max"),

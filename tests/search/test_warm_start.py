@@ -23,7 +23,9 @@ def reached(verdict, server):
 def test_a_model_at_another_speed_takes_fewer_measurements(speed):
     server = faster(SERVER, speed)
     verdict, history = tune(PROBLEM, server, priors=tune(replace(PROBLEM, seed=7), SERVER)[1])
-    assert len(history) < 0.75 * len(tune(PROBLEM, server)[1])
+    # Confirming costs the same however the search began.
+    warm, cold = (sum(not seen.confirming for seen in each) for each in (history, tune(PROBLEM, server)[1]))
+    assert warm < 0.75 * cold
     assert reached(verdict, server) > 0.93
 
 

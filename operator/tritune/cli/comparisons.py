@@ -1,14 +1,13 @@
 """A comparison, from wherever it is. Commands that need one job take its winner's."""
 
 import asyncio
-import shlex
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
 from tritune.api.comparison import ProfileComparison
 from tritune.api.status import Phase
-from tritune.cli import output
+from tritune.cli import checkpoints, output
 from tritune.cli.address import Address, OnCluster, OnDisk
 from tritune.cli.comparison_file import read_comparison_file
 from tritune.cli.display import exit_of
@@ -17,9 +16,6 @@ from tritune.comparison.ranking import name_of
 from tritune.report.formats import terminal
 from tritune.report.sections import ranking
 from tritune.runtime.local.comparison import read_comparison
-from tritune.runtime.local.store import CheckpointError, is_in_use
-
-_POLL_SECONDS = 1
 
 
 def read(address: Address) -> ProfileComparison:
@@ -80,25 +76,8 @@ def conclude(comparison: ProfileComparison, form: str) -> Exit:
     return exit_of(comparison.status.phase)
 
 
-async def _on_disk(address: OnDisk) -> AsyncGenerator[ProfileComparison]:
+def _on_disk(address: OnDisk) -> AsyncGenerator[ProfileComparison]:
     if (file := read_comparison_file(address.file)) is None:
         raise Stop(f"{address.file} no longer holds a ProfileComparison.")
-    folder, last = file.checkpoint(address.checkpoint), None
-    command = f"`tritune run {shlex.quote(str(address.file))}`"
-    while True:
-        # Asked first, so that a run which ends just now is not taken for one that was cut off.
-        running = last is None or is_in_use(folder)
-        try:
-            stored = read_comparison(folder)
-        except CheckpointError as error:
-            raise Stop(str(error)) from error
-        if stored is None:
-            message = f"{address.file} has no run in {folder}. Start one with {command}, or set --checkpoint-dir."
-            raise Stop(message, Exit.NO_RESULT)
-        if last is None and stored.spec.to_json() != file.comparison.spec.to_json():
-            output.say(f"{address.file} has changed since this run. {command} brings the result up to date.", True)
-        if stored != last:
-            yield (last := stored)
-        if not running:
-            raise Stop(f"The run was cut off before its end. Resume it with {command}.", Exit.NO_RESULT)
-        await asyncio.sleep(_POLL_SECONDS)
+    folder = file.checkpoint(address.checkpoint)
+    return checkpoints.follow(address.file, file.comparison, folder, read_comparison, lambda stored: stored.spec)

@@ -137,7 +137,7 @@ def plot(comparison: ProfileComparison) -> Plot | None:
     places = [(x(latency), y(1000 * cost_of(row))) for row, latency in zip(rows, latencies, strict=True)]
     return Plot(
         f"{formatting.title(metric)} ({formatting.unit(metric)}) at the sustained rate",
-        cost_title(comparison),
+        cost_title(comparison) + " (log scale)" * up.logarithmic,
         [(x(tick), f"{tick:,g}") for tick in across.ticks],
         [(y(tick), f"{tick / 1000:,g}") for tick in up.ticks],
         (x(limit), f"limit {formatting.quantity(metric, limit)}"),

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tritune.prometheus.client import Prometheus, QueryFailed, Series, selector
 from tritune.runtime.kubernetes import cpus
@@ -18,6 +19,7 @@ SCRAPE_SECONDS = 8  # enough for an interval of 5 s
 HOST_MEMORY_SECONDS = 60  # the kubelet reads a container every 10 to 20 s, and is scraped every 30 s or so
 QUERY_SECONDS = 5
 GLANCE_SECONDS = 1
+LANDING_SECONDS = 0.03
 FAILURES_IN_A_ROW = 3
 
 
@@ -39,7 +41,7 @@ class Scrapes:
         self._prometheus, self._patience = prometheus, patience
         self._pod = {"namespace": namespace, "pod": pod}
         self._born = time.time()
-        self._scraped = -math.inf
+        self._scraped, self._interval = -math.inf, 0.0
 
     async def after(self, moment: float) -> None:
         """Wait until a scrape that began after `moment` has landed. Raises NoSamples."""
@@ -51,6 +53,7 @@ class Scrapes:
         give_up = max(time.time() + SCRAPE_SECONDS, self._born + DISCOVERY_SECONDS)
         failures = 0
         while self._scraped < moment:
+            await asyncio.sleep(self._until_a_scrape_after(moment))
             try:
                 await self._look(QUERY_SECONDS)
                 failures = 0
@@ -96,9 +99,18 @@ class Scrapes:
                 return await self._series(selector(cpus.SERIES, self._pod), cpus.LOOK_BACK_SECONDS, GLANCE_SECONDS)
         return []
 
+    def _until_a_scrape_after(self, moment: float) -> float:
+        """Scrapes keep their beat, so no query is made in vain before the next is due."""
+        if not self._interval:
+            return 0
+        due = moment + (self._scraped - moment) % self._interval + LANDING_SECONDS
+        return min(max(due - time.time(), 0), self._interval + LANDING_SECONDS)
+
     async def _look(self, timeout: float) -> None:
         found = await self._series(selector("up", self._pod), 2 * SCRAPE_SECONDS, timeout)
-        self._scraped = max([self._scraped, *(moment for series in found for moment in _successes(series))])
+        moments = sorted(moment for series in found for moment in _successes(series))
+        self._scraped = max([self._scraped, *moments])
+        self._interval = min((later - earlier for earlier, later in pairwise(moments)), default=0)
 
     async def _series(self, query: str, seconds: float, timeout: float) -> list[Series]:
         if self._prometheus is None:
