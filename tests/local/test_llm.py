@@ -10,7 +10,8 @@ import pytest
 from tests.local.conftest import TRITUNE
 from tests.models import sleeping_llm, space
 
-LENGTHS = {"inputTokens": {"min": 100, "max": 400}, "outputTokens": {"min": 16, "max": 32}}
+# The example's prompts. A first token also spends 2 ms in Triton, which the engine cannot see.
+LENGTHS = {"inputTokens": {"min": 100, "max": 800}, "outputTokens": {"min": 16, "max": 32}}
 
 
 def last_run(record, entry):

@@ -20,6 +20,8 @@ from tritune.search.surrogate.fitting import paired_normals
 from tritune.search.surrogate.gaussian_process import GaussianProcess, Kernel, KernelInputs
 
 SAMPLES = 64
+AT_ONCE = 32
+"""Candidates. A whole pool would take 100 MB of the operator's memory."""
 FITTED = {Metric.THROUGHPUT: 0.05, Metric.INTER_TOKEN_MEAN: 0.05, Metric.FIRST_TOKEN_MEAN: 0.25}
 """The figures that the step's parameters are fitted to, each with how far it strays from the formula, in logs."""
 PRIOR_SPREAD = np.array([0.7, 2, 1.5])
@@ -93,13 +95,15 @@ class EnginePosterior:
 
     def sample(self, candidates: Sequence[Candidate], loads: Array) -> dict[Metric, Array]:
         """Logs of the goal's figures, [candidate, load, sample], for loads given as [candidate, load]."""
-        at = self._setting(candidates, loads)
-        kernel, expected = Kernel(self._kernel_inputs(candidates, at), self._inputs), self._expected(at)
-        return {
-            metric: expected[metric]
-            + process.sample(kernel, residuals, paired_normals(self._rng, loads.shape[1], SAMPLES))
-            for metric, (process, residuals) in self._processes.items()
-        }
+        normals = {metric: paired_normals(self._rng, loads.shape[1], SAMPLES) for metric in self._processes}
+        parts: dict[Metric, list[Array]] = {metric: [] for metric in self._processes}
+        for start in range(0, len(candidates), AT_ONCE):
+            some = candidates[start : start + AT_ONCE]
+            at = self._setting(some, loads[start : start + AT_ONCE])
+            kernel, expected = Kernel(self._kernel_inputs(some, at), self._inputs), self._expected(at)
+            for metric, (process, residuals) in self._processes.items():
+                parts[metric].append(expected[metric] + process.sample(kernel, residuals, normals[metric]))
+        return {metric: np.concatenate(own) for metric, own in parts.items()}
 
     def estimates(self) -> list[Observation]:
         """The observations, with less noise in the goal's figures: neighbours correct each other."""

@@ -4,14 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-import triton_python_backend_utils as pb
-
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
-FOLDER = Path(pb.get_model_dir())
+FOLDER = Path(__file__).parent
 sys.path += [str(FOLDER / "packages" / name) for name in ("{}.{}".format(*sys.version_info), "any")]
 
 import numpy as np  # noqa: E402
 import onnxruntime  # noqa: E402
+import triton_python_backend_utils as pb  # noqa: E402
 from tokenizers import Tokenizer  # noqa: E402
 
 
