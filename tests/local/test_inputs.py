@@ -121,7 +121,9 @@ def record(triton, repository, tmp_path):
         received = repository / model / "received.jsonl"
         received.write_text("")
         render(plan, tmp_path / "rendered.json", tmp_path)
-        result = triton.analyze(model, "--input-data", tmp_path / "rendered.json", "--request-count", count, *flags)
+        # Without -x it guesses the version from statistics, which may lag behind a single request.
+        data = ("-x", 1, "--input-data", tmp_path / "rendered.json")
+        result = triton.analyze(model, *data, "--request-count", count, *flags)
         assert result.returncode == 0, result.stdout[-2000:]
         return [json.loads(line) for line in received.read_text().splitlines()]
 

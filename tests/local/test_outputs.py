@@ -91,7 +91,7 @@ async def bench(project, *models, **spec):
     progress = Progress(job, run_for(job, None), MemoryStore(), ["all"]).searches["all"]
     session = ServerSession(runtime, job.spec, Meter(job.spec.search, 1, progress.status.spent), progress)
     async with session:
-        workload, _ = await planning.discover(session, job.spec, groups_of(job.spec)[0])
+        workload, _ = await planning.discover(session, job.spec, groups_of(job.spec)[0], {})
         yield Bench(session, workload, Measurer(session, workload), progress.warnings)
 
 

@@ -126,3 +126,9 @@ def test_a_rerun_needs_no_more_reloads():
     assert len(server.loads) - cold <= cold
     assert second.spent.measurements < first.spent.measurements
     assert second.best.models[0].change.ratio > 0.93
+
+
+def test_a_rerun_after_every_other_config_broke_the_pace_keeps_the_baseline():
+    server, store = LlmRuntime(keys=OWN), MemoryStore()
+    spec = job(max_num_seqs=[4, 256]) | {"constraints": limits(interTokenP99=20)}
+    assert [tune(server, store, **spec, revision=week).reason for week in "12"] == ["KeptBaseline"] * 2

@@ -70,3 +70,20 @@ def test_a_new_job_names_an_earlier_one_whose_model_has_another_name(store, has_
     assert (status.phase, status.searches[0].started_from, status.best.models[0].change) == ("Succeeded", "old", None)
     assert searched(new) < searched(store)
     assert "names gone, which is not there" in warnings(status)["Ignored"]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"models": [{"name": "m", "space": up_to(16)[0]["space"] | {"requestRate": {}}}]},
+        {"models": [up_to(8)[0], up_to(8)[0] | {"name": "n"}], "colocate": True},
+    ],
+    ids=["a rate", "colocated"],
+)
+def test_other_kinds_of_search_start_from_their_last_run_too(spec):
+    server, store = SimulatedRuntime({"m": SLEEPER, "n": replace(SLEEPER, config=config("n"))}), MemoryStore()
+    tune(server, store, **JOB | spec)
+    cold, status = searched(store), tune(server, store, **JOB | spec, revision="2")
+    assert (status.reason, status.searches[0].started_from) == ("Improved", "job")
+    assert searched(store) < cold
+    assert status.best.models[0].change.ratio > 0.85

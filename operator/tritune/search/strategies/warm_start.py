@@ -63,6 +63,8 @@ class WarmStart:
         own = [each for each in known if each.point.candidate == problem.baseline]
         if own:
             yield favourite(problem, own).point
+        if len(own) == len(known):
+            return
         winner = favourite(problem, [each for each in known if each not in own]).point
         ranked = [each.point for each in sorted(known, key=lambda each: each.rank, reverse=True)]
         rivals = [point for point in ranked if (point.candidate == winner.candidate) == problem.has_engine]
