@@ -8,7 +8,7 @@ from itertools import product
 from statistics import fmean
 from typing import Any
 
-from benchmarks.family import FIRST_SEED
+from benchmarks.family import FIRST_SEED, between
 from benchmarks.simulated import jobs
 from benchmarks.simulated.comparisons import Bench, comparison
 from benchmarks.simulated.model import Model
@@ -24,18 +24,15 @@ def score(seed: int) -> dict[str, float]:
     """Each kind of hardware and each precision changes the time of a call and of an item by factors of its own."""
     rng = random.Random(seed)
 
-    def between(low: float, high: float) -> float:
-        return math.exp(rng.uniform(math.log(low), math.log(high)))
-
-    call_ms = between(15, 50)
-    item_ms = call_ms * between(0.03, 0.3)
-    speeds = {name: between(0.6, 2.5) for name in HARDWARE}
-    machines = {name: (speed**0.5 * between(0.9, 1.1), speed, rng.randint(1, 3)) for name, speed in speeds.items()}
-    prices = {name: speed * between(0.6, 1.6) for name, speed in speeds.items()}
+    call_ms = between(rng, 15, 50)
+    item_ms = call_ms * between(rng, 0.03, 0.3)
+    speeds = {name: between(rng, 0.6, 2.5) for name in HARDWARE}
+    machines = {name: (speed**0.5 * between(rng, 0.9, 1.1), speed, rng.randint(1, 3)) for name, speed in speeds.items()}
+    prices = {name: speed * between(rng, 0.6, 1.6) for name, speed in speeds.items()}
     precisions = {
         "fp32": (1.0, 1.0),
-        "fp16": (between(1, 1.4), between(1.3, 2)),
-        "int8": (between(1, 1.5), between(1.5, 3)),
+        "fp16": (between(rng, 1, 1.4), between(rng, 1.3, 2)),
+        "int8": (between(rng, 1, 1.5), between(rng, 1.5, 3)),
     }
 
     def runtime(hardware: str, variant: str) -> SimulatedRuntime:
@@ -46,7 +43,7 @@ def score(seed: int) -> dict[str, float]:
     spec: dict[str, Any] = {
         "repository": {"path": "models"},
         "models": [{"name": "m"}],
-        "constraints": [{"metric": "latencyP99", "max": f"{call_ms * between(4, 8):.0f}ms"}],
+        "constraints": [{"metric": "latencyP99", "max": f"{call_ms * between(rng, 4, 8):.0f}ms"}],
         "capacity": {"targetRate": TARGET_RATE},
         "search": {"seed": seed},
     }

@@ -12,7 +12,7 @@ from itertools import product
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from benchmarks.family import FIRST_SEED, MISS_MARGIN
+from benchmarks.family import FIRST_SEED, MISS_MARGIN, between
 from benchmarks.simulated import jobs
 from benchmarks.simulated.engine import Engine
 from benchmarks.simulated.llm import LlmRuntime, measured
@@ -102,22 +102,21 @@ class Member:
 def member(kind: str, seed: int) -> Member:
     rng = random.Random(f"{kind} {seed}")
 
-    def between(low: float, high: float) -> float:
-        return math.exp(rng.uniform(math.log(low), math.log(high)))
-
     inputs, outputs = KINDS[kind]
-    step = between(6, 25)
-    engine = Engine(step, step * between(0.004, 0.012), step * between(3e-6, 1e-5), step * between(0.001, 0.006))
+    step = between(rng, 6, 25)
+    engine = Engine(
+        step, step * between(rng, 0.004, 0.012), step * between(rng, 3e-6, 1e-5), step * between(rng, 0.001, 0.006)
+    )
     if kind == "tight KV cache":
-        engine = replace(engine, memory_tokens=between(22_000, 120_000))
+        engine = replace(engine, memory_tokens=between(rng, 22_000, 120_000))
     llm = Llm.model_validate(
         {"inputTokens": {"min": inputs[0], "max": inputs[1]}, "outputTokens": {"min": outputs[0], "max": outputs[1]}}
     )
     own = {"max_num_seqs": rng.choice((8, 16, 32, 256)), "max_num_batched_tokens": rng.choice((512, 2048, 2048))}
     alone = Member(engine, llm, own, {}, seed).truth(own, 1)
     limits = {
-        Metric.INTER_TOKEN_P99: round(alone[Metric.INTER_TOKEN_P99] * between(2, 5), 1),
-        Metric.FIRST_TOKEN_P99: round(alone[Metric.FIRST_TOKEN_P99] * between(4, 12), 1),
+        Metric.INTER_TOKEN_P99: round(alone[Metric.INTER_TOKEN_P99] * between(rng, 2, 5), 1),
+        Metric.FIRST_TOKEN_P99: round(alone[Metric.FIRST_TOKEN_P99] * between(rng, 4, 12), 1),
     }
     return Member(engine, llm, own, limits, seed)
 

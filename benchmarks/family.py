@@ -57,21 +57,21 @@ def p99_limit(milliseconds: float) -> tuple[Constraint]:
     return (Constraint(metric=Metric.LATENCY_P99, max=f"{milliseconds:.3f}ms"),)
 
 
-def _between(rng: random.Random, low: float, high: float) -> float:
+def between(rng: random.Random, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
 def _gpu_model(rng: random.Random) -> Model:
-    fixed = _between(rng, 1, 60)
-    item = fixed * _between(rng, 0.004, 0.4)
+    fixed = between(rng, 1, 60)
+    item = fixed * between(rng, 0.004, 0.4)
     return Model(fixed, item, device_share=rng.uniform(0.4, 1), switching=rng.uniform(0, 0.12), roughness=0.04)
 
 
 def _threaded_model(rng: random.Random) -> Model:
     """By default it starts a thread for each core of a node that may be larger than its pod."""
-    fixed, cores = _between(rng, 1, 30), rng.choice((2, 4, 8, 16))
+    fixed, cores = between(rng, 1, 30), rng.choice((2, 4, 8, 16))
     threads, share = cores * rng.choice((1, 1, 2, 4)), rng.uniform(0.5, 0.98)
-    return Model(fixed, fixed * _between(rng, 0.1, 2), cores, switching=0.02, threads=threads, parallel_share=share)
+    return Model(fixed, fixed * between(rng, 0.1, 2), cores, switching=0.02, threads=threads, parallel_share=share)
 
 
 def _with_threads(axes: ConfigAxes, cpus: int) -> ConfigAxes:
@@ -88,14 +88,14 @@ def _single(model: Model, **changes: Any) -> Server:
 KINDS: dict[str, Callable[[random.Random], Server]] = {
     "GPU-bound": lambda rng: _single(_gpu_model(rng)),
     "CPU-bound": lambda rng: _single(
-        Model(fixed := _between(rng, 1, 30), fixed * _between(rng, 0.1, 2), cores=rng.randint(1, 4), switching=0.05)
+        Model(fixed := between(rng, 1, 30), fixed * between(rng, 0.1, 2), cores=rng.randint(1, 4), switching=0.05)
     ),
-    "sleeping": lambda rng: _single(Model(fixed := _between(rng, 10, 50), fixed * _between(rng, 0.01, 0.2))),
-    "no gain": lambda rng: _single(Model(0, _between(rng, 2, 50), cores=1)),
+    "sleeping": lambda rng: _single(Model(fixed := between(rng, 10, 50), fixed * between(rng, 0.01, 0.2))),
+    "no gain": lambda rng: _single(Model(0, between(rng, 2, 50), cores=1)),
     "cliff": lambda rng: _single(replace(_gpu_model(rng), cliff=(rng.choice((4, 8, 16, 32)), rng.uniform(1.5, 3)))),
     "rough": lambda rng: _single(replace(_gpu_model(rng), roughness=0.15)),
     "memory wall": lambda rng: _single(
-        replace(_gpu_model(rng), memory_mib=(1000, _between(rng, 10, 200))), memory_limit_mib=rng.uniform(3000, 8000)
+        replace(_gpu_model(rng), memory_mib=(1000, between(rng, 10, 200))), memory_limit_mib=rng.uniform(3000, 8000)
     ),
     "engine wall": lambda rng: _single(replace(_gpu_model(rng), engine_limit=rng.choice((8, 16, 32)))),
     "noisy": lambda rng: _single(_gpu_model(rng), noise=0.05, reports_noise=rng.random() < 0.5),
@@ -114,7 +114,7 @@ def member(kind: str, seed: int) -> tuple[Problem, Server]:
         problem = replace(problem, configs=(_with_threads(problem.configs[0], int(model.cores)),))
     if seed % 2:
         lowest = server.truth(problem, Point(problem.baseline, space.lowest_load(problem))).readings[0]
-        limit = p99_limit(lowest[Metric.LATENCY_P99] * _between(rng, 2, 10))
+        limit = p99_limit(lowest[Metric.LATENCY_P99] * between(rng, 2, 10))
         problem = replace(problem, targets=(target(constraints=limit),))
     return problem, server
 

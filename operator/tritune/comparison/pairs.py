@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tritune.api import API_VERSION, GROUP
@@ -30,7 +31,7 @@ class Pair:
     spec: Spec
     """With the whole budget, and with no price or target rate, so that a new one runs nothing."""
 
-    @property
+    @cached_property
     def source(self) -> str:
         return digest(self.spec.model_dump(mode="json", exclude_defaults=True))
 

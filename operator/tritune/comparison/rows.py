@@ -14,6 +14,7 @@ from tritune.comparison.answers import Kept
 from tritune.comparison.pairs import Jobs, Pair, has_ended, is_seen
 from tritune.comparison.turns import given_up, is_done, stuck_since
 from tritune.tuning.budget import HOUR
+from tritune.tuning.capacity import four_digits
 from tritune.tuning.outputs.comparison import Outcome
 
 HOURS_A_MONTH = 730
@@ -73,18 +74,14 @@ def _costs(spec: ComparisonSpec, pair: Pair, job: ProfileJob) -> Fields | None:
     per_million = hourly * (replicas or 1) * 1e6 / HOUR / (target or capacity.sustained_rate)
     tokens = to_readings(capacity.metrics).get(Metric.OUTPUT_TOKENS)
     return {
-        "cost_per_million": _four_digits(per_million),
-        "cost_per_million_tokens": tokens and _four_digits(per_million / tokens),
+        "cost_per_million": four_digits(per_million),
+        "cost_per_million_tokens": tokens and four_digits(per_million / tokens),
         "replicas": replicas,
         "monthly_cost": replicas and round(hourly * replicas * HOURS_A_MONTH, 2),
         "sustained_rate": capacity.sustained_rate,
         "metrics": capacity.metrics,
         "config_map": best.config_map,
     }
-
-
-def _four_digits(figure: float) -> float:
-    return float(f"{figure:.4g}")
 
 
 def _is_checked(spec: ComparisonSpec) -> bool:
@@ -101,7 +98,7 @@ def _answers(spec: ComparisonSpec, pair: Pair, reference: str | None, own: Kept)
         outcome = answers.compare(reference, own.winner, verify.output_tolerance_percent, of_an_llm=is_llm)
     else:
         outcome = Outcome("Skipped", f"{'Its winner' if reference else first.name} gave none to compare.")
-    error: Fields = {"output_error_percent": None if outcome.error is None else _four_digits(100 * outcome.error)}
+    error: Fields = {"output_error_percent": None if outcome.error is None else four_digits(100 * outcome.error)}
     if outcome.result == "Passed" or (outcome.result == "Skipped" and pair.variant == first):
         return error
     is_far = outcome.result == "Failed"

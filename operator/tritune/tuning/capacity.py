@@ -36,12 +36,16 @@ def plan(sustained: Observation, asked: Sequence[Capacity], *, gpus: int) -> lis
                 sustained_rate=rate,
                 replicas=replicas,
                 autoscaler_target=AutoscalerTarget(rate=rounded(target), requests_in_flight=rounded(in_flight)),
-                cost_per_million=cost and float(f"{cost:.4g}"),
-                cost_per_million_tokens=cost and tokens and float(f"{cost / tokens:.4g}"),
+                cost_per_million=cost and four_digits(cost),
+                cost_per_million_tokens=cost and tokens and four_digits(cost / tokens),
                 metrics=to_figures(readings),
             )
         )
     return plans
+
+
+def four_digits(figure: float) -> float:
+    return float(f"{figure:.4g}")
 
 
 def _three_digits_down(rate: float) -> float:

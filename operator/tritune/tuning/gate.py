@@ -48,11 +48,7 @@ class Reference:
             return None
         score = rank_key(problem, tuple(readings)).score
         ratio, passed = math.exp(score - rank_key(problem, earlier).score), score >= mark
-        changes = "; ".join(
-            f"{metric}{f' of {problem.targets[target].name}' if len(problem.targets) > 1 else ''} went from "
-            f"{show(metric, earlier[target][metric])} to {show(metric, readings[target][metric])}"
-            for target, metric, _ in objective_shares(problem)
-        )
+        changes = changes_in_words(problem, earlier, readings)
         whose = f"the last good result of {self.job}" if self.gate.job else "the last good result"
         margin = f"{'within' if passed else 'past'} the gate's margin of {self.gate.max_regression_percent:g} %"
         return GateResult(
@@ -67,6 +63,14 @@ class Reference:
         if not all(target.name in self.figures for target in problem.targets):
             return None
         return tuple(self.figures[target.name] for target in problem.targets)
+
+
+def changes_in_words(problem: Problem, earlier: Sequence[Readings], readings: Sequence[Readings]) -> str:
+    return "; ".join(
+        f"{metric}{f' of {problem.targets[target].name}' if len(problem.targets) > 1 else ''} went from "
+        f"{show(metric, earlier[target][metric])} to {show(metric, readings[target][metric])}"
+        for target, metric, _ in objective_shares(problem)
+    )
 
 
 async def find_reference(

@@ -36,7 +36,7 @@ class WarmStart:
         kept = carried_over(self.problem, self._priors, evidence.history)
         self._is_warm = bool(kept) and not evidence.may_be_noisy
         self.evidence = Evidence(self.problem, [*kept, *evidence.history]) if self._is_warm else evidence
-        self._strategy, self._earlier = strategy(self.evidence), strategy(Evidence(self.problem, self._priors))
+        self._strategy, self._strategy_for = strategy(self.evidence), strategy
         self.failures, self.ending = self._strategy.failures, self._strategy.ending
 
     def next_point(self) -> Point | None:
@@ -59,7 +59,7 @@ class WarmStart:
 
         An engine's losers would each cost a reload, and its winner shows as much under its highest load.
         """
-        problem, known = self.problem, self._earlier.contenders()
+        problem, known = self.problem, self._strategy_for(Evidence(self.problem, self._priors)).contenders()
         own = [each for each in known if each.point.candidate == problem.baseline]
         if own:
             yield favourite(problem, own).point

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tritune.api.metrics import rounded, show, to_readings
+from tritune.api.metrics import rounded, to_readings
 from tritune.api.status import Change, ModelResult, Status
 from tritune.api.status import Result as Published
 from tritune.search.problem import Problem
 from tritune.search.ranking import objective_shares, rank_key
 from tritune.tuning.context import Context, Next
+from tritune.tuning.gate import changes_in_words
 from tritune.tuning.records.status import published_configs
 
 
@@ -32,10 +33,5 @@ def _change(problem: Problem, old: Sequence[ModelResult], new: Sequence[ModelRes
     figures, ratio = [(target, metric) for target, metric, _ in objective_shares(problem)], None
     if all(metric in before[target] and metric in after[target] for target, metric in figures):
         ratio = rounded(math.exp(rank_key(problem, after).score - rank_key(problem, before).score))
-        moves = (
-            f"{metric}{f' of {new[target].name}' * (len(new) > 1)} went from "
-            f"{show(metric, before[target][metric])} to {show(metric, after[target][metric])}"
-            for target, metric in figures
-        )
-        message += f", and {'; '.join(moves)} ({ratio:.2f}x)"
+        message += f", and {changes_in_words(problem, before, after)} ({ratio:.2f}x)"
     return Change(observed_generation=generation, same_config=texts[0] == texts[1], ratio=ratio, message=f"{message}.")
