@@ -69,7 +69,7 @@ class Bench:
         return tuple(settings.model_copy(update=changes) for settings in self.workload.problem.baseline)
 
     async def compare(self, **changes):
-        checker = OutputChecker(self.session, self.workload, self.measurer, tolerance_percent=2)
+        checker = OutputChecker(self.session, self.workload, self.measurer.warm_up, tolerance_percent=2)
         return await checker.compare(self.candidate(**changes))
 
     async def compare_each(self, **changes):
@@ -169,7 +169,7 @@ async def test_every_kind_of_model_is_asked(project):
             settings.model_copy(update=changes.get(settings.name, {"dynamic_batching": True}))
             for settings in on.workload.problem.baseline
         )
-        found = await OutputChecker(on.session, on.workload, on.measurer, 2).compare(candidate)
+        found = await OutputChecker(on.session, on.workload, on.measurer.warm_up, 2).compare(candidate)
     for name in ("stream", "text", "chain", "steps"):
         assert f"{name!r}: Output 'y'" in found.check.message
     assert found.from_batch_size >= 2
@@ -226,7 +226,7 @@ async def test_every_batch_size_is_warmed_on_every_instance(project, target, ins
     log = project.folder / "batches"
     project.add(model("m", f"\n    {first}" + PLANS.format(log=str(log))), ensemble("chain", ["m"]))
     async with bench(project, {"name": target}) as on:
-        await on.measurer.prepare(on.candidate(dynamic_batching=True, instance_count=instances))
+        await on.measurer.warm_up.serve(on.candidate(dynamic_batching=True, instance_count=instances))
     assert len(set(log.read_text().splitlines())) == 8 * instances
     (warning,) = on.warnings
     assert warning.reason == "ColdStart"
@@ -238,6 +238,6 @@ async def test_every_batch_size_is_warmed_on_every_instance(project, target, ins
 async def test_a_slow_first_request_is_reported(project):
     project.add(model("m", "time.sleep(0 if self.state else 1.5); self.state[0] = 1", max_batch_size=0))
     async with bench(project, {"name": "m", "space": space(instanceCount=[1])}) as on:
-        await on.measurer.warm(on.workload.problem.baseline)
+        await on.measurer.warm_up.warm(on.workload.problem.baseline)
     (warning,) = on.warnings
     assert 1.4 <= float(re.search(r"took (\S+) s longer than later ones", warning.message)[1]) < 2.5

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tritune.api.metrics import METRICS, Metric, to_figures, to_readings
 from tritune.api.pods import Resources
 from tritune.api.reasons import Failure, Reason
-from tritune.api.results import Note, Traffic
+from tritune.api.results import Note
 from tritune.api.trial import MemberFigures, ModelMeasurement
 from tritune.search import overload
-from tritune.search.problem import MAX_CONCURRENCY, Candidate, Point
+from tritune.search.problem import MAX_CONCURRENCY, Point
 from tritune.search.steps import Observation
 from tritune.triton.gpu_figures import TOO_FEW
 from tritune.tuning.blame import Step, StepFailure
@@ -31,7 +31,6 @@ SLOWEST_SCRAPE = 5
 """Seconds from one scrape to the next, of the slowest Prometheus that will do."""
 LASTING = 3
 """A busy node or a CPU limit is no passing thing once this many measurements have seen it."""
-MOST_WARMING_REQUESTS = 512
 
 
 @dataclass(frozen=True)
@@ -48,35 +47,14 @@ class Measurer:
     def __init__(self, session: ServerSession, workload: Workload, resources: Resources | None = None) -> None:
         """`resources` are the load generator's."""
         self._session, self._workload = session, workload
-        self._warm_up = WarmUp(session, workload)
-        self._sender = Sender(session, workload, resources, lambda point: self.prepare(point.candidate))
+        self.warm_up = WarmUp(session, workload, lambda point: self._sender.warm(point))
+        self._sender: Sender = Sender(session, workload, resources, self.warm_up.prepare)
         self._gpu_seconds = sizes.seconds_for_gpu_means(workload)
         self._contended: Counter[str] = Counter()
 
     def begin(self, index: int) -> None:
         """What follows is the measurement of this index, whose arrivals are its own, and the same after a restart."""
         self._sender.begin(index)
-
-    async def warm(self, candidate: Candidate) -> None:
-        """Sends every instance its first request, which may take many seconds, and then each batch size if need be."""
-        problem = self._workload.problem
-        needs = (sizes.warming_concurrency(problem, candidate, index) for index in range(len(problem.targets)))
-        load = tuple(
-            Traffic(name=target.name, concurrency=min(need, MOST_WARMING_REQUESTS), mean_rows=target.mean_rows)
-            for target, need in zip(problem.targets, needs, strict=True)
-        )
-        seconds = await self._sender.warm(Point(candidate, load))
-        if not self._workload.engine and not await self._warm_up.batch_sizes(candidate, seconds):
-            self._session.retire()
-            await self.prepare(candidate)
-
-    async def prepare(self, candidate: Candidate) -> None:
-        """Has the server serve it, warm."""
-        workload = self._workload
-        if await self._session.serve(
-            workload.texts(candidate), workload.folders(candidate), fresh=workload.needs_fresh_servers
-        ):
-            await self.warm(candidate)
 
     async def measure(
         self, point: Point, history: Sequence[Observation], effort: Effort, soak: float = 0, *, purpose: str = ""
@@ -86,7 +64,7 @@ class Measurer:
         A `purpose` tells the user why a measurement is made that the search did not ask for.
         """
         workload = self._workload
-        await self.prepare(point.candidate)
+        await self.warm_up.prepare(point)
         timings = [sizes.expected_timing(workload.problem, history, point, index) for index in range(len(point.load))]
         began, generator_seconds, second_chance = clock(), 0.0, True
         what, unusual = slowness.what(point), purpose
@@ -156,7 +134,7 @@ class Measurer:
 
     async def stress(self, point: Point) -> Measured:
         """Gives no figures."""
-        await self.prepare(point.candidate)
+        await self.warm_up.prepare(point)
         began = clock()
         seconds = await self._sender.stress(point)
         models = tuple(ModelMeasurement(**traffic.model_dump()) for traffic in point.load)

@@ -1,19 +1,22 @@
 """Keeping out of every figure what a backend pays once for each batch size, as cuDNN and TensorRT do."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 
 from tritune.api.reasons import Reason
-from tritune.api.results import Note
+from tritune.api.results import Note, Traffic
 from tritune.loadgen.probe.report import Warming, decode_warming
 from tritune.loadgen.probe.task import Task
-from tritune.search.problem import Candidate
+from tritune.search.problem import Candidate, Point
 from tritune.tuning.measurement.probing import ProbeError, ProbeTimedOut, run_probe, task_for
 from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.measurement.windows import warming_concurrency
 from tritune.tuning.workload import Workload
 
 SLOW_FIRST_REQUEST = 1.0
 # A model whose batches cannot be steered or counted is not asked for ever.
 MOST_LOOKS = 3
+MOST_WARMING_REQUESTS = 512
 
 
 @dataclass
@@ -27,15 +30,45 @@ class _Known:
 class WarmUp:
     """Finds out once whether a model has that cost, and only then warms every size after each load."""
 
-    def __init__(self, session: ServerSession, workload: Workload) -> None:
-        self._session, self._workload = session, workload
+    def __init__(self, session: ServerSession, workload: Workload, send: Callable[[Point], Awaitable[float]]) -> None:
+        """`send` has the load generator send a load for a moment, and returns how long the answers took."""
+        self._session, self._workload, self._send = session, workload, send
         self._known: dict[tuple[str, ...], _Known] = {}
         self._first_requests: dict[str, float] = {}
         self._sizes: dict[str, Warming] = {}
         self._warning: Note | None = None
         self._harmed: set[Candidate] = set()
 
-    async def batch_sizes(self, candidate: Candidate, first_answers_seconds: float) -> bool:
+    async def prepare(self, point: Point) -> None:
+        """Has the server serve its config, warm for its load."""
+        await self.serve(point.candidate)
+
+    async def serve(self, candidate: Candidate) -> None:
+        """Has the server serve it, with every instance past its first request."""
+        workload = self._workload
+        if await self._session.serve(
+            workload.texts(candidate), workload.folders(candidate), fresh=workload.needs_fresh_servers
+        ):
+            await self.warm(candidate)
+
+    def batch_times(self, candidate: Candidate) -> Mapping[str, Mapping[int, float]]:
+        """By model and batch size, the seconds of one warm batch on an idle server, as far as they were seen."""
+        return {}
+
+    async def warm(self, candidate: Candidate) -> None:
+        """Sends every instance its first request, which may take many seconds, and then each batch size if need be."""
+        problem = self._workload.problem
+        needs = (warming_concurrency(problem, candidate, index) for index in range(len(problem.targets)))
+        load = tuple(
+            Traffic(name=target.name, concurrency=min(need, MOST_WARMING_REQUESTS), mean_rows=target.mean_rows)
+            for target, need in zip(problem.targets, needs, strict=True)
+        )
+        seconds = await self._send(Point(candidate, load))
+        if not self._workload.engine and not await self._batch_sizes(candidate, seconds):
+            self._session.retire()
+            await self.serve(candidate)
+
+    async def _batch_sizes(self, candidate: Candidate, first_answers_seconds: float) -> bool:
         """To be called once every instance has answered, which took that long. Returns whether the server is still fit.
 
         If it is not, this candidate is left alone from then on, and its measurements show what is wrong with it.

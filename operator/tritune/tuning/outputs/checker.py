@@ -10,9 +10,9 @@ from tritune.loadgen.probe.report import Answers, decode_answers, encode
 from tritune.loadgen.probe.task import Task
 from tritune.search.problem import Candidate
 from tritune.tuning.blame import Step, StepFailure
-from tritune.tuning.measurement.measurer import Measurer
 from tritune.tuning.measurement.probing import ProbeError, ProbeTimedOut, run_probe, task_for
 from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.measurement.warm_up import WarmUp
 from tritune.tuning.outputs import comparison
 from tritune.tuning.outputs.comparison import Outcome
 from tritune.tuning.workload import Workload
@@ -42,7 +42,7 @@ class OutputChecker:
         self,
         session: ServerSession,
         workload: Workload,
-        measurer: Measurer,
+        warm_up: WarmUp,
         tolerance_percent: float,
         standard: Candidate | None = None,
         seed: int | None = None,
@@ -52,7 +52,7 @@ class OutputChecker:
         Sketches with the same `seed` can be compared with another job's.
         """
         self._standard = workload.problem.baseline if standard is None else standard
-        self._session, self._workload, self._measurer = session, workload, measurer
+        self._session, self._workload, self._warm_up = session, workload, warm_up
         self._tolerance_percent = tolerance_percent
         # Not the job's seed: without this one, a sketch in a log cannot be turned back.
         self._seed = secrets.randbits(63) if seed is None else seed
@@ -75,7 +75,7 @@ class OutputChecker:
             self._baseline = self._baseline or await self._of_the_baseline()
             answers = self._candidates[candidate] = await self._of_a_candidate(candidate)
         except _Skipped as skipped:
-            await self._measurer.prepare(candidate)
+            await self._warm_up.serve(candidate)
             message = f"The winner's answers were not checked. {skipped.message}"
             return OutputComparison(
                 Check(name="Outputs", result="Skipped", message=message, reason=skipped.reason), None
@@ -88,7 +88,7 @@ class OutputChecker:
     async def _of_the_baseline(self) -> list[Answers]:
         baseline, workload = self._standard, self._workload
         try:
-            await self._measurer.prepare(baseline)
+            await self._warm_up.serve(baseline)
             server = await self._session.server()
             tasks = [task_for("reference", server, workload, baseline, target) for target in workload.problem.targets]
             found = await self._probe(tasks, self._session.timeout)
@@ -99,7 +99,7 @@ class OutputChecker:
         return found
 
     async def _of_a_candidate(self, candidate: Candidate) -> list[Answers]:
-        await self._measurer.prepare(candidate)
+        await self._warm_up.serve(candidate)
         server, workload = await self._session.server(), self._workload
         tasks = [
             replace(task_for("answers", server, workload, candidate, target), requests=own.requests)

@@ -40,17 +40,18 @@ async def preflight(context: Context) -> Next:
     context.workload, context.trials = workload, trials
     context.runner = TrialRunner(session, trials)
     context.measurer = Measurer(session, workload, job.spec.load.resources)
+    warm_up = context.measurer.warm_up
     verify = job.spec.verification
     standard = published.unbatched(problem.baseline) if published else problem.baseline
     context.outputs = OutputChecker(
         session,
         workload,
-        context.measurer,
+        warm_up,
         verify.output_tolerance_percent,
         standard,
         seed=0 if verify.keep_answers else None,
     )
-    await (context.measurer.prepare if published and published.files else context.measurer.warm)(problem.baseline)
+    await (warm_up.serve if published and published.files else warm_up.warm)(problem.baseline)
     if trials.is_new:
         priors, notes = await find_priors(job, progress.label, problem, stored, context.store)
         await progress.warn(notes)
