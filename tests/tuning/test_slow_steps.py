@@ -70,16 +70,16 @@ def test_a_measurement_that_overruns_says_so():
 
 
 def test_the_probe_for_a_rate_says_what_it_is_for():
-    store = run(model={"name": "m", "space": space(requestRate=[100])}, checkOnly=True)
+    store = run(call_ms=4000, model={"name": "m", "space": space(requestRate=[100])}, checkOnly=True)
     assert store.saying("it probes what this config can serve, before 100 requests/s are sent")
 
 
-def test_a_long_load_says_so_a_few_times(monkeypatch):
+def test_a_long_load_says_so_until_it_ends(monkeypatch):
     monkeypatch.setattr(simulated, "LOAD_SECONDS", 200)
     said = [status for status in run().saying("Loading 'm', for ") if status.reason == "Preflight"]
-    assert said[0].message.startswith("Loading 'm', for 10 s so far: ")
+    assert "s so far, of at most 900: Triton is still fetching it" in said[0].message
     assert {status.phase for status in said} == {"Running"}
-    assert 2 < len(said) < 10
+    assert 200 / 15 < len(said) < 200 / 5
 
 
 def test_a_busy_node_is_in_each_measurement_and_once_in_the_status(monkeypatch):

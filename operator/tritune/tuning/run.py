@@ -12,8 +12,9 @@ from tritune.api.status import Run, Status
 from tritune.tuning.blame import Blame, Circumstances, StepFailure, blame
 from tritune.tuning.budget import Meter
 from tritune.tuning.context import Context, Next
-from tritune.tuning.gate import find_reference
+from tritune.tuning.gate import Reference, find_reference
 from tritune.tuning.measurement.server_session import ServerSession
+from tritune.tuning.records import steps
 from tritune.tuning.records.progress import Progress
 from tritune.tuning.records.results import Findings, of_failure
 from tritune.tuning.runtime import Runtime, Store
@@ -60,29 +61,30 @@ async def run_job(
         blocked()
         await progress.searches[label_of(groups[0])].wait(note)
 
-    try:
-        reference = await find_reference(job, store, await_reference)
-    except Failure as failure:
-        return await publish(job, [of_failure(job.spec.models, failure)], store, progress)
     slots = asyncio.Semaphore(runtime.parallel_servers)
 
-    async def tune(models: Mapping[str, Model]) -> Findings:
+    async def tune(models: Mapping[str, Model], reference: Reference | None) -> Findings:
         async with slots:
             own = progress.searches[label_of(models)]
             meter = Meter(job.spec.search, len(groups), own.status.spent, label=own.label)
             session = ServerSession(runtime, job.spec, meter, own)
             try:
-                return await _tune(Context(job, models, run.number, store, own, meter, session, reference))
+                with steps.kept_in(own.stack):
+                    return await _tune(Context(job, models, run.number, store, own, meter, session, reference))
             finally:
                 own.record(spent=meter.spent(own.status.spent.measurements))
                 own.done = True
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            searches = [tasks.create_task(tune(models)) for models in groups]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return await publish(job, [search.result() for search in searches], store, progress)
+    async with progress.beating() as tasks:
+        try:
+            reference = await find_reference(job, store, await_reference)
+        except Failure as failure:
+            findings = [of_failure(job.spec.models, failure)]
+        else:
+            searches = [tasks.create_task(tune(models, reference)) for models in groups]
+            await asyncio.wait(searches)
+            findings = [search.result() for search in searches]
+    return await publish(job, findings, store, progress)
 
 
 async def _tune(context: Context) -> Findings:

@@ -86,8 +86,9 @@ class FileStore:
         self._show()
 
     async def save_status(self, status: Status) -> None:
+        is_going = status.phase in (Phase.PENDING, Phase.RUNNING)
         # What a slow step waits for is no event, and is only in the status.
-        if status.phase is Phase.RUNNING and status.message not in (self._job.status.message, *self._announced):
+        if is_going and status.message not in (self._job.status.message, *self._announced):
             self._listener.say(f"{status.reason}: {status.message}")
         metadata = self._job.metadata.model_copy(update={"generation": status.observed_generation})
         self._job = self._job.model_copy(update={"metadata": metadata, "status": status})

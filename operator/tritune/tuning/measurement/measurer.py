@@ -23,6 +23,7 @@ from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.warm_up import WarmUp
 from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.records.redaction import printable
+from tritune.tuning.records.steps import doing
 from tritune.tuning.runtime import Observed
 from tritune.tuning.workload import Workload
 
@@ -75,9 +76,7 @@ class Measurer:
             )
             why = unusual or slowness.why(workload, point, timings, effort, windows[0], soak)
             seconds = windows[0].seconds + max(timing.latency for timing in timings)
-            async with self._session.progress.slow(
-                what, why, seconds=seconds, at_once=bool(unusual), late=slowness.LATE
-            ):
+            with doing(what, why, seconds=seconds, late=slowness.LATE):
                 readings, observed = await self._sender.read(point, windows, timings, self._gpu_seconds)
             generator_seconds += max(each.generator_seconds for each in readings)
             timings = [each.timing for each in readings]

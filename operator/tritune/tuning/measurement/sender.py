@@ -26,6 +26,7 @@ from tritune.tuning.measurement.footprint import Footprint
 from tritune.tuning.measurement.reading import Reading, Run
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.windows import Effort, Timing
+from tritune.tuning.records.steps import doing
 from tritune.tuning.runtime import Observed
 from tritune.tuning.workload import Workload
 
@@ -85,7 +86,9 @@ class Sender:
                 point = Point(point.candidate, tuple(halved))
         for traffic, output in zip(point.load, outputs, strict=True):
             self._footprints[traffic.name].learn_base(output.peak_memory)
-        return max(output.ended - output.started for output in outputs)
+        seconds = max(output.ended - output.started for output in outputs)
+        self._session.deadlines.answered(seconds)
+        return seconds
 
     async def stress(self, point: Point) -> float:
         """Returns how long it took. The generator waits for the answers in flight, so a queue is served to its end."""
@@ -145,9 +148,9 @@ class Sender:
     ) -> tuple[list[Run], Observed]:
         self._runs += 1
         calls = await self._calls(point, windows, timings)
-        # After the last window the requests in flight must end. Until a latency is known, that may take any time.
+        # After the last window the requests in flight must end.
         latency = max(timing.latency for timing in timings)
-        draining = 60 + 50 * latency if latency else self._session.timeout
+        draining = self._session.deadlines.draining(latency, _rows(point))
         deadline = windows[0].seconds * (backlog.MOST_OVERLOAD if point.load[0].request_rate else 1) + draining
         need_host_memory = sample_memory and Metric.HOST_MEMORY in self._workload.goal_metrics
         server = await self._session.server()
@@ -160,9 +163,11 @@ class Sender:
         return [Run(*each, observed.samples) for each in zip(calls, outputs, reports, strict=True)], observed
 
     async def _send(self, point: Point, windows: Windows, step: Step) -> Sequence[LoadOutput]:
-        count, deadline = len(point.load), self._session.timeout
+        count, deadline = len(point.load), self._session.deadlines.answers(_rows(point))
         calls = await self._calls(point, [windows] * count, [Timing()] * count)
-        outputs = await (await self._session.server()).generate(calls, deadline=deadline)
+        what = "Waiting for the first answers" if step is Step.WARMING else "Waiting for the answers to a burst"
+        with doing(what, deadline=deadline):
+            outputs = await (await self._session.server()).generate(calls, deadline=deadline)
         await self._reports(point, calls, outputs, deadline, step)
         return outputs
 
@@ -197,5 +202,10 @@ class Sender:
         except GeneratorError as error:
             if error.reason is not Reason.TIMED_OUT:
                 raise await self._session.diagnose(error.log, error.reason, step) from error
-            doing = "The first answer" if step is Step.WARMING else "The measurement"
-            raise await self._session.timed_out(doing, deadline, step) from error
+            what = "The first answer" if step is Step.WARMING else "The measurement"
+            raise await self._session.timed_out(what, deadline, step) from error
+
+
+def _rows(point: Point) -> float:
+    """Those in flight when a load ends, and as many that were sent before."""
+    return 2 * sum(traffic.level * traffic.rows for traffic in point.load)

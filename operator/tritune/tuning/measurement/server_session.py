@@ -15,18 +15,16 @@ from tritune.triton.control import ControlError
 from tritune.triton.diagnosis import Diagnosis, diagnose, is_hopeless
 from tritune.tuning.blame import REFUSED_BY_AN_ENGINE, Evicted, Interrupted, Step, StepFailure
 from tritune.tuning.budget import Meter, clock
+from tritune.tuning.measurement.deadlines import Deadlines, Folders
 from tritune.tuning.records.progress import SearchProgress
 from tritune.tuning.records.redaction import Redactor, printable
+from tritune.tuning.records.steps import doing
 from tritune.tuning.runtime import Ending, Runtime, Server, ServerEnded, ServerRequest
 
 # A crash shows in the pod's state a moment after the connection breaks.
 _CRASH_SECONDS = 3
 # How often the log is read while a model loads, for a failure that Triton never reports.
 _LOOK_SECONDS = 5
-
-
-Folders = Mapping[str, Mapping[str, bytes]]
-"""By model, the files that replace its folder."""
 
 
 @dataclass
@@ -50,6 +48,7 @@ class ServerSession:
 
     def __init__(self, runtime: Runtime, spec: Spec, meter: Meter, progress: SearchProgress) -> None:
         self.timeout = spec.server.load_timeout_seconds
+        self.deadlines = Deadlines(self.timeout)
         self._runtime, self._spec, self._meter, self._progress = runtime, spec.server, meter, progress
         self.memory_sample_seconds = runtime.memory_sample_seconds
         self._redactor = Redactor(spec)
@@ -109,6 +108,7 @@ class ServerSession:
                 return False
             held.retired = fresh or not self._runtime.reuses_servers or not await self._unload(held)
         (await self._hold()).candidates += 1
+        self.deadlines.begin(texts, folders or {})
         for name, text in texts.items():
             config = configs.parse(text)
             _check_applied(config, await self.load_model(name, config, (folders or {}).get(name)))
@@ -131,16 +131,18 @@ class ServerSession:
         """These were loaded one by one, with `load_model`."""
         held = await self._hold()
         held.configs, held.candidates = texts, held.candidates + 1
+        self.deadlines.begin(texts, {})
+        self.deadlines.note_loaded(map(configs.parse, texts.values()))
 
     async def load_model(
         self, name: str, config: ModelConfig | None, files: Mapping[str, bytes] | None = None
     ) -> ModelConfig:
         """Loads it with this config or the repository's, and returns the config that Triton then serves."""
         server = await self.server()
-        why = f"Triton is still fetching it or starting its instances, and is given {self.timeout} s"
-        doing, began = f"Loading {name!r}", clock()
-        async with self.progress.slow(doing, why), self.diagnosing(Reason.MODEL_LOAD_FAILED, doing):
-            loading = asyncio.create_task(server.control.load(name, config, timeout=self.timeout, files=files))
+        why = "Triton is still fetching it or starting its instances"
+        what, began, deadline = f"Loading {name!r}", clock(), self.deadlines.loading(config)
+        async with self.diagnosing(Reason.MODEL_LOAD_FAILED, what, why=why, deadline=deadline):
+            loading = asyncio.create_task(server.control.load(name, config, timeout=deadline, files=files))
             try:
                 while not (await asyncio.wait([loading], timeout=_LOOK_SECONDS))[0]:
                     if is_hopeless(await server.log()):
@@ -149,17 +151,22 @@ class ServerSession:
             finally:
                 loading.cancel()
             self._load_seconds[name] = clock() - began
-            return await server.control.served_config(name)
+            served = await server.control.served_config(name)
+            self.deadlines.loaded(served, self._load_seconds[name])
+            return served
 
     @asynccontextmanager
-    async def diagnosing(self, fallback: Reason, doing: str, step: Step = Step.LOADING) -> AsyncIterator[None]:
-        """Turns a refusal or silence of the control API into a failure with its cause."""
+    async def diagnosing(
+        self, fallback: Reason, what: str, step: Step = Step.LOADING, *, why: str = "", deadline: float = 0
+    ) -> AsyncIterator[None]:
+        """Names the step, and turns a refusal or silence of the control API into a failure with its cause."""
         try:
-            yield
+            with doing(what, why, deadline=deadline):
+                yield
         except ControlError as error:
             raise await self.diagnose(str(error), fallback, step) from error
         except TimeoutError as error:
-            raise await self.timed_out(doing, self.timeout, step) from error
+            raise await self.timed_out(what, deadline or self.timeout, step) from error
 
     async def diagnose(self, error: str, fallback: Reason, step: Step) -> StepFailure:
         """Finding the cause may stop the server, so it is retired."""
@@ -174,15 +181,22 @@ class ServerSession:
             cause = self._cause(error, log, fallback, Ending(None, out_of_memory=True))
         return StepFailure(cause.reason, cause.message, step, of_inputs=cause.of_inputs)
 
-    async def timed_out(self, doing: str, seconds: float, step: Step) -> StepFailure:
-        advice = "" if step is Step.MEASURING else " If it needs longer, raise spec.server.loadTimeoutSeconds."
-        return await self.diagnose(f"{doing} took more than {seconds:.0f} s.{advice}", Reason.TIMED_OUT, step)
+    async def timed_out(self, what: str, seconds: float, step: Step) -> StepFailure:
+        self.deadlines.miss()
+        if step is Step.MEASURING:
+            advice = ""
+        elif seconds < self.timeout:
+            advice = " That is many times what this model has needed under other configs, so this one seems to hang."
+        else:
+            advice = " If it needs longer, raise spec.server.loadTimeoutSeconds."
+        return await self.diagnose(f"{what} took more than {seconds:.0f} s.{advice}", Reason.TIMED_OUT, step)
 
     async def _hold(self) -> _Held:
         if self._held and not self._held.retired:
             return self._held
         await self._release()
-        server = await self._start()
+        with doing("Starting Triton"):
+            server = await self._start()
         self._meter.start(server.facts.gpus)
         self._held, self._has_started = _Held(server), True
         async with self.diagnosing(Reason.SERVER_CRASHED, "Starting Triton", Step.STARTING):
@@ -196,14 +210,16 @@ class ServerSession:
     async def _release(self) -> None:
         self._held = None
         try:
-            await self._exit.aclose()
+            with doing("Stopping Triton"):
+                await self._exit.aclose()
         finally:
             self._meter.stop()
 
     async def _unload(self, held: _Held) -> bool:
-        held.configs = None
+        held.configs, deadline = None, self.deadlines.unloading()
         try:
-            await held.server.control.unload_all(timeout=self.timeout)
+            with doing("Unloading the last config", deadline=deadline):
+                await held.server.control.unload_all(timeout=deadline)
         except (ControlError, TimeoutError):
             return False
         held.log_before = await held.server.log()

@@ -11,6 +11,7 @@ from tritune.search.problem import Candidate, Point
 from tritune.tuning.measurement.probing import ProbeError, ProbeTimedOut, run_probe, task_for
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.windows import warming_concurrency
+from tritune.tuning.records.steps import doing
 from tritune.tuning.workload import Workload
 
 SLOW_FIRST_REQUEST = 1.0
@@ -86,13 +87,16 @@ class WarmUp:
             if began_slowly or (has_sizes and (unknown or known.size_cost)):
                 known.looks += has_sizes
                 self._first_requests.setdefault(target.name, 0)
-                seconds = self._session.timeout / 2
+                rows = sum(task.instances[name] * sum(sizes) for name, sizes in task.sizes.items())
+                seconds = self._session.deadlines.answers(rows, sum(map(len, task.sizes.values()))) / 2
                 work.append((replace(task, requests=1, size_cost=known.size_cost, warming_seconds=seconds), known))
         if not work:
             return True
         try:
             tasks = [task for task, _ in work]
-            reports = await run_probe(server, self._workload, tasks, decode_warming, deadline=self._session.timeout)
+            deadline = 2 * max(task.warming_seconds for task in tasks)
+            with doing("Warming each batch size", deadline=deadline):
+                reports = await run_probe(server, self._workload, tasks, decode_warming, deadline=deadline)
         except ProbeError as error:
             # After a timeout its requests may still be running.
             reports = [Warming(broke=isinstance(error, ProbeTimedOut))] * len(work)

@@ -15,6 +15,7 @@ from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.warm_up import WarmUp
 from tritune.tuning.outputs import comparison
 from tritune.tuning.outputs.comparison import Outcome
+from tritune.tuning.records.steps import doing
 from tritune.tuning.workload import Workload
 
 KEPT_BYTES = 100_000
@@ -91,7 +92,7 @@ class OutputChecker:
             await self._warm_up.serve(baseline)
             server = await self._session.server()
             tasks = [task_for("reference", server, workload, baseline, target) for target in workload.problem.targets]
-            found = await self._probe(tasks, self._session.timeout)
+            found = await self._probe(tasks, "Collecting the answers of your own config")
             await self._require_answers(found, [RARE_FAILURES] * len(found))
         except StepFailure as failure:
             message = f"Your own config gave none to compare with. {failure.message}"
@@ -105,14 +106,16 @@ class OutputChecker:
             replace(task_for("answers", server, workload, candidate, target), requests=own.requests)
             for target, own in zip(workload.problem.targets, self._baseline, strict=True)
         ]
-        found = await self._probe(tasks, max(map(_deadline, tasks, self._baseline)))
+        found = await self._probe(tasks, "Collecting the answers of the winner")
         await self._require_answers(found, [2 * RARE_FAILURES if own.failed else 0 for own in self._baseline])
         return found
 
-    async def _probe(self, tasks: list[Task], deadline: float) -> list[Answers]:
+    async def _probe(self, tasks: list[Task], what: str) -> list[Answers]:
         server, seeded = await self._session.server(), [replace(task, seed=self._seed) for task in tasks]
+        deadline = max(map(self._deadline, tasks))
         try:
-            return await run_probe(server, self._workload, seeded, decode_answers, deadline=deadline)
+            with doing(what, deadline=deadline):
+                return await run_probe(server, self._workload, seeded, decode_answers, deadline=deadline)
         except ProbeTimedOut as error:
             raise await self._session.timed_out("Answering a burst of requests", deadline, Step.MEASURING) from error
         except ProbeError as error:
@@ -126,11 +129,10 @@ class OutputChecker:
             if each.error and (too_many or await (await self._session.server()).ending()):
                 raise await self._session.diagnose(each.error, Reason.INFERENCE_FAILED, Step.MEASURING)
 
-
-def _deadline(task: Task, baseline: Answers) -> float:
-    """Several times what it would take if batches and instances gained nothing."""
-    requests = baseline.requests + 4 * task.most_instances * (task.batch_limit + 1)
-    return 60 + 3 * requests * baseline.seconds_each + 1000 * task.queue_delay
+    def _deadline(self, task: Task) -> float:
+        """Each request is sent alone and then in bursts, which may meet any batch size for the first time."""
+        requests = 2 * task.requests + 4 * task.most_instances * (task.batch_limit + 1)
+        return self._session.deadlines.answers(requests, task.batch_limit) + 1000 * task.queue_delay
 
 
 def _joined(outcomes: dict[str, Outcome]) -> OutputComparison:

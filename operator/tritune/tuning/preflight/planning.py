@@ -24,7 +24,8 @@ from tritune.triton.inputs.survey import Survey
 from tritune.triton.llm import served
 from tritune.triton.llm.folder import ModelFolder
 from tritune.tuning.blame import StepFailure
-from tritune.tuning.measurement.server_session import Folders, ServerSession
+from tritune.tuning.measurement.deadlines import Folders
+from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.preflight import axes, clients, discovery, sent
 from tritune.tuning.preflight import engine as engines
 from tritune.tuning.preflight.options import Surroundings, with_options

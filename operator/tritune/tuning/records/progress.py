@@ -1,22 +1,28 @@
 """The one writer of a running job's status."""
 
 import asyncio
-import math
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from tritune.api.job import ProfileJob
 from tritune.api.reasons import Reason, shorten
 from tritune.api.results import Note
 from tritune.api.status import Phase, Result, Run, SearchStatus, Spent, Status
+from tritune.tuning.budget import clock
+from tritune.tuning.records import steps
 from tritune.tuning.records.status import now, summary_of, with_state
 from tritune.tuning.runtime import Place, Store
 
 MAX_WARNINGS = 20
-SLOW_SECONDS = 10
-"""Above an ordinary measurement with its pod, which thus costs no write."""
-_REMINDER_SECONDS = 30
+TICK_SECONDS = 4
+"""Progress is written this often at most. A change of phase, a wait, a warning and the end are written at once."""
+QUIET_SECONDS = 8
+"""A search that has had no news for this long says at the next tick what it is doing."""
+LONG_WAIT_SECONDS = 300
+"""A wait may last for days, so past this it is mentioned ever more rarely."""
+_LAST_WRITE_SECONDS = 2
+_STARTING = Note(reason=Reason.STARTING, message="Starting Triton.")
 # Their figure differs from one measurement to the next.
 _SAID_ONCE = (Reason.BUSY_NODE, Reason.THROTTLED)
 
@@ -29,24 +35,34 @@ class SearchProgress:
     status: SearchStatus
     stage: Note | None = None
     waiting: Note | None = None
-    delay: str | None = None
-    """What takes long just now. It stands in for the stage's message."""
     done: bool = False
     warnings: list[Note] = field(default_factory=list)
+    stack: list[steps.Doing] = field(default_factory=list)
+    delay: str | None = None
+    """What takes long just now. It stands in for the message of the stage or the wait."""
+    _delayed_by: steps.Doing | None = None
+    _news_at: float = field(default_factory=clock)
+    _said_at: float = field(default_factory=clock)
 
     @property
     def label(self) -> str:
         return self.status.model
 
     def record(self, **changes: object) -> None:
-        """Changes fields of the search's status. They are written with the next save."""
-        self.status = self.status.model_copy(update=changes)
+        """Changes fields of the search's status. They are written at the next tick."""
+        before, self.status = self.status, self.status.model_copy(update=changes)
+        self._job.has_changed = True
+        if self.status.spent.measurements != before.spent.measurements:
+            self._note_news()
 
     async def enter(self, stage: Reason, message: str) -> None:
-        if self.stage is None or self.stage.reason != stage:
+        before = self.stage
+        if before is None or before.reason != stage:
             self.stage = Note(reason=stage, message=message)
+            self._note_news()
             await self._job.announce(stage, message)
-        await self._job.save()
+        if before is None:
+            await self._job.save()
 
     async def wait(self, note: Note | None) -> None:
         before, self.waiting = self.waiting, note
@@ -56,54 +72,48 @@ class SearchProgress:
             news = before is None or note is None or before.reason != note.reason
         if note and news and note.reason != Reason.POD_STARTING:
             await self._job.announce(Reason(note.reason), note.message, warning=note.reason != Reason.QUEUED)
-        await self._job.save()
-
-    @asynccontextmanager
-    async def slow(
-        self, what: str, why: str, *, seconds: float = 0, at_once: bool = False, late: str = ""
-    ) -> AsyncIterator[None]:
-        """Says what the block does, once that is known to be slow.
-
-        `why` explains the `seconds` that it is expected to take, if any, and `late` what it waits for past them.
-        """
-        clock = asyncio.get_running_loop().time
-        began, over, outer = clock(), asyncio.get_running_loop().create_future(), self.delay
-
-        async def say(how_long: str, cause: str) -> None:
-            self.delay = shorten(f"{what}{how_long}: {cause}.")
-            await self._job.save()
-
-        async def remind() -> None:
-            pause = seconds + SLOW_SECONDS
-            while not (await asyncio.wait([over], timeout=pause))[0]:
-                taken = clock() - began
-                await say(
-                    f", for {taken:.0f} s so far" + f" where {math.ceil(seconds)} s were expected" * (seconds > 0),
-                    late or why,
-                )
-                pause = max(_REMINDER_SECONDS, taken / 2)
-
-        reminders = asyncio.create_task(remind())
-        try:
-            if at_once or seconds > SLOW_SECONDS:
-                await say(f", for about {math.ceil(seconds)} s", why)
-            yield
-            # Not cancelled, which would leave it unknown whether a write was made.
-            over.set_result(None)
-            await reminders
-        finally:
-            reminders.cancel()
-            was_said, self.delay = self.delay != outer, outer
-        if was_said and clock() - began > SLOW_SECONDS:  # else the next save will do
+        if note != before:
+            self._note_news()
+        if note or before:
             await self._job.save()
 
     async def warn(self, notes: Iterable[Note]) -> None:
+        said = len(self.warnings)
         for note in notes:
-            if note.reason in _SAID_ONCE and any(said.reason == note.reason for said in self.warnings):
+            if note.reason in _SAID_ONCE and any(other.reason == note.reason for other in self.warnings):
                 continue
             if note not in self.warnings and len(self.warnings) < MAX_WARNINGS:
                 self.warnings.append(note)
                 await self._job.announce(Reason(note.reason), note.message, warning=True)
+        if len(self.warnings) > said:
+            await self._job.save()
+
+    def beat(self) -> None:
+        """Says what takes long, whether or not it has a name. A job in line has only its place to tell."""
+        moment, step = clock(), self.stack[-1] if self.stack else None
+        if self.done or isinstance(self.waiting, Place) or not (self.waiting or self.stage or step):
+            return
+        lasted = moment - self._news_at
+        pause = lasted / 2 if self.waiting and lasted > LONG_WAIT_SECONDS else QUIET_SECONDS
+        # Neither a step that has ended nor one that is known to be long waits for the pause.
+        is_stale = self.delay is not None and step is not self._delayed_by
+        is_long = step is not None and step is not self._delayed_by and step.seconds > QUIET_SECONDS
+        if moment - self._said_at < pause and (self.waiting or not (is_stale or is_long)):
+            return
+        if self.waiting:
+            words = f"{self.waiting.message} It has waited for {lasted:.0f} s."
+        elif step:
+            words = steps.in_words(self.stack, moment)
+        else:
+            words = f"{(self.stage or _STARTING).message} This step has taken {lasted:.0f} s so far."
+        self.delay, self._delayed_by, self._said_at, self._job.has_changed = shorten(words), step, moment, True
+
+    def saying(self, note: Note) -> Note:
+        return Note(reason=note.reason, message=self.delay or note.message)
+
+    def _note_news(self) -> None:
+        self._news_at = self._said_at = clock()
+        self.delay, self._delayed_by, self._job.has_changed = None, None, True
 
 
 class Progress:
@@ -124,30 +134,63 @@ class Progress:
         self._run = run.model_copy(update={"completion_time": None, "trials_dropped": None})
         self._saved = job.status
         self._lock = asyncio.Lock()
+        self.has_changed = False
 
     def is_joining_the_line(self) -> bool:
         return self._saved.queue_position is None and self._place() is not None
 
+    @asynccontextmanager
+    async def beating(self) -> AsyncIterator[asyncio.TaskGroup]:
+        """Keeps the status current while the block lasts. A write that fails ends the block and the group's tasks."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                ticks = tasks.create_task(self._tick())
+                yield tasks
+                # Never during a write, which might then arrive after the next one.
+                async with self._lock:
+                    ticks.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        except asyncio.CancelledError:
+            # A suspend, an edit or an orderly stop. What was spent since the last tick still counts.
+            if self.has_changed and self._saved.phase is Phase.RUNNING and self._saved.run == self._run:
+                last = Note(reason=self._saved.reason or "", message=self._saved.message or "")
+                with suppress(Exception):
+                    await asyncio.wait_for(self._write(lambda: (Phase.RUNNING, last)), _LAST_WRITE_SECONDS)
+            raise
+
     async def save(self) -> None:
-        live = [search for search in self.searches.values() if not search.done]
-        working = [
-            Note(reason=search.stage.reason, message=search.delay or search.stage.message)
-            for search in sorted(live, key=lambda search: search.delay is None)
-            if search.stage and not search.waiting
-        ]
-        waiting = [search.waiting for search in live if search.waiting and not isinstance(search.waiting, Place)]
+        await self._write(self._state)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            for search in self.searches.values():
+                search.beat()
+            if self.has_changed:
+                await self.save()
+
+    def _state(self) -> tuple[Phase, Note] | None:
+        """None between one search and the next, when the status is left as it is."""
+        live = sorted((each for each in self.searches.values() if not each.done), key=lambda each: each.delay is None)
+        working = [each.saying(each.stage) for each in live if each.stage and not each.waiting]
+        waiting = [each.saying(each.waiting) for each in live if each.waiting and not isinstance(each.waiting, Place)]
+        is_running = self._saved.phase is Phase.RUNNING and self._saved.run == self._run
         if working:
-            await self._write(Phase.RUNNING, working[0])
-        elif place := self._place():
-            await self._write(Phase.PENDING, place)
-        elif waiting or self._saved.phase is not Phase.RUNNING or self._saved.run != self._run:
-            await self._write(Phase.PENDING, (*waiting, Note(reason=Reason.STARTING, message="Starting Triton."))[0])
+            return Phase.RUNNING, working[0]
+        if place := self._place():
+            return Phase.PENDING, place
+        if waiting:
+            return Phase.PENDING, waiting[0]
+        if live and live[0].delay:
+            return Phase.RUNNING if is_running else Phase.PENDING, live[0].saying(_STARTING)
+        return None if is_running else (Phase.PENDING, _STARTING)
 
     async def finish(self, phase: Phase, note: Note, results: tuple[Result | None, Result] | None) -> Status:
         """Ends the run. `results` are the baseline and the best, if they replace those in the status."""
         self._run = self._run.model_copy(update={"completion_time": now()})
         new = {"baseline": results[0], "best": results[1], "summary": summary_of(results[1])} if results else {}
-        await self._write(phase, note, **new)
+        await self._write(lambda: (phase, note), **new)
         await self.announce(Reason(note.reason), shorten(note.message), warning=phase is not Phase.SUCCEEDED)
         return self._saved
 
@@ -157,8 +200,12 @@ class Progress:
         places = [note for note in notes if isinstance(note, Place) and note.position]
         return places[0] if places and len(places) == len(notes) else None
 
-    async def _write(self, phase: Phase, note: Note, **results: object) -> None:
+    async def _write(self, state: Callable[[], tuple[Phase, Note] | None], **results: object) -> None:
+        """The state is read in its turn, so that no write is older than the one before it."""
         async with self._lock:
+            if not (present := state()):
+                return
+            (phase, note), self.has_changed = present, False
             searches = tuple(search.status for search in self.searches.values())
             spent = total_spent([search.spent for search in searches])
             warnings = dict.fromkeys(note for search in self.searches.values() for note in search.warnings)

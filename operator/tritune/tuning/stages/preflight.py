@@ -38,6 +38,7 @@ async def preflight(context: Context) -> Next:
     stored = await context.store.trials()
     trials = TrialHistory(context.store, stored, workload, job=job.metadata.name, run=context.run)
     context.workload, context.trials = workload, trials
+    session.deadlines.recall(workload, trials.history)
     context.runner = TrialRunner(session, trials)
     context.measurer = Measurer(session, workload, job.spec.load.resources)
     warm_up = context.measurer.warm_up
