@@ -31,7 +31,7 @@ class Doing:
 
     def in_words(self, now: float) -> str:
         taken, expected = now - self.began, math.ceil(self.seconds)
-        is_late = 0 < expected < taken
+        is_late = 0 < expected < int(taken)
         if expected and not is_late:
             how_far = f"for about {expected} s, of which {taken:.0f} have passed"
         else:
