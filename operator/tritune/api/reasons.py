@@ -78,6 +78,7 @@ class Reason(StrEnum):
     # Why a point was not measured, or the search stopped
     PLATEAU = "Plateau"
     PAST_LIMIT = "PastLimit"
+    BATCH_TOO_SLOW = "BatchTooSlow"
     ILLEGAL = "Illegal"
     LARGER_THAN_FAILED = "LargerThanFailed"
     BUDGET_SPENT = "BudgetSpent"

@@ -55,6 +55,15 @@ class ModelMeasurement(Traffic):
     """The perf_analyzer command, or for an LLM the one that runs it."""
 
 
+class BatchTimes(Part):
+    """How long one model's batches took while it was warmed, without any first-time cost."""
+
+    name: str
+    """The model or member."""
+    milliseconds: dict[int, float]
+    """Triton's own time for one batch, by its size."""
+
+
 class Measurement(Part):
     """One measurement, or why it failed."""
 
@@ -71,6 +80,8 @@ class Measurement(Part):
     """When it ended."""
     models: tuple[ModelMeasurement, ...]
     """Load and figures: one entry, or one for each colocated model."""
+    batch_times: tuple[BatchTimes, ...] | None = None
+    """Of this config, for the models that were timed."""
     failure: Note | None = None
     """Why there are no figures."""
     failure_scope: Literal["Config", "Load"] | None = None

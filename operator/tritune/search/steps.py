@@ -24,6 +24,8 @@ class Observation:
     """For each target; empty if it failed. Any metric but throughput and latency may be absent."""
     members: Mapping[str, Readings] = field(default_factory=dict)
     """Throughput, queue time, compute time and mean batch size by member, where they could be had."""
+    batch_times: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    """Milliseconds for one warm batch of this config, by model and batch size, where they were timed."""
     noise: float | None = None
     """Standard error of the throughput as a share of it, as the measurement's own windows suggest."""
     failed: Literal["config", "load"] | None = None

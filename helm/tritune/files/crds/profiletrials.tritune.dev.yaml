@@ -1043,6 +1043,24 @@ spec:
                             type: array
                             items:
                               type: string
+                    batchTimes:
+                      description: Of this config, for the models that were timed.
+                      type: array
+                      items:
+                        description: How long one model's batches took while it was warmed, without any first-time cost.
+                        type: object
+                        required:
+                        - name
+                        - milliseconds
+                        properties:
+                          name:
+                            description: The model or member.
+                            type: string
+                          milliseconds:
+                            description: Triton's own time for one batch, by its size.
+                            type: object
+                            additionalProperties:
+                              type: number
                     failure:
                       description: Why there are no figures.
                       type: object

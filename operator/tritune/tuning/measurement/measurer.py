@@ -8,7 +8,7 @@ from tritune.api.metrics import METRICS, Metric, to_figures, to_readings
 from tritune.api.pods import Resources
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
-from tritune.api.trial import MemberFigures, ModelMeasurement
+from tritune.api.trial import BatchTimes, MemberFigures, ModelMeasurement
 from tritune.search import overload
 from tritune.search.problem import MAX_CONCURRENCY, Point
 from tritune.search.steps import Observation
@@ -22,6 +22,7 @@ from tritune.tuning.measurement.sender import Sender
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.measurement.warm_up import WarmUp
 from tritune.tuning.measurement.windows import Effort
+from tritune.tuning.records.observations import stored_batch_times
 from tritune.tuning.records.redaction import printable
 from tritune.tuning.records.steps import doing
 from tritune.tuning.runtime import Observed
@@ -40,6 +41,7 @@ class Measured:
     warnings: tuple[Note, ...]
     generator_seconds: float
     wall_seconds: float
+    batch_times: tuple[BatchTimes, ...] | None = None
 
 
 class Measurer:
@@ -106,7 +108,8 @@ class Measurer:
             else:
                 warnings += (*quality_checks.of_absent_figures(gaps), *observed.contention)
                 await self._tell_of_lasting(observed.contention)
-                return Measured(models, warnings, round(generator_seconds, 2), round(clock() - began, 2))
+                times = stored_batch_times(self.warm_up.batch_times(point.candidate))
+                return Measured(models, warnings, round(generator_seconds, 2), round(clock() - began, 2), times)
         message = f"{MOST_TRIES} tries gave no result, the last with windows of {windows[0].seconds_each:.1f} s."
         raise StepFailure(Reason.UNSTABLE, f"{message} Set a longer load.windowMilliseconds.", Step.MEASURING)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tritune.api.metrics import Metric, Readings, to_readings
+from tritune.api.metrics import Metric, Readings, rounded, to_readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Traffic
-from tritune.api.trial import AFTER_THE_VERDICT, CheckRecord, Measurement, TrialStatus
+from tritune.api.trial import AFTER_THE_VERDICT, BatchTimes, CheckRecord, Measurement, TrialStatus
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation
 from tritune.triton.symptoms import batch_ceiling
@@ -20,6 +20,15 @@ def load_of(entry: Measurement) -> Load:
 
 def readings_of(entry: Measurement) -> tuple[Readings, ...]:
     return tuple(to_readings(model.metrics or {}) for model in entry.models)
+
+
+def stored_batch_times(seconds: Mapping[str, Mapping[int, float]]) -> tuple[BatchTimes, ...] | None:
+    """Of each model, the powers of 2 and the largest size. The sizes between would only lengthen the trial."""
+    kept = {
+        name: {size: rounded(1000 * own[size]) for size in sorted(own) if size.bit_count() == 1 or size == max(own)}
+        for name, own in seconds.items()
+    }
+    return tuple(BatchTimes(name=name, milliseconds=own) for name, own in kept.items() if own) or None
 
 
 def _worst_p99(windows: Sequence[Mapping[str, float]]) -> float:
@@ -70,6 +79,7 @@ class Observations:
             seen,
             readings=readings_of(entry),
             members={part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()},
+            batch_times={times.name: times.milliseconds for times in entry.batch_times or ()},
             worst_p99=tuple(_worst_p99(model.windows) for model in entry.models if model.windows),
             noise=max(model.noise or 0 for model in entry.models),
         )
