@@ -13,9 +13,9 @@ from tritune.api.reasons import Reason
 from tritune.api.status import Outcome
 from tritune.search import space
 from tritune.search.driver import next_step
-from tritune.search.evidence import Evidence
+from tritune.search.evidence import Evidence, curve, top
 from tritune.search.problem import Axis, Point, Problem
-from tritune.search.ranking import curve, meets_constraints, top
+from tritune.search.ranking import meets_constraints
 from tritune.search.rounds import current_round
 from tritune.search.steps import Confirm, Measure, Observation, Verdict
 from tritune.search.strategies.brute import Brute

@@ -7,8 +7,9 @@ from benchmarks.family import config, p99_limit, target
 from tritune.api.goals import Constraint, Objective
 from tritune.api.metrics import Metric
 from tritune.api.results import Traffic
+from tritune.search.evidence import curve, top
 from tritune.search.problem import Point, Problem
-from tritune.search.ranking import curve, meets_constraints, rank_key, top
+from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation
 
 X, P99, MEMORY = Metric.THROUGHPUT, Metric.LATENCY_P99, Metric.GPU_MEMORY

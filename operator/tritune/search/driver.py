@@ -9,7 +9,6 @@ from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.confirmation.decision import Decision
 from tritune.search.confirmation.sequential_test import Confirmation
-from tritune.search.confirmation.verdict import verdict
 from tritune.search.disturbance import suspects
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
@@ -20,6 +19,7 @@ from tritune.search.strategies.brute import Brute
 from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.open_loop import OpenLoopSearch
 from tritune.search.strategies.warm_start import WarmStart
+from tritune.search.verdict import verdict
 
 MOST_REJECTIONS = 6
 GIVEN_UP = Note(

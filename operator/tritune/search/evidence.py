@@ -6,11 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
 from tritune.search.disturbance import hint_at_other_work, is_a_stall, odd_ones
+from tritune.search.estimate import Noise
 from tritune.search.problem import Candidate, Point, Problem
+from tritune.search.ranking import memory_of, rank_key
 from tritune.search.steps import Observation
 
 
@@ -47,6 +51,10 @@ class Evidence:
         return bool(self.disturbed) or hint_at_other_work(self._of_this_run)
 
     @cached_property
+    def noise(self) -> Noise:
+        return Noise(self.problem, self.repeats.values())
+
+    @cached_property
     def means(self) -> dict[Point, Observation]:
         return {point: averaged(repeats) for point, repeats in self.repeats.items()}
 
@@ -66,6 +74,39 @@ class Evidence:
         return point.candidate in self.failed_configs or any(
             space.is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
+
+
+def top(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
+    """The best few candidates inside the space, each at its best load, with repeats averaged."""
+    best: dict[Candidate, Observation] = {}
+    for mean in sorted(Evidence(problem, history).eligible, key=lambda m: rank_key(problem, m.readings), reverse=True):
+        best.setdefault(mean.point.candidate, mean)
+    return list(best.values())[:count]
+
+
+def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
+    """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
+    means = Evidence(problem, history).eligible
+    if not means:
+        return []
+    memory = memory_of([mean.readings[0] for mean in means])
+    costs = np.array(
+        [
+            (
+                -sum(readings.get(Metric.THROUGHPUT, 0) for readings in mean.readings),
+                max(readings.get(Metric.LATENCY_P99, math.inf) for readings in mean.readings),
+                mean.readings[0].get(memory, math.inf),
+            )
+            for mean in means
+        ]
+    )
+    # In this order a point can be beaten only by one before it.
+    front: list[int] = []
+    for index in np.lexsort(costs.T[::-1]):
+        if not (costs[front] <= costs[index]).all(axis=1).any():
+            front.append(int(index))
+    kept = np.linspace(0, len(front) - 1, min(count, len(front))).round().astype(int)
+    return [means[front[position]] for position in kept[::-1]]
 
 
 def averaged(repeats: Sequence[Observation]) -> Observation:

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from tritune.api.goals import Constraint
 from tritune.api.metrics import GROWS_WITH_LOAD, Metric, Readings
-from tritune.search.evidence import Evidence
-from tritune.search.problem import Candidate, Problem
-from tritune.search.steps import Observation
+from tritune.search.problem import Problem
 
 SMALLEST_FIGURE = 1e-3
 """Status rounds to this, so anything less counts as this much."""
 MUCH_LESS_LOAD = 0.75
 """A share of the load, and so of the latency, for which a little throughput is given up."""
+SMALLEST_GAIN = math.log(1.03)
+"""Less is not worth a change of config, however sure it is."""
+PRICE_OF_SAFETY = math.log(1.05)
+"""What an LLM's config may lose and still be the better one, if it alone keeps its pace under overload."""
 
 
 class Rank(NamedTuple):
@@ -114,38 +114,5 @@ def beats(rank: Rank, other: Rank, by: float) -> bool:
     return (rank.completeness, rank.score) > (other.completeness, other.score + by)
 
 
-def top(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
-    """The best few candidates inside the space, each at its best load, with repeats averaged."""
-    best: dict[Candidate, Observation] = {}
-    for mean in sorted(Evidence(problem, history).eligible, key=lambda m: rank_key(problem, m.readings), reverse=True):
-        best.setdefault(mean.point.candidate, mean)
-    return list(best.values())[:count]
-
-
 def memory_of(readings: Sequence[Readings]) -> Metric:
     return Metric.GPU_MEMORY if any(figures.get(Metric.GPU_MEMORY) for figures in readings) else Metric.HOST_MEMORY
-
-
-def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
-    """Points that no other beats on throughput, p99 latency and memory at once, by rising throughput."""
-    means = Evidence(problem, history).eligible
-    if not means:
-        return []
-    memory = memory_of([mean.readings[0] for mean in means])
-    costs = np.array(
-        [
-            (
-                -sum(readings.get(Metric.THROUGHPUT, 0) for readings in mean.readings),
-                max(readings.get(Metric.LATENCY_P99, math.inf) for readings in mean.readings),
-                mean.readings[0].get(memory, math.inf),
-            )
-            for mean in means
-        ]
-    )
-    # In this order a point can be beaten only by one before it.
-    front: list[int] = []
-    for index in np.lexsort(costs.T[::-1]):
-        if not (costs[front] <= costs[index]).all(axis=1).any():
-            front.append(int(index))
-    kept = np.linspace(0, len(front) - 1, min(count, len(front))).round().astype(int)
-    return [means[front[position]] for position in kept[::-1]]

@@ -11,7 +11,7 @@ from tritune.api.reasons import Reason
 from tritune.api.spec import Model
 from tritune.api.trial import AFTER_THE_VERDICT, Measurement, Stage
 from tritune.api.verification import CheckName
-from tritune.search import ranking, space
+from tritune.search import evidence, space
 from tritune.search.driver import next_step
 from tritune.search.problem import Candidate, Load, Point
 from tritune.search.steps import Observation, Step, Verdict
@@ -93,8 +93,8 @@ class Context:
             return self._decided[2]
         top, curve, step = await asyncio.to_thread(
             lambda: (
-                ranking.top(problem, history, TOP_CONFIGS),
-                ranking.curve(problem, history, CURVE_POINTS),
+                evidence.top(problem, history, TOP_CONFIGS),
+                evidence.curve(problem, history, CURVE_POINTS),
                 next_step(problem, history, remaining=remaining, priors=observations_of(self.trials.priors)),
             )
         )

@@ -10,9 +10,8 @@ from tritune.report import formatting
 from tritune.report.analysis import history
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.search import overload
-from tritune.search.confirmation.decision import SMALLEST_GAIN
 from tritune.search.problem import Axis
-from tritune.search.ranking import meets_constraints, rank_key
+from tritune.search.ranking import SMALLEST_GAIN, meets_constraints, rank_key
 from tritune.search.steps import Observation
 from tritune.triton import config as pbtxt
 from tritune.tuning.preflight.axes import config_axes

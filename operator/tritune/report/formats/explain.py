@@ -9,8 +9,7 @@ from tritune.report.analysis.rivals import why_it_lost
 from tritune.report.analysis.study import BASELINE, WINNER, ConfigRecord, Study, state, studies
 from tritune.report.record import NothingToReport, Record
 from tritune.report.sections import capacity, changes, checks, repeat, summary, tables
-from tritune.search.confirmation.decision import SMALLEST_GAIN
-from tritune.search.ranking import rank_key
+from tritune.search.ranking import SMALLEST_GAIN, rank_key
 
 _TITLES: dict[tuple[str, ...], str] = {(WINNER,): "Why it won", (WINNER, BASELINE): "Why the baseline stays"}
 

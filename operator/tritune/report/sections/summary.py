@@ -10,7 +10,7 @@ from tritune.api.status import Outcome, Phase
 from tritune.report import formatting
 from tritune.report.analysis.history import texts_of
 from tritune.report.analysis.study import Study, has_own_result, state
-from tritune.search.confirmation.verdict import SAFER
+from tritune.search.verdict import SAFER
 from tritune.triton.log_lines import without_credentials
 
 _RATES = {Metric.THROUGHPUT: "throughput", Metric.TOKEN_THROUGHPUT: "tokens a second", Metric.GOODPUT: "goodput"}

@@ -4,19 +4,14 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tritune.search.noise import TAILS
+from tritune.search.estimate import TAILS
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import objective_shares
 
-SMALLEST_GAIN = math.log(1.03)
-"""Less is not worth a change of config, however sure it is."""
 WORTH_HAVING = math.log(1.10)
 """The baseline is kept only if a gain of this much is ruled out."""
 WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 """Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
-
-PRICE_OF_SAFETY = math.log(1.05)
-"""What an LLM's config may lose and still be the better one, if it alone keeps its pace under overload."""
 
 
 class Doubt(Enum):

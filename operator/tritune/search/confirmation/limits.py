@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from tritune.api.metrics import Readings
 from tritune.search.confirmation.readings import ConfirmedReadings, with_stalls
+from tritune.search.estimate import TAILS
 from tritune.search.evidence import averaged
-from tritune.search.noise import TAILS
 from tritune.search.problem import Point
 from tritune.search.ranking import Bound, bounds, log
 from tritune.search.steps import Observation

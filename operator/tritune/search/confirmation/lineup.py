@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tritune.search import space
 from tritune.search.confirmation import limits
-from tritune.search.confirmation.contenders import Contender, favourite, lowered, successors
 from tritune.search.confirmation.limits import Standing
 from tritune.search.confirmation.readings import ConfirmedReadings
 from tritune.search.confirmation.stalls import Stalls
+from tritune.search.contenders import Contender, favourite, lowered, successors
 from tritune.search.problem import Point
 
 MAX_CONTENDERS = 6

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit
 from tritune.search.disturbance import fullness
+from tritune.search.estimate import TAILS, Noise, floor
 from tritune.search.evidence import Evidence, averaged
-from tritune.search.noise import TAILS, Noise, floor
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import Rank, bounds, objective_shares, rank_key
 from tritune.search.steps import Observation

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tritune.search.confirmation import limits
-from tritune.search.confirmation.contenders import Contender
-from tritune.search.confirmation.decision import PRICE_OF_SAFETY, SMALLEST_GAIN, Decision, Doubt, worth_having
+from tritune.search.confirmation.decision import Decision, Doubt, worth_having
 from tritune.search.confirmation.doubts import doubt_of, second_try
 from tritune.search.confirmation.limits import Standing
 from tritune.search.confirmation.lineup import Lineup
 from tritune.search.confirmation.readings import ConfirmedReadings, with_stalls
 from tritune.search.confirmation.stalls import Stalls
+from tritune.search.contenders import Contender
 from tritune.search.disturbance import WORST_SLOWDOWN
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point
-from tritune.search.ranking import beats
+from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, beats
 from tritune.search.steps import Confirm
 
 MAX_PAIRS = 4

@@ -10,8 +10,8 @@ import numpy as np
 from tritune.api.metrics import FIRST_TOKEN, PACE, RATES, Metric, Readings
 from tritune.search import overload, space
 from tritune.search.engine.continuous_batching import Lengths, Setting, predict
+from tritune.search.estimate import TAILS
 from tritune.search.evidence import Evidence
-from tritune.search.noise import TAILS, Noise
 from tritune.search.problem import Candidate, Problem
 from tritune.search.ranking import log
 from tritune.search.steps import Observation
@@ -82,7 +82,7 @@ class EnginePosterior:
         self._step_ms = np.exp(mean[:, None] + root @ paired_normals(rng, len(mean), SAMPLES))
         at = self._setting(self._candidates, self._loads)
         self._inputs = self._kernel_inputs(self._candidates, at)
-        kernel, noise = Kernel(self._inputs, self._inputs), Noise(self.problem, evidence.repeats.values())
+        kernel, noise = Kernel(self._inputs, self._inputs), evidence.noise
         self._processes: dict[Metric, tuple[GaussianProcess, Array]] = {}
         for metric, expected in self._expected(at).items():
             values = np.array([self._log(own, metric) for own in figures])

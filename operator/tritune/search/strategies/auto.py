@@ -11,11 +11,10 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
-from tritune.search.confirmation.contenders import Contender, favourite
-from tritune.search.confirmation.decision import SMALLEST_GAIN
+from tritune.search.contenders import Contender, favourite
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
-from tritune.search.ranking import rank_key
+from tritune.search.ranking import SMALLEST_GAIN, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies import challenges, proposals
 from tritune.search.strategies.acquisition import Acquisition, Suggestion

@@ -11,9 +11,8 @@ from tritune.api.metrics import Readings
 from tritune.api.reasons import Reason
 from tritune.api.results import Note, Traffic
 from tritune.search import space
-from tritune.search.confirmation.contenders import Contender
+from tritune.search.contenders import Contender
 from tritune.search.evidence import Evidence
-from tritune.search.noise import Noise
 from tritune.search.problem import Axis, Candidate, Load, Point, Problem, Target
 from tritune.search.ranking import Rank, rank_key
 from tritune.search.steps import Pruned
@@ -81,7 +80,7 @@ class Brute:
     def contenders(self) -> list[Contender]:
         """The best of many equal readings lies about two standard errors high, so that much is a tie."""
         repeats = self.evidence.repeats
-        noise = Noise(self.problem, repeats.values())
+        noise = self.evidence.noise
         means = [
             m for m in self.evidence.eligible if not self.failures.ruling_out(m.point.candidate, spare_listed=True)
         ]

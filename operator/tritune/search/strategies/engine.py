@@ -17,13 +17,12 @@ from tritune.api.metrics import Metric
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import overload, space
-from tritune.search.confirmation.contenders import Contender
-from tritune.search.confirmation.decision import PRICE_OF_SAFETY, SMALLEST_GAIN
+from tritune.search.contenders import Contender
 from tritune.search.engine import failures
 from tritune.search.engine.posterior import EnginePosterior
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, Point
-from tritune.search.ranking import Rank, bounds, log, objective_shares, rank_key
+from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, Rank, bounds, log, objective_shares, rank_key
 from tritune.search.steps import Observation
 from tritune.search.strategies import proposals
 from tritune.search.strategies.failures import Failures

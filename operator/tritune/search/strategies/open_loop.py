@@ -13,9 +13,8 @@ from tritune.api.goals import Constraint
 from tritune.api.metrics import Metric
 from tritune.api.results import Note
 from tritune.search import space
-from tritune.search.confirmation.contenders import Contender, favourite
+from tritune.search.contenders import Contender, favourite
 from tritune.search.evidence import Evidence
-from tritune.search.noise import Noise
 from tritune.search.problem import Candidate, Point, Problem, Target
 from tritune.search.ranking import Rank
 from tritune.search.steps import BUDGET_SPENT, Observation
@@ -90,7 +89,7 @@ class OpenLoopSearch:
     @cached_property
     def _measured(self) -> list[Contender]:
         repeats = self.evidence.repeats
-        noise = Noise(self.problem, repeats.values())
+        noise = self.evidence.noise
         means = [mean for mean in self.evidence.eligible if not self._is_ruled_out(mean.point.candidate)]
         found = (Contender.of(self.problem, mean, noise.of_score(repeats[mean.point])) for mean in means)
         overloading = {candidate for candidate, guided in self._guided.items() if guided.overloads}

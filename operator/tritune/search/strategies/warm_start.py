@@ -10,8 +10,8 @@ from functools import cached_property
 from statistics import fmean
 
 from tritune.api.metrics import METRICS, Metric, Readings, Unit
-from tritune.search import noise, space
-from tritune.search.confirmation.contenders import Contender, favourite
+from tritune.search import estimate, space
+from tritune.search.contenders import Contender, favourite
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import log
@@ -141,7 +141,7 @@ def _agree(problem: Problem, pairs: Sequence[tuple[Observation, Observation]]) -
 
 def _noise(metric: Metric) -> float:
     """A time is held against the throughput's change, so it has that noise too."""
-    return noise.floor(metric) + (noise.SPEED_NOISE if METRICS[metric].unit is Unit.TIME else 0)
+    return estimate.floor(metric) + (estimate.SPEED_NOISE if METRICS[metric].unit is Unit.TIME else 0)
 
 
 def _scaled(prior: Observation, pairs: Sequence[tuple[Observation, Observation]]) -> Observation:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from tritune.api.metrics import LATENCIES, METRICS, Metric, Unit
+from tritune.search.estimate import TAILS
 from tritune.search.evidence import Evidence
-from tritune.search.noise import TAILS, Noise
 from tritune.search.ranking import SMALLEST_FIGURE, bounds, objective_shares
 from tritune.search.steps import Observation
 from tritune.search.surrogate.features import Array, Features
@@ -67,7 +67,7 @@ class Surrogate:
         self.problem, self.observations, self.rng = evidence.problem, observations, rng
         self.model = BatchingModel(self.problem, observations)
         self.seen = Features.of_points(self.problem, [each.point for each in observations])
-        self.noise = Noise(self.problem, evidence.repeats.values())
+        self.noise = evidence.noise
         speeds = [(target, Metric.THROUGHPUT) for target in range(len(self.problem.targets))]
         goal = [(target, metric) for target, metric, _ in objective_shares(self.problem)]
         goal += [(bound.target, bound.metric) for bound in bounds(self.problem)]

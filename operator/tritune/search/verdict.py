@@ -10,8 +10,8 @@ from tritune.api.status import Outcome
 from tritune.search.confirmation import limits
 from tritune.search.confirmation.decision import Decision, Doubt, worth_having
 from tritune.search.confirmation.readings import ConfirmedReadings
+from tritune.search.estimate import TAILS, Noise
 from tritune.search.evidence import Evidence, averaged
-from tritune.search.noise import TAILS, Noise
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log
 from tritune.search.steps import Estimate, Pruned, Verdict

@@ -7,10 +7,9 @@ from typing import get_args
 
 from tritune.api.metrics import GROWS_WITH_LOAD, Metric
 from tritune.search import space
-from tritune.search.confirmation.decision import PRICE_OF_SAFETY
 from tritune.search.evidence import averaged
 from tritune.search.problem import OptionType, Point, Problem, Target
-from tritune.search.ranking import MUCH_LESS_LOAD, Rank, bounds, limits_the_load, rank_key
+from tritune.search.ranking import MUCH_LESS_LOAD, PRICE_OF_SAFETY, Rank, bounds, limits_the_load, rank_key
 from tritune.search.steps import Observation
 
 BACK_OFF = 0.03
