@@ -14,7 +14,7 @@ from tritune.api.reasons import Reason
 from tritune.cli.job_file import read_job_file
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 KINDS = {"ProfileJob": ProfileJob, "ProfilePolicy": ProfilePolicy, "ProfileComparison": comparison.ProfileComparison}
 
 

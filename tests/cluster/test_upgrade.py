@@ -6,7 +6,7 @@ import pytest
 
 from tests.cluster.cluster import OPERATOR, ROOT, SYSTEM, eventually
 from tests.cluster.test_operator_faults import finish_under_watch, start
-from tests.earlier import unpack_earlier_source
+from tests.earlier import LAST, OLDEST, unpack_source
 
 pytestmark = [pytest.mark.long, pytest.mark.alone]
 
@@ -19,20 +19,16 @@ def until_operators_are(*images):
 
 
 @pytest.fixture
-def upgrade(tmp_path):
-    """Installs the earlier release, CRDs and all. The function that it gives installs today's."""
+def install(tmp_path_factory):
+    """Installs a release, CRDs and all, or by default today's code."""
 
-    def to_today():
-        subprocess.run([ROOT / "hack/cluster.sh", "up"], check=True)
-        until_operators_are("localhost/tritune-operator:test")
+    def install(commit=None):
+        action = ["earlier", unpack_source(commit, tmp_path_factory.mktemp(commit))] if commit else ["up"]
+        subprocess.run([ROOT / "hack/cluster.sh", *action], check=True)
+        until_operators_are("localhost/tritune-earlier:test" if commit else "localhost/tritune-operator:test")
 
-    source = unpack_earlier_source(tmp_path)
-    try:
-        subprocess.run([ROOT / "hack/cluster.sh", "earlier", source], check=True)
-        until_operators_are("localhost/tritune-earlier:test")
-        yield to_today
-    finally:
-        to_today()
+    yield install
+    install()
 
 
 def versions(job):
@@ -40,18 +36,28 @@ def versions(job):
     return {(entry["kind"], entry["metadata"]["name"]): entry["metadata"]["resourceVersion"] for entry in objects}
 
 
-def test_a_finished_job_is_untouched_and_an_interrupted_one_resumes(upgrade, namespace, scale):
-    finished = namespace.start_sleeper("finished", verify=None)
-    status = finished.until(phase="Succeeded")
-    interrupted = start(namespace, verify=None)
-    eventually(interrupted.measurements, "a measurement")
-    scale(0)
-    until_operators_are()
-    stored, before, left = versions(finished), interrupted.measurements(), interrupted.status()
-    assert ("ConfigMap", "finished-best") in stored
-    assert left["phase"] == "Running"
+def test_finished_jobs_are_untouched_and_interrupted_ones_resume(install, namespace, scale):
+    finished, interrupted = [], []
+    for commit in (OLDEST, LAST):
+        install(commit)
+        finished.append(job := namespace.start_sleeper(f"finished-{commit}", verify=None))
+        job.until(phase="Succeeded")
+        interrupted.append(job := start(namespace, name=f"interrupted-{commit}", verify=None))
+        eventually(job.measurements, "a measurement")
+        if commit != LAST:  # or the next release would finish it
+            job.edit(suspend=True)
+            job.until(phase="Suspended")
+        scale(0)
+        until_operators_are()
+    stored = [(versions(job), job.status()) for job in finished]
+    left = [(job.measurements(), job.status()) for job in interrupted]
+    assert all(("ConfigMap", f"{job.name}-best") in versions(job) for job in finished)
+    assert [status["phase"] for _, status in left] == ["Suspended", "Running"]
 
-    upgrade()
-    finish_under_watch(interrupted, before)
-    assert interrupted.status()["run"].items() >= left["run"].items()
-    assert (versions(finished), finished.status()) == (stored, status)
+    install()
+    for job, (before, status) in reversed(list(zip(interrupted, left, strict=True))):
+        if status["phase"] == "Suspended":
+            job.edit(suspend=False)
+        finish_under_watch(job, before)
+        assert job.status()["run"].items() >= status["run"].items()
+    assert [(versions(job), job.status()) for job in finished] == stored

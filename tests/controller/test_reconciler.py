@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.simulated.api_server import ApiServer
 from benchmarks.simulated.clock import in_virtual_time
 from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
-from tests.controller.api_server import ApiServer
 from tests.models import config, one_point, space
 from tritune.api.status import Defaults
 from tritune.controller import history, watches

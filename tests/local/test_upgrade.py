@@ -1,4 +1,4 @@
-"""Checkpoints that an earlier tritune wrote. They hash the toolchain's paths, so none can be stored here."""
+"""Checkpoints that an earlier tritune wrote, with its real programs."""
 
 import signal
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.earlier import unpack_earlier_source
+from tests.earlier import LAST, OLDEST, unpack_source
 from tests.local.conftest import TRITUNE, Project
 from tests.local.test_interruption import BRUTE, MODEL, nothing_is_left_and_it_resumes, read_until_measured
 from tests.models import sleeper
@@ -26,16 +26,18 @@ main.app()
 
 
 @pytest.fixture
-def earlier(project, tmp_path_factory):
+def earlier(release, project, tmp_path_factory):
     """The same folder, with the earlier `tritune`."""
-    source = unpack_earlier_source(tmp_path_factory.mktemp("earlier"))
+    source = unpack_source(release, tmp_path_factory.mktemp("earlier"))
     program = source / "tritune"
     program.write_text(PROGRAM.format(python=sys.executable, source=str(source / "operator")))
     program.chmod(0o755)
-    project.usual = {}  # the earlier release has no `verify`
+    project.usual = {}  # the oldest release has no `verify`
     return Project(project.add(sleeper("m", 10, 0)).folder, program, project.usual)
 
 
+# `tests/upgrade` has a finished checkpoint of the last release.
+@pytest.mark.parametrize("release", [OLDEST])
 def test_a_finished_checkpoint_opens_and_measures_nothing(project, earlier):
     def printed(*words):
         return subprocess.check_output([TRITUNE, *words, "job.yaml"], cwd=project.folder, text=True)
@@ -49,6 +51,7 @@ def test_a_finished_checkpoint_opens_and_measures_nothing(project, earlier):
     assert project.measurements() == measurements
 
 
+@pytest.mark.parametrize("release", [OLDEST, LAST])
 def test_an_interrupted_run_resumes_and_repeats_no_measurement(project, earlier):
     with earlier.start(MODEL, search=BRUTE) as process:
         read_until_measured(process)

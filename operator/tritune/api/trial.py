@@ -149,6 +149,8 @@ class TrialSpec(Part):
     """The model that requests are sent to; colocated ones are joined by commas."""
     basis: str
     """A hash of all that the measurements rest on. Only trials with the run's own basis are reused."""
+    first_load_image: str | None = None
+    """The load image that the basis names, if an upgrade has replaced it since the search began."""
     baseline: bool = False
     """Whether this is the user's config as it is."""
     settings: tuple[Settings, ...]

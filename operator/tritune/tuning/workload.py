@@ -58,6 +58,8 @@ class Workload:
     sent: Mapping[str, Sent] = field(default_factory=dict)
     """What each client sends, in words."""
     engine: ServedEngine | None = None
+    first_load_image: str | None = None
+    """The load image that the basis names, if an upgrade has replaced it."""
 
     @property
     def goal_metrics(self) -> set[Metric]:

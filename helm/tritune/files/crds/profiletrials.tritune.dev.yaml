@@ -98,6 +98,9 @@ spec:
               basis:
                 description: A hash of all that the measurements rest on. Only trials with the run's own basis are reused.
                 type: string
+              firstLoadImage:
+                description: The load image that the basis names, if an upgrade has replaced it since the search began.
+                type: string
               baseline:
                 description: Whether this is the user's config as it is.
                 type: boolean

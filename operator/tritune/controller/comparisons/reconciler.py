@@ -51,16 +51,15 @@ class ComparisonReconciler:
         """By a comparison's uid: what its finished status was made from."""
 
     async def run(self) -> None:
-        watching = asyncio.gather(self._comparisons.run(), self._jobs.run())
-        try:
+        async with asyncio.TaskGroup() as watches:
+            watches.create_task(self._comparisons.run())
+            watches.create_task(self._jobs.run())
             while True:
                 self._changed.clear()
                 await self.round()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), LOOK_SECONDS)
                 await asyncio.sleep(GATHER_SECONDS)
-        finally:
-            watching.cancel()
 
     async def round(self) -> None:
         bodies = [body for body in self._comparisons.views.values() if "deletionTimestamp" not in body["metadata"]]

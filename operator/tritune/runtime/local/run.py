@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import platformdirs
 from filelock import FileLock, Timeout
 
 from tritune.api.job import ProfileJob, digest
+from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.api.status import Phase, Status
 from tritune.runtime.local import sweeper
@@ -32,7 +34,7 @@ async def run_locally(
     with locked(checkpoint):
         async with _runtime(job.spec, folders, tools, checkpoint, listener) as runtime:
             # On a cluster the user changes the revision when the files change. Here they can be hashed.
-            revision = digest([job.spec.revision, folders.content_hash(job.spec), runtime.facts.to_json()])
+            revision = digest([job.spec.revision, folders.content_hash(job.spec), _programs(runtime.facts)])
             store = FileStore(checkpoint, job, listener)
             last = store.last_job()
             spec = job.spec.model_copy(update={"revision": revision})
@@ -44,6 +46,15 @@ async def run_locally(
                 return job.status
             metadata = job.metadata.model_copy(update={"generation": run.number})
             return await run_job(job.model_copy(update={"metadata": metadata}), runtime, store, run=run)
+
+
+def _programs(facts: ServerFacts) -> dict[str, object]:
+    """As every checkpoint hashes them. The perf_analyzer that tritune sets up has one name, whichever release it is."""
+    cache, analyzer = platformdirs.user_cache_path("tritune"), facts.load_image
+    if analyzer and Path(analyzer).is_relative_to(cache):
+        analyzer = str(cache / "triton-2.51/programs/bin/perf_analyzer")
+    optional = {"image": facts.image, "loadImage": analyzer, "node": facts.node, "gpuProduct": facts.gpu_product}
+    return {"gpus": facts.gpus, "args": []} | {key: value for key, value in optional.items() if value is not None}
 
 
 def locked(checkpoint: Path) -> AbstractContextManager[object]:

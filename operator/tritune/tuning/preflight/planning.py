@@ -1,16 +1,15 @@
 """Preflight: from the job and the served models to a problem that can be searched."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tritune.api.job import digest
 from tritune.api.knobs import BackendOptions, ConfigSpace, Space
 from tritune.api.metrics import LATENCIES, Metric
-from tritune.api.part import Part
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Member, Model, Spec
+from tritune.api.trial import ProfileTrial
 from tritune.loadgen import shared_memory
 from tritune.loadgen.perf_analyzer import flags
 from tritune.search.problem import ConfigAxes, Problem, Target
@@ -28,28 +27,14 @@ from tritune.tuning.measurement.deadlines import Folders
 from tritune.tuning.measurement.server_session import ServerSession
 from tritune.tuning.preflight import axes, clients, discovery, sent
 from tritune.tuning.preflight import engine as engines
+from tritune.tuning.preflight.basis import with_basis
 from tritune.tuning.preflight.options import Surroundings, with_options
-from tritune.tuning.records.status import OUTSIDE_THE_RUN
 from tritune.tuning.workload import Workload
 
 MAX_BRUTE_CANDIDATES = 512
 # So that a trial with all its measurements stays well inside the API server's size limit.
 MAX_BRUTE_LOADS = 256
 _LOAD_KNOBS = {"concurrency", "request_rate", "client_batch_size", "engine"}
-# The fields of a spec on which no measurement rests, or which the basis takes from elsewhere.
-_OUTSIDE_THE_BASIS = (
-    "models",
-    "objectives",
-    "constraints",
-    "capacity",
-    "verify",
-    "gate",
-    "check_only",
-    "check_config",
-    "search",
-    "result_only",
-    "colocate",
-)
 
 
 def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
@@ -63,11 +48,15 @@ def check_spec(spec: Spec, models: Mapping[str, Model]) -> None:
 
 
 async def discover(
-    session: ServerSession, spec: Spec, models: Mapping[str, Model], replaced: Folders
+    session: ServerSession,
+    spec: Spec,
+    models: Mapping[str, Model],
+    replaced: Folders,
+    stored: Sequence[ProfileTrial] = (),
 ) -> tuple[Workload, list[Note]]:
     """Loads the models, by their place in the job, and checks the job against them.
 
-    `replaced` are files that stand in for the repository's.
+    `replaced` are files that stand in for the repository's, and `stored` the job's trials.
     """
     bases, files, on_files = await discovery.load_as_given(session, spec, models)
     server = await session.server()
@@ -89,7 +78,7 @@ async def discover(
         purpose = "keep a model's config when the relay for keepBatches is loaded"
         server_flags.require_release(server.facts.triton_version or "", server_flags.OLDEST_FOR_ENSEMBLES, purpose)
         await session.use_relays(relays)
-    workload = replace(workload, basis=_basis(spec, models, workload, server.facts), files=files)
+    workload = with_basis(replace(workload, files=files), spec, models, server.facts, stored)
     return workload, [*on_files, *notes, *_remarks(workload, server.facts)]
 
 
@@ -287,35 +276,6 @@ def _check_size(problem: Problem) -> None:
         if size > limit:
             message = f"The space has {size} {what}, and Brute takes at most {limit}."
             raise Failure(Reason.INVALID_SPEC, f"{message} Narrow the space, or set spec.search.strategy to Auto.")
-
-
-def _basis(spec: Spec, models: Mapping[str, Model], workload: Workload, facts: ServerFacts) -> str:
-    def given(part: Part, *, without: Iterable[str] = ()) -> object:
-        return part.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
-
-    of_an_llm: dict[str, object] = {}
-    if workload.engine:
-        # Which requests count towards the goodput depends on the limits.
-        limits = [clients.request_limits(spec, m) for m in models.values() if Metric.GOODPUT in workload.goal_metrics]
-        of_an_llm["engine"] = [workload.engine.file and workload.engine.file.text, limits]
-    return digest(
-        {
-            **of_an_llm,
-            "spec": given(spec, without=(*_OUTSIDE_THE_BASIS, *OUTSIDE_THE_RUN)),
-            "configs": {name: configs.to_text(base) for name, base in workload.bases.items()},
-            "callers": {
-                name: [
-                    client.version,
-                    given(client.settings),
-                    given(client.inputs, without=("field", "largest_client_batch")),
-                    # A load is told by its mean rows, so those of another file cannot be compared.
-                    *([client.survey.mean_rows] if client.relay else ()),
-                ]
-                for name, client in workload.clients.items()
-            },
-            "server": given(facts, without=("node", "args", "cpus")),
-        }
-    )
 
 
 def _remarks(workload: Workload, facts: ServerFacts) -> Iterable[Note]:

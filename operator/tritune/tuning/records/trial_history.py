@@ -162,6 +162,7 @@ class TrialHistory:
             job=self._job,
             model=",".join(workload.clients),
             basis=workload.basis,
+            first_load_image=workload.first_load_image,
             baseline=candidate == workload.problem.baseline,
             settings=candidate,
             configs=tuple(Config(name=name, config=text, files=files.get(name)) for name, text in texts.items())

@@ -29,13 +29,13 @@ async def preflight(context: Context) -> Next:
         await progress.warn(of_an_idle_server(idle))
     context.published = published = await find_published(job, context.models, context.reference, server)
     models = {field: published.in_place(model) if published else model for field, model in context.models.items()}
-    workload, notes = await planning.discover(session, job.spec, models, published.files if published else {})
+    stored = await context.store.trials()
+    workload, notes = await planning.discover(session, job.spec, models, published.files if published else {}, stored)
     await progress.warn(notes)
     session.holds_an_engine = workload.engine is not None
     mark = context.reference.pass_mark(workload.problem) if context.reference else None
     problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
     workload = replace(workload, problem=problem)
-    stored = await context.store.trials()
     trials = TrialHistory(context.store, stored, workload, job=job.metadata.name, run=context.run)
     context.workload, context.trials = workload, trials
     session.deadlines.recall(workload, trials.history)

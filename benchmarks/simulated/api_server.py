@@ -1,40 +1,54 @@
-"""The API server in memory, in place of the library's ApiClient. It has only what a job's reconciler uses."""
+"""The API server in memory. It has only what the reconcilers of jobs and comparisons use."""
 
 import asyncio
 import copy
 import json
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from types import SimpleNamespace
+from typing import Any
+
+from tritune.runtime.kubernetes.api.client import Json
+
+Fault = Callable[[str, str], tuple[int, bool] | None]
+"""Is given a method and a path. Gives a status to answer with, and whether the request takes effect all the same."""
 
 
 class ApiServer:
-    def __init__(self):
-        self.objects = {}
-        """By plural and name, since the tests have one namespace."""
-        self.events = []
+    def __init__(self) -> None:
+        self.objects: dict[tuple[str, str], Json] = {}
+        """By plural and name, since there is one namespace."""
+        self.events: list[tuple[str, Json]] = []
         """Each is a plural and a watch's event. An event's resourceVersion is its place here, from 1."""
         self._changed = asyncio.Event()
 
-    def all(self, plural, selector=""):
+    def all(self, plural: str, selector: str = "") -> list[Json]:
         return [body for (kind, _), body in self.objects.items() if kind == plural and _selects(selector, body)]
 
-    def put(self, plural, body):
+    def put(self, plural: str, body: Json) -> Json:
         name, version = body["metadata"]["name"], str(len(self.events) + 1)
         last = self.objects.get((plural, name))
         new = {"uid": f"uid-{version}", "namespace": "team", "creationTimestamp": datetime.now(UTC).isoformat()}
         metadata = (last["metadata"] if last else new) | body["metadata"] | {"resourceVersion": version}
         metadata["generation"] = last["metadata"]["generation"] + (last.get("spec") != body.get("spec")) if last else 1
-        self.objects[plural, name] = copy.deepcopy(body | {"metadata": metadata})
+        self.objects[plural, name] = json.loads(json.dumps(body | {"metadata": metadata}))
         return self._tell(plural, "MODIFIED" if last else "ADDED", self.objects[plural, name])
 
-    def delete(self, plural, name):
+    def restore(self, objects: Mapping[tuple[str, str], Json]) -> None:
+        """Holds these as they are, with their versions."""
+        self.events += [("", {})] * max(int(body["metadata"]["resourceVersion"]) for body in objects.values())
+        self.objects |= copy.deepcopy(objects)
+        for key in objects:
+            self._tell(key[0], "ADDED", self.objects[key])
+
+    def delete(self, plural: str, name: str) -> Json:
         """With no garbage collector, so that whatever goes was deleted by the operator."""
         body = self.objects.pop((plural, name))
         metadata = body["metadata"] | {"resourceVersion": str(len(self.events) + 1)}
         return self._tell(plural, "DELETED", body | {"metadata": metadata})
 
-    async def follow(self, plural, version=0):
+    async def follow(self, plural: str, version: int = 0) -> AsyncIterator[Json]:
         while True:
             while version == len(self.events):
                 await self._changed.wait()
@@ -42,29 +56,29 @@ class ApiServer:
             if kind == plural:
                 yield event
 
-    def connect(self, fault=lambda method, path: None):
-        """`fault` gives None, or a status to answer with and whether the request has taken effect all the same."""
+    def connect(self, fault: Fault = lambda method, path: None) -> Any:
+        """What stands in for the library's ApiClient."""
 
-        async def param_serialize(method, path, *, query_params, body, **_):
+        async def param_serialize(method: str, path: str, *, query_params: Any, body: Any, **_: Any) -> Any:
             return method, path, dict(query_params), body
 
-        async def call_api(method, path, query, body, **_):
+        async def call_api(method: str, path: str, query: Json, body: Any, **_: Any) -> Any:
             await asyncio.sleep(0.01)
             failure, takes_effect = fault(method, path) or (None, True)
-            plural, *rest = path.partition("/namespaces/")[2].split("/")[1:] or path.split("/")[-1:]
-            status, answer = self._answer(method, plural, rest, query, body) if takes_effect else (None, None)
+            status, answer = self.answer(method, path, query, body) if takes_effect else (0, {})
             status, answer = (failure, {"message": "injected"}) if failure else (status, answer)
 
-            async def text(errors=None):
+            async def text(errors: str = "") -> str:
                 return json.dumps(answer)
 
-            content = SimpleNamespace(iter_any=lambda: self._stream(plural, query))
+            content = SimpleNamespace(iter_any=lambda: self.stream(path, query))
             response = SimpleNamespace(ok=status < 400, status=status, text=text, read=text, content=content)
             return SimpleNamespace(response=nullcontext(response))
 
         return SimpleNamespace(param_serialize=param_serialize, call_api=call_api)
 
-    def _answer(self, method, plural, rest, query, body):
+    def answer(self, method: str, path: str, query: Mapping[str, Any], body: Any) -> tuple[int, Json]:
+        plural, *rest = steps_of(path)
         if method == "POST":
             exists = (plural, body["metadata"]["name"]) in self.objects and plural != "events"
             return (409, {"message": "exists"}) if exists else (201, self.put(plural, body))
@@ -87,9 +101,9 @@ class ApiServer:
             return 200, self.put(plural, body)
         return 200, self.delete(plural, rest[0]) if method == "DELETE" else stored
 
-    async def _stream(self, plural, query):
-        events = self.follow(plural, int(query["resourceVersion"]))
-        end = asyncio.get_running_loop().time() + query["timeoutSeconds"]
+    async def stream(self, path: str, query: Mapping[str, Any]) -> AsyncIterator[bytes]:
+        events = self.follow(steps_of(path)[0], int(query["resourceVersion"]))
+        end = asyncio.get_running_loop().time() + int(query["timeoutSeconds"])
         with suppress(TimeoutError):
             while True:
                 async with asyncio.timeout_at(end):
@@ -97,13 +111,18 @@ class ApiServer:
                 if _selects(query.get("labelSelector", ""), event["object"]):
                     yield json.dumps(event).encode() + b"\n"
 
-    def _tell(self, plural, kind, body):
+    def _tell(self, plural: str, kind: str, body: Json) -> Json:
         self.events.append((plural, {"type": kind, "object": body}))
         self._changed.set()
         self._changed = asyncio.Event()
         return body
 
 
-def _selects(selector, body):
-    wanted = dict(term.split("=") for term in selector.split(",") if term)
-    return wanted.items() <= body["metadata"].get("labels", {}).items()
+def steps_of(path: str) -> Sequence[str]:
+    """The plural, and any name and subresource."""
+    return path.partition("/namespaces/")[2].split("/")[1:] or path.split("/")[-1:]
+
+
+def _selects(selector: str, body: Json) -> bool:
+    labels, terms = body["metadata"].get("labels", {}), (term.partition("=") for term in selector.split(",") if term)
+    return all(labels.get(key) == value if is_equal else key in labels for key, is_equal, value in terms)
