@@ -2007,7 +2007,9 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     maxLength: 253
                   loadTimeoutSeconds:
-                    description: How long a model may take to load, and each instance to give its first answer.
+                    description: The longest that a model may take to load, and each instance to give its first answer. A
+                      config that differs only in batching and instances from one that has answered gets less, judged by what
+                      that one took.
                     type: integer
                     minimum: 1
                     maximum: 86400

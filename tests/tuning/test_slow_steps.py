@@ -1,6 +1,7 @@
 """What a running job says of measurements that are slow, contended, or short of GPU samples."""
 
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import pytest
 
@@ -116,9 +117,25 @@ def test_windows_are_lengthened_for_a_gpu_mean_in_the_goal(monkeypatch, every, s
 
 def test_outside_the_goal_it_is_absent_with_the_reason(monkeypatch):
     with_gauges(monkeypatch, 1, 1.0)
-    entry = run().measurements()[0]
+    store = run()
+    entry = store.measurements()[0]
     assert {key for key in entry.models[0].metrics if key.startswith("gpu")} == {"gpuMemoryMiB", "gpuFreeMemoryMiB"}
     assert "no gpuUtilization, gpuPower: under 5 samples" in entry.warnings[-1].message
+    assert not store.status.warnings
+
+
+def test_a_gpu_that_cannot_be_read_is_a_warning(monkeypatch):
+    with_gauges(monkeypatch, 1, 0.0)
+    (warning,) = run().status.warnings
+    assert (warning.reason, "DCGM cannot read the GPU" in warning.message) == ("MetricUnavailable", True)
+
+
+def test_a_gap_in_some_readings_is_no_warning_if_the_result_has_the_figures(monkeypatch):
+    gaps = cycle(["Prometheus did not answer.", None, None])
+    observing(monkeypatch, lambda observed, _: replace(observed, gap=next(gaps)))
+    store = run(model={"name": "m", "space": space(instanceCount=[1, 2], maxBatchSize=[1], concurrency=[4])})
+    assert any(entry.warnings for entry in store.measurements() if entry.stage == "Confirm")
+    assert not store.status.warnings
 
 
 def test_a_memory_limit_does_not_hold_on_a_gpu_that_cannot_be_read(monkeypatch):

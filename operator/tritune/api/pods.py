@@ -212,7 +212,8 @@ class Server(PodFields):
     service_account_name: ObjectName | None = None
     """A service account that carries a cloud identity for `repository.uri`. Its Kubernetes token is not mounted."""
     load_timeout_seconds: Annotated[int, Field(ge=1, le=86_400)] = 900
-    """How long a model may take to load, and each instance to give its first answer."""
+    """The longest that a model may take to load, and each instance to give its first answer. A config that differs
+    only in batching and instances from one that has answered gets less, judged by what that one took."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -87,6 +87,7 @@ class Reason(StrEnum):
     # Doubts about a measurement
     UNSTABLE = "Unstable"
     FEW_REQUESTS = "FewRequests"
+    FEW_SAMPLES = "FewSamples"
     CLIENT_LIMITED = "ClientLimited"
     COUNT_MISMATCH = "CountMismatch"
     FAILED_REQUESTS = "FailedRequests"

@@ -10,7 +10,7 @@ from tritune.api.status import Phase
 from tritune.cli import checkpoints, output
 from tritune.cli.address import Address, OnCluster, OnDisk
 from tritune.cli.comparison_file import read_comparison_file
-from tritune.cli.display import exit_of
+from tritune.cli.display import Display, exit_of
 from tritune.cli.exits import Exit, Stop
 from tritune.comparison.ranking import name_of
 from tritune.report.formats import terminal
@@ -50,6 +50,11 @@ def winner_of(comparison: ProfileComparison, address: Address) -> Address:
 
 
 async def until_finished(address: Address) -> ProfileComparison:
+    with Display() as display:
+        return await _telling(address, display)
+
+
+async def _telling(address: Address, display: Display) -> ProfileComparison:
     said = set[str]()
     async with aclosing(follow(address)) as changes:
         while True:
@@ -63,7 +68,7 @@ async def until_finished(address: Address) -> ProfileComparison:
                 stages = (f"{name_of(row)}: {row.reason or 'measured'}" for row in status.ranking or ())
                 lines = [*stages, *[f"{status.reason}: {status.message}"] * (status.phase is not Phase.RUNNING)]
             for line in (line for line in lines if line not in said):
-                output.say(line)
+                display.say(line)
             said = set(lines)
 
 

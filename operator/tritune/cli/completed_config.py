@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
+from tritune.cli.display import Display
 from tritune.cli.output import say
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
@@ -43,8 +44,13 @@ def completed_config(folder: Path, written: ModelConfig | None) -> ModelConfig |
 async def _served(folder: Path) -> ModelConfig:
     spec = Spec.model_validate({"repository": {"path": "."}, "models": [{"name": folder.name}]})
     request = ServerRequest((server_flags.EXPLICIT_CONTROL,), (), None, lambda _: asyncio.sleep(0))
-    with TemporaryDirectory(prefix="tritune-") as scratch:
-        runtime = LocalRuntime(spec, Folders(folder.parent, folder.parent), toolchain.find(say=say), Path(scratch))
+    with (
+        Display(f"Loading {folder.name} to list its inputs.") as display,
+        TemporaryDirectory(prefix="tritune-") as scratch,
+    ):
+        runtime = LocalRuntime(
+            spec, Folders(folder.parent, folder.parent), toolchain.find(say=display.say), Path(scratch)
+        )
         try:
             async with runtime.server(request) as server:
                 try:

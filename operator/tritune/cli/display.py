@@ -1,6 +1,8 @@
 """Showing a job while it runs, on stderr: a line for each event and, in a terminal, a live picture below them."""
 
 import sys
+import threading
+import time
 from contextlib import suppress
 from typing import Self
 
@@ -15,29 +17,52 @@ from tritune.report import formatting
 from tritune.report.formats import live, terminal
 from tritune.report.record import Record
 
+LONGEST_SILENCE = 15
 _EXITS = {Phase.SUCCEEDED: Exit.SUCCESS, Phase.CONSTRAINTS_NOT_MET: Exit.CONSTRAINTS_NOT_MET}
 
 
 class Display:
-    """It draws only when something changes: a timer would take CPU from the model that is being measured."""
+    """It draws only when something changes: a timer would take CPU from the model that is being measured.
 
-    def __init__(self) -> None:
+    When no line has come for a while, it repeats the last that said what is going on. A thread does that, so it holds
+    for what blocks the event loop or runs outside it, and for a job on a cluster that has stopped writing its status.
+    """
+
+    def __init__(self, subject: str = "Reading the job and its files.") -> None:
+        """`subject` is what goes on before the first line."""
         self._console = Console(stderr=True)
         self._live: Live | None = None
         self._counts: dict[str, int] | None = None
+        self._subject, self._subject_at, self._printed_at = subject, time.monotonic(), time.monotonic()
+        self._closed = threading.Event()
+        self._reminder = threading.Thread(target=self._remind, daemon=True)
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty() and not self._console.is_dumb_terminal:
             self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
             self._live.start()
+        self._reminder.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._reminder.join()
         with suppress(OSError):
             if self._live:
                 self._live.stop()
 
     def say(self, line: str, warning: bool = False) -> None:
+        if not warning:
+            self._subject, self._subject_at = line.strip().partition("\n")[0], time.monotonic()
+        self._print(line, warning)
+
+    def _remind(self) -> None:
+        while not self._closed.wait(self._printed_at + LONGEST_SILENCE - time.monotonic()):
+            if (now := time.monotonic()) >= self._printed_at + LONGEST_SILENCE:
+                self._print(f"{now - self._subject_at:.0f} s later, still: {self._subject}")
+
+    def _print(self, line: str, warning: bool = False) -> None:
+        self._printed_at = time.monotonic()
         if self._live is None:
             output.say(line, warning)
             return
@@ -51,7 +76,7 @@ class Display:
         self._counts = counts
         new = [(t, entry) for t in record.trials for entry in t.status.measurements[seen.get(t.metadata.name, 0) :]]
         for trial, entry in sorted(new, key=lambda pair: (pair[1].time, pair[1].index)):
-            self.say(terminal.measurement_line(trial, entry))
+            self._print(terminal.measurement_line(trial, entry))
         if self._live:
             with suppress(OSError):
                 self._live.update(live.picture(record), refresh=True)

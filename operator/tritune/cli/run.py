@@ -139,9 +139,11 @@ def _run(file: JobFile, checkpoint: Path, tools: Tools) -> Record:
 
 
 def _found(tools: Tools) -> toolchain.Toolchain | RunningTriton:
-    if tools.grpc is None:
-        return toolchain.find(tools.tritonserver, tools.perf_analyzer, say=say)
-    return RunningTriton(tools.grpc, tools.http, tools.metrics, toolchain.find_analyzer(tools.perf_analyzer, say=say))
+    with Display("Looking for Triton and perf_analyzer, which another run may be setting up.") as display:
+        if tools.grpc is None:
+            return toolchain.find(tools.tritonserver, tools.perf_analyzer, say=display.say)
+        analyzer = toolchain.find_analyzer(tools.perf_analyzer, say=display.say)
+        return RunningTriton(tools.grpc, tools.http, tools.metrics, analyzer)
 
 
 async def _until_signalled(run: Coroutine[None, None, Result]) -> Result:

@@ -30,6 +30,7 @@ from tritune.tuning.records.priors import observations_of
 from tritune.tuning.records.progress import SearchProgress
 from tritune.tuning.records.rejections import rejections
 from tritune.tuning.records.results import Findings
+from tritune.tuning.records.steps import doing
 from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.runtime import Store
 from tritune.tuning.workload import Workload
@@ -91,13 +92,14 @@ class Context:
         problem, history, remaining = self.workload.problem, self.trials.history(), self.meter.remaining(self.searched)
         if self._decided and self._decided[:2] == (history, remaining):
             return self._decided[2]
-        top, curve, step = await asyncio.to_thread(
-            lambda: (
-                evidence.top(problem, history, TOP_CONFIGS),
-                evidence.curve(problem, history, CURVE_POINTS),
-                next_step(problem, history, remaining=remaining, priors=observations_of(self.trials.priors)),
+        with doing("Choosing what to measure next"):
+            top, curve, step = await asyncio.to_thread(
+                lambda: (
+                    evidence.top(problem, history, TOP_CONFIGS),
+                    evidence.curve(problem, history, CURVE_POINTS),
+                    next_step(problem, history, remaining=remaining, priors=observations_of(self.trials.priors)),
+                )
             )
-        )
         self._decided = history, remaining, step
         self.record_spending()
         self.progress.record(

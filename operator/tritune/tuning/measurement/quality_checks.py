@@ -8,6 +8,7 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note, Traffic
 from tritune.loadgen.generator import Report
 from tritune.triton.figures import Activity
+from tritune.triton.gpu_figures import TOO_FEW
 from tritune.tuning.measurement.windows import FEW_REQUESTS, Timing
 
 # These may pass, so a measurement that has one is made again before it is kept.
@@ -57,11 +58,13 @@ def of_a_reading(
 
 
 def of_absent_figures(gaps: Mapping[Metric, str]) -> Iterator[Note]:
-    """One note, since a job's status has one for each reason."""
-    absent = {why: ", ".join(metric for metric in gaps if gaps[metric] == why) for why in gaps.values()}
-    if absent:
-        message = " ".join(f"There is no {metrics}: {why}." for why, metrics in absent.items())
-        yield Note(reason=Reason.METRIC_UNAVAILABLE, message=message)
+    """One note for each reason. Too few samples are no fault: a measurement is only as long as the goal needs."""
+    notes: dict[Reason, list[str]] = {}
+    for why in dict.fromkeys(gaps.values()):
+        reason = Reason.FEW_SAMPLES if why == TOO_FEW else Reason.METRIC_UNAVAILABLE
+        metrics = ", ".join(metric for metric in gaps if gaps[metric] == why)
+        notes.setdefault(reason, []).append(f"There is no {metrics}: {why}.")
+    return (Note(reason=reason, message=" ".join(sentences)) for reason, sentences in notes.items())
 
 
 def of_an_idle_server(idle: Readings) -> Iterator[Note]:

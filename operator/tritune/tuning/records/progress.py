@@ -25,6 +25,8 @@ _LAST_WRITE_SECONDS = 2
 _STARTING = Note(reason=Reason.STARTING, message="Starting Triton.")
 # Their figure differs from one measurement to the next.
 _SAID_ONCE = (Reason.BUSY_NODE, Reason.THROTTLED)
+# They explain the absence of a figure that nobody asked for.
+_ONLY_IN_TRIALS = (Reason.FEW_SAMPLES,)
 
 
 @dataclass
@@ -82,7 +84,7 @@ class SearchProgress:
         for note in notes:
             if note.reason in _SAID_ONCE and any(other.reason == note.reason for other in self.warnings):
                 continue
-            if note not in self.warnings and len(self.warnings) < MAX_WARNINGS:
+            if note not in self.warnings and len(self.warnings) < MAX_WARNINGS and note.reason not in _ONLY_IN_TRIALS:
                 self.warnings.append(note)
                 await self._job.announce(Reason(note.reason), note.message, warning=True)
         if len(self.warnings) > said:

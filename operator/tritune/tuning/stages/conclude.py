@@ -51,13 +51,22 @@ def _server_wide(problem: Problem, winner: Candidate) -> Iterable[Note]:
 
 def _doubts(trials: TrialHistory, published: Iterable[Candidate]) -> Iterable[Note]:
     """One for each reason: on the readings behind the figures, and on any failure that did not repeat."""
-    return {
-        note.reason: note
-        for candidate in published
-        for entry in trials.of(candidate)
-        for note in entry.warnings or ()
-        if entry.stage == "Confirm" or entry.check == "Soak" or note.reason in _FAILURES
-    }.values()
+    notes: dict[str, Note] = {}
+    for entries in map(trials.of, published):
+        behind = [entry for entry in entries if entry.stage == "Confirm" or entry.check == "Soak"]
+        # A figure that any of them has is in the result.
+        lacking = all(
+            any(note.reason == Reason.METRIC_UNAVAILABLE for note in entry.warnings or ())
+            for entry in behind
+            if not entry.failure
+        )
+        notes |= {
+            note.reason: note
+            for entry in entries
+            for note in entry.warnings or ()
+            if (entry in behind or note.reason in _FAILURES) and (lacking or note.reason != Reason.METRIC_UNAVAILABLE)
+        }
+    return notes.values()
 
 
 _FAILURES = (Reason.INFERENCE_FAILED, Reason.SERVER_CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)

@@ -10,6 +10,7 @@ from tritune.api.verification import CheckName
 from tritune.search.overload import pace_limits
 from tritune.search.problem import Point
 from tritune.tuning.context import Context, Next
+from tritune.tuning.records.steps import doing
 from tritune.tuning.verification.finding import BASELINE_TOO, Finding, RuledOut, skipped
 from tritune.tuning.verification.light_load import check_light_load
 from tritune.tuning.verification.outputs import check_outputs
@@ -45,7 +46,8 @@ async def verify(context: Context) -> Next:
         if name != "Soak" and name in context.trials.checks(winner.candidate):
             continue
         try:
-            finding = _why_not(context, winner, name) or await check(context, winner)
+            with doing(f"Making the {name} check, number {list(CHECKS).index(name) + 1} of {len(CHECKS)}"):
+                finding = _why_not(context, winner, name) or await check(context, winner)
         except RuledOut:
             return Next.SEARCH
         _require_as_when_published(context, name, finding)
