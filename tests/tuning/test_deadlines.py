@@ -36,11 +36,11 @@ def loading(monkeypatch, seconds_of):
     monkeypatch.setattr(SimulatedControl, "load", slowly)
 
 
-def run(knobs=INSTANCES, variant=lambda served: {}, store=None, **spec):
+def run(knobs=INSTANCES, variant=lambda served: {}, store=None, faults=None, **spec):
     """The status, and the seconds that the run took."""
 
     async def timed():
-        runtime = SimulatedRuntime({"m": Model(config("m"), variant=variant)})
+        runtime = SimulatedRuntime({"m": Model(config("m"), variant=variant)}, faults or Faults())
         models = [{"name": "m", "space": knobs}]
         status = await finish(runtime, store or MemoryStore(), models=models, search={"strategy": "Brute"}, **spec)
         return status, clock()
@@ -97,3 +97,18 @@ def test_a_slow_config_that_was_measured_is_not_lost_after_a_restart(monkeypatch
     store = MemoryStore(Faults(once_both_are_measured))
     status, _ = run(store=store)
     assert (status.reason, bool(stopped)) == ("Improved", True)
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_the_users_own_config_is_not_lost_on_a_node_that_must_fetch_it_first(monkeypatch, is_interrupted):
+    loads = []
+
+    def seconds_of(served):
+        loads.append(instances(served))
+        return 600 * (instances(served) == 1 and 2 in loads)
+
+    loading(monkeypatch, seconds_of)
+    interruptions = iter([is_interrupted])
+    faults = Faults(lambda _, name: name == "generate" and 2 in loads and next(interruptions, False))
+    status, _ = run(faults=faults)
+    assert (status.reason, status.searches[0].rejected) == ("Improved", None)

@@ -1,7 +1,6 @@
 """What a running job says of measurements that are slow, contended, or short of GPU samples."""
 
 from dataclasses import dataclass, field, replace
-from itertools import cycle
 
 import pytest
 
@@ -131,9 +130,15 @@ def test_a_gpu_that_cannot_be_read_is_a_warning(monkeypatch):
 
 
 def test_a_gap_in_some_readings_is_no_warning_if_the_result_has_the_figures(monkeypatch):
-    gaps = cycle(["Prometheus did not answer.", None, None])
-    observing(monkeypatch, lambda observed, _: replace(observed, gap=next(gaps)))
-    store = run(model={"name": "m", "space": space(instanceCount=[1, 2], maxBatchSize=[1], concurrency=[4])})
+    model = {"name": "m", "space": space(instanceCount=[1, 2], maxBatchSize=[1], concurrency=[4])}
+    ends = []
+    observing(monkeypatch, lambda observed, output: ends.append(output.ended) or observed)
+    run(model=model, resultOnly=True)
+    last = max(ends)
+    observing(
+        monkeypatch, lambda observed, output: replace(observed, gap="No answer." if output.ended >= last else None)
+    )
+    store = run(model=model, resultOnly=True)
     assert any(entry.warnings for entry in store.measurements() if entry.stage == "Confirm")
     assert not store.status.warnings
 

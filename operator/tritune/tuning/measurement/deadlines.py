@@ -12,6 +12,7 @@ from tritune.api.metrics import Metric
 from tritune.search.steps import Observation
 from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
+from tritune.tuning.blame import Step
 from tritune.tuning.workload import Workload
 
 SPARE_SECONDS = 30
@@ -34,7 +35,10 @@ Folders = Mapping[str, Mapping[str, bytes]]
 
 
 class Deadlines:
-    """In seconds, for the configs that were last given to `begin`."""
+    """In seconds, for the configs that were last given to `begin`.
+
+    Each pass through preflight starts the user's own config, so what is known is learned anew after a restart.
+    """
 
     def __init__(self, bound: float) -> None:
         self._bound = bound
@@ -44,15 +48,13 @@ class Deadlines:
         self._known_builds: set[Hashable] = set()
         self._slowest_load, self._largest_loaded = 0.0, dict[str, float]()
         self._slowest_answers, self._most_instances = 0.0, 1
-        self._missed: set[frozenset[str]] = set()
-        self._untimed: set[frozenset[str]] = set()
-        self._baseline: Callable[[], Iterable[Observation]] = tuple
+        self._missed: dict[frozenset[str], float] = {}
+        """The factor by which each config's deadlines are longer since."""
+        self._workload: Workload | None = None
+        self._history: Callable[[], Sequence[Observation]] = tuple
 
     def recall(self, workload: Workload, history: Callable[[], Sequence[Observation]]) -> None:
-        """Trials do not say how long a config took to start, so one that an earlier process measured gets the bound."""
-        measured = {seen.point.candidate for seen in history() if seen.readings}
-        self._untimed = {frozenset(workload.texts(candidate).values()) for candidate in measured}
-        self._baseline = lambda: (seen for seen in history() if seen.point.candidate == workload.problem.baseline)
+        self._workload, self._history = workload, history
 
     def begin(self, texts: Mapping[str, str], folders: Folders) -> None:
         self._texts = frozenset(texts.values())
@@ -90,20 +92,27 @@ class Deadlines:
         self._slowest_answers = max(self._slowest_answers, seconds)
         self._most_instances = max(self._most_instances, self._all_instances())
         self._known_builds.update(self._builds.values())
-        self._untimed.discard(self._texts)
 
     def draining(self, latency: float, rows: float) -> float:
         """For the rows that are in flight when a load ends. `latency` is the one expected under it, or 0."""
-        return self._again(2 * SPARE_SECONDS + 50 * latency) if latency else self.answers(rows)
+        return 2 * SPARE_SECONDS + 50 * latency if latency else self.answers(rows)
 
-    def miss(self) -> None:
-        self._missed.add(self._texts)
+    def miss(self, step: Step) -> None:
+        """A config that is known to start is given the bound for it. Trials do not say how long it needed."""
+        is_known_to_start = step is not Step.MEASURING and self._is_proven()
+        self._missed[self._texts] = math.inf if is_known_to_start else MARGIN
+
+    def _is_proven(self) -> bool:
+        if not (workload := self._workload):
+            return False
+        measured = {workload.problem.baseline, *(seen.point.candidate for seen in self._history() if seen.readings)}
+        return any(frozenset(workload.texts(candidate).values()) == self._texts for candidate in measured)
 
     def _answering(self, rows: float, new_batches: int) -> float:
         latencies = [
             max(own.get(Metric.LATENCY_MEAN, own[Metric.LATENCY_P99]) for own in seen.readings) / 1000
-            for seen in self._baseline()
-            if seen.readings
+            for seen in self._history()
+            if seen.readings and self._workload and seen.point.candidate == self._workload.problem.baseline
         ]
         alone = min([*latencies, self._slowest_answers])
         growth = max(1, self._all_instances() / self._most_instances)
@@ -111,12 +120,9 @@ class Deadlines:
 
     def _allowed(self, estimate: float, models: Iterable[str]) -> float:
         is_known = all(self._builds.get(name) in self._known_builds for name in models)
-        if not (self._known_builds and is_known) or self._texts in self._untimed:
+        if not (self._known_builds and is_known):
             return self._bound
-        return min(self._again(math.ceil(SPARE_SECONDS + MARGIN * estimate)), self._bound)
-
-    def _again(self, seconds: float) -> float:
-        return max(seconds, min(MARGIN * seconds, self._bound)) if self._texts in self._missed else seconds
+        return min(self._missed.get(self._texts, 1) * math.ceil(SPARE_SECONDS + MARGIN * estimate), self._bound)
 
     def _all_instances(self) -> int:
         return sum(map(_instances, self._configs.values()))

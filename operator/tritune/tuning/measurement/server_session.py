@@ -64,7 +64,7 @@ class ServerSession:
         """If so, a server is kept wherever it can be, since a new one would fetch the weights again."""
 
     async def __aenter__(self) -> None:
-        return None
+        self.deadlines = Deadlines(self.timeout)
 
     async def __aexit__(self, *_: object) -> None:
         await self._release()
@@ -182,7 +182,7 @@ class ServerSession:
         return StepFailure(cause.reason, cause.message, step, of_inputs=cause.of_inputs)
 
     async def timed_out(self, what: str, seconds: float, step: Step) -> StepFailure:
-        self.deadlines.miss()
+        self.deadlines.miss(step)
         if step is Step.MEASURING:
             advice = ""
         elif seconds < self.timeout:
