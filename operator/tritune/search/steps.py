@@ -24,8 +24,6 @@ class Observation:
     """For each target; empty if it failed. Any metric but throughput and latency may be absent."""
     members: Mapping[str, Readings] = field(default_factory=dict)
     """Throughput, queue time, compute time and mean batch size by member, where they could be had."""
-    batch_times: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
-    """Milliseconds for one warm batch of this config, by model and batch size, where they were timed."""
     noise: float | None = None
     """Standard error of the throughput as a share of it, as the measurement's own windows suggest."""
     failed: Literal["config", "load"] | None = None
@@ -43,6 +41,8 @@ class Observation:
     """For a failed config: every config that forms batches this large would fail like it."""
     batch_ceilings: Mapping[str, int] = field(default_factory=dict)
     """For a failed config: the largest batch that a model's file takes, where the failure says so."""
+    batch_times: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
+    """Milliseconds for one warm batch of this config, by model and batch size, where they were timed."""
 
     @property
     def fell_behind(self) -> bool:
