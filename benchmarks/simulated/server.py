@@ -81,6 +81,14 @@ class SimulatedControl(Control):
         if settings.dynamic_batching and not settings.preferred_batch_sizes:
             served.dynamic_batching.preferred_batch_size.append(served.max_batch_size)
         self.loaded[name], self._configs[name] = Loaded(model, settings, self._runtime.slowdown), served
+        await self._warm_up(self.loaded[name], [sample.batch_size for sample in served.model_warmup])
+
+    async def _warm_up(self, loaded: Loaded, sizes: Sequence[int]) -> None:
+        """On all instances at once."""
+        for size in sizes:
+            if error := loaded.model.batch_error(size):
+                raise ControlError(f"failed to run warmup sample: {error}")
+            await asyncio.sleep(max(loaded.execute(each, size, clock()) for each in loaded.instances) - clock())
 
     async def unload_all(self, *, timeout: float) -> None:
         await self._call("unload")

@@ -1,7 +1,7 @@
 """tritonserver's flags, and what older releases lack."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tritune.api.reasons import Failure, Reason
 
@@ -37,6 +37,11 @@ def listen_on(address: str) -> str:
 
 def name_of(flag: str) -> str:
     return flag.partition("=")[0]
+
+
+def may_cache(args: Sequence[str] | None) -> bool:
+    """Whether a server has a response cache. One whose flags are not known may."""
+    return not args or any(name_of(arg) in ("--cache-config", "--response-cache-byte-size") for arg in args)
 
 
 def check_user_flags(args: Iterable[str]) -> None:

@@ -18,6 +18,7 @@ from tritune.tuning.records import steps
 from tritune.tuning.records.progress import Progress
 from tritune.tuning.records.results import Findings, of_failure
 from tritune.tuning.runtime import Runtime, Store
+from tritune.tuning.stages.add_warmup import add_warmup
 from tritune.tuning.stages.baseline import baseline
 from tritune.tuning.stages.compare import compare
 from tritune.tuning.stages.conclude import conclude
@@ -42,6 +43,7 @@ STAGES: tuple[Callable[[Context], Awaitable[Next]], ...] = (
     gate,
     compare,
     shorten,
+    add_warmup,
     size,
     headline,
 )

@@ -19,7 +19,10 @@ def main(task_json: str, inputs: str, report: str) -> None:
         return
     task = Task(**json.loads(task_json))
     with asyncio.Runner() as runner:
-        text = carry_out(GrpcClient(task, runner), task, requests.read(Path(inputs), task.requests))
+        every = requests.read(Path(inputs))
+        text = carry_out(
+            GrpcClient(task, runner), task, every if task.purpose == "fill" else requests.chosen(every, task.requests)
+        )
     Path(report).write_text(text)
 
 

@@ -25,7 +25,7 @@ class Client(Protocol):
     def now(self) -> float: ...
 
     def send(self, requests: Sequence[Request], *, rows: int = 1, gap: float = 0) -> list[Reply]:
-        """Sends them `gap` seconds apart, each stacked `rows` times, and waits for all."""
+        """Sends them `gap` seconds apart, each with the data of so many `rows`, and waits for all."""
 
     def statistics(self) -> Statistics:
         """Since the models were loaded. Empty if the server keeps none."""

@@ -88,9 +88,10 @@ class GrpcClient:
         for place, step in enumerate(request):
             message = service_pb2.ModelInferRequest(model_name=task.model, model_version=str(task.version))
             for name, shape, data in step:
-                stacked = name in task.batched
-                message.inputs.add(name=name, datatype=task.datatypes[name], shape=(rows, *shape) if stacked else shape)
-                message.raw_input_contents.append(data * rows if stacked else data)
+                message.inputs.add(
+                    name=name, datatype=task.datatypes[name], shape=(rows, *shape) if name in task.batched else shape
+                )
+                message.raw_input_contents.append(data)
             if task.sequence:
                 if task.string_ids:
                     message.parameters["sequence_id"].string_param = str(sequence_id)
@@ -109,7 +110,7 @@ class GrpcClient:
             return Reply({}, error.details() or error.code().name)
         except _Refused as error:
             return Reply({}, str(error))
-        return Reply({} if self._task.purpose == "warm" else _summaries(responses, self._task.seed))
+        return Reply(_summaries(responses, self._task.seed) if self._task.wants_answers else {})
 
     async def _responses(self, message: Any) -> list[Any]:
         if not self._task.streaming:

@@ -13,6 +13,7 @@ from tritune.loadgen.probe.sketch import WIDTH, Summary
 
 MOST_BYTES = 240_000
 NARROWEST = 32
+LEAST_COST, LEAST_SHARE = 0.025, 0.5
 _LINE = 4000
 _VECTORS = ("direction", "marks")
 
@@ -41,17 +42,32 @@ class Answers:
     width: int = WIDTH
 
 
+class BatchTime(NamedTuple):
+    """In seconds, of batches of one size that ran alone."""
+
+    model: str
+    size: int
+    first: float
+    usual: float
+    fastest: float
+    is_new: bool
+    """Whether the model had never run that size."""
+
+    @property
+    def cost(self) -> float:
+        """By how much the first was slower, or 0 if that is within the scheduler's noise."""
+        extra = self.first - self.usual
+        return extra if extra > max(LEAST_COST, LEAST_SHARE * self.usual) else 0
+
+
 @dataclass(frozen=True)
 class Warming:
-    first_request: float = 0
-    """The seconds by which an instance's very first request was slower than later ones."""
-    size_cost: float | None = None
-    """The same for the first batch of each size. None if that could not be told."""
-    usual: float = 0
-    """The seconds that such a batch takes later."""
-    warmed: int = 0
+    times: list[BatchTime] = field(default_factory=list)
+    shapes: dict[str, list[int]] = field(default_factory=dict)
+    """Of the commonest request, by input."""
+    row_bytes: int = 0
     missed: int = 0
-    """Both count batch sizes."""
+    """The batch sizes that could not be formed."""
     broke: bool = False
     """Whether the model stopped answering."""
 
@@ -67,7 +83,8 @@ def encode(report: Answers | Warming, most_bytes: int = MOST_BYTES) -> str:
 
 def decode_warming(text: str) -> Warming:
     """Raises ValueError."""
-    return Warming(**_unpacked(text))
+    plain = _unpacked(text)
+    return Warming(**plain | {"times": [BatchTime(*each) for each in plain["times"]]})
 
 
 def decode_answers(text: str) -> Answers:

@@ -1,12 +1,14 @@
 """What the probe is told. It travels as one argument, in JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+Purpose = Literal["reference", "answers", "look", "warm", "fill"]
 
 
 @dataclass(frozen=True)
 class Task:
-    purpose: Literal["reference", "answers", "warm"]
+    purpose: Purpose
     """A reference also answers each request a second time, to show whether the model agrees with itself."""
     address: str
     model: str
@@ -17,8 +19,12 @@ class Task:
     """The inputs that have a batch dimension."""
     instances: dict[str, int]
     """Of the model and each member that executes requests."""
-    sizes: dict[str, list[int]]
-    """The batch sizes that each of those can meet."""
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    """The batch sizes to look at or to warm, for each of those. To fill a cache, the rows of a request."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """The seconds that each pays for a new size."""
+    request_rows: int = 1
+    """The batch size that a request of one row counts for."""
     batch_limit: int = 1
     """The largest batch that any of them forms of single requests."""
     most_rows: int = 1
@@ -33,9 +39,11 @@ class Task:
     """Of the sketches. Only answers with the same seed can be compared."""
     requests: int = 64
     """The most distinct requests to use. A slow model's reference uses fewer."""
-    size_cost: float | None = None
-    """The seconds that a new batch size is known to cost. None has the probe find out."""
     warming_seconds: float = 300
+
+    @property
+    def wants_answers(self) -> bool:
+        return self.purpose in ("reference", "answers")
 
     @property
     def most_instances(self) -> int:

@@ -1,143 +1,164 @@
-"""Finding whether a model pays for each new batch size, and paying for all of them if it does.
+"""Sending batches of chosen sizes: to time them, to warm every instance for them, and to fill a response cache.
 
 Times are Triton's own, for each model and batch size, so neither a queue nor a slow client is in them.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle, islice
+from math import gcd
 from statistics import median
 
 from tritune.loadgen.probe.client import Client, Executions, Statistics, since
-from tritune.loadgen.probe.report import Warming
-from tritune.loadgen.probe.requests import Request
+from tritune.loadgen.probe.report import BatchTime, Warming
+from tritune.loadgen.probe.requests import Request, shape_of, stacked
 from tritune.loadgen.probe.task import Task
 
-LEAST_COST = 0.025
-"""Less is lost in the scheduler's noise."""
-LEAST_SHARE = 0.5
-"""Of a batch's usual time."""
-# Small, so quick, and each past another power of two, since some backends plan for a range of sizes.
-_TELLING_SIZES = (3, 5, 9, 2, 17)
-_LOOKING_SECONDS = 1.0
+# A look goes on to larger sizes only while they come cheap.
+_FEWEST_SIZES, _LOOKING_SECONDS, _LOOKING_BYTES = 3, 1.0, 64 * 2**20
 # Long enough for an idle instance to take one request before the next could join it.
 _GAP = 0.004
+_TRIES_AT_A_SIZE = 4
 
 
-def warm(client: Client, task: Task, request: Request) -> Warming:
-    # The start of a sequence meets the same batch sizes as the whole.
-    run = _Run(client, task, request[:3])
-    cost, usual, first_request = task.size_cost, 0.0, 0.0
-    if cost is None:
-        first_request = run.first_request()
-        cost, usual = run.size_cost()
-    warmed, missed = run.every_size(cost) if cost else (0, 0)
-    broke = run.refused and all(client.send([run.request])[0].error for _ in range(2))
-    return Warming(first_request, cost, usual, warmed, missed, broke)
+def run(client: Client, task: Task, requests: Sequence[Request]) -> Warming:
+    batches = _Batches(client, task, requests)
+    {"look": batches.look, "warm": batches.warm, "fill": batches.fill}[task.purpose]()
+    return batches.report()
 
 
-class _Run:
-    def __init__(self, client: Client, task: Task, request: Request) -> None:
-        self._client, self._task, self.request = client, task, request
-        self._before = self._latest = client.statistics()
-        self._times: dict[tuple[str, int], list[float]] = defaultdict(list)
+class _Batches:
+    def __init__(self, client: Client, task: Task, requests: Sequence[Request]) -> None:
+        self._client, self._task, self._requests = client, task, requests
+        # In turn, since a cache would answer a repeated one. A sequence's start meets the same sizes as the whole.
+        self._alike = [request[:3] for request in requests if shape_of(request) == shape_of(requests[0])]
+        self._turn, self._row_bytes = 0, sum(len(value.data) for value in requests[0][0])
+        self._latest = client.statistics()
+        self._end = client.now() + task.warming_seconds
+        self._alone: dict[tuple[str, int], list[float]] = defaultdict(list)
+        self._new: set[tuple[str, int]] = set()
         self._most_rows, self._leaders = task.most_rows, 0 if task.queue_delay or task.sequence else task.most_instances
-        self.refused = False
+        self._sizes = sorted({size for own in task.sizes.values() for size in own})
+        self._missed, self._refused = 0, False
 
-    def first_request(self) -> float:
-        """From what Triton counted before the probe began, less what as many requests take now."""
-        self._send(1)
-        excess = 0.0
-        for name, instances in self._task.instances.items():
-            paid, times = self._before.get((name, 1), Executions()), self._times[name, 1]
-            if paid.batches and times:
-                own = (paid.seconds - paid.batches * min(times)) / min(paid.batches, instances)
-                excess += own if own > 2 * min(times) else 0
-        return excess
+    def report(self) -> Warming:
+        broke = self._refused and all(self._client.send(self._alike[:1])[0].error for _ in range(2))
+        shapes = {value.name: list(value.shape) for value in self._alike[0][0]}
+        return Warming(self._times(), shapes, self._row_bytes, self._missed, broke)
 
-    def size_cost(self) -> tuple[float | None, float]:
-        """What a new size costs, and what its batch takes later. One slow batch may be chance, so it takes two."""
-        unseen = {size for name, own in self._task.sizes.items() for size in own if (name, size) not in self._latest}
-        order = [*(size for size in _TELLING_SIZES if size in unseen), *sorted(unseen - {1, *_TELLING_SIZES})]
-        began, found = self._client.now(), {}
-        for size in order[: len(_TELLING_SIZES)]:
-            # Each instance may pay once, and one more batch then shows the usual time.
-            for _ in range(self._task.most_instances + 1):
-                self._form(size, copies=1)
-            if any(self._costly(size)):
-                self._form(size, copies=1)
-            if any(len(self._times[name, size]) > 1 for name in self._task.sizes):
-                found[size] = self._costly(size)
-            costly = [pair for pair in found.values() if pair[0]]
-            if len(costly) >= 2:
-                return median(cost for cost, _ in costly), median(usual for _, usual in costly)
-            if not costly and len(found) >= (2 if self._client.now() - began > _LOOKING_SECONDS else 3):
-                break
-        if len(found) == 1:
-            ((cost, usual),) = found.values()
-            return (cost, usual) if cost > 4 * max(LEAST_COST, LEAST_SHARE * usual) else (None, 0)
-        return 0 if found else None, 0
+    def look(self) -> None:
+        """Times the first and later batches of the 1st, 2nd, 4th, 8th size and so on."""
+        began, instances = self._client.now(), self._task.most_instances
+        for rung in range(len(self._sizes).bit_length()):
+            size, *larger = self._sizes[2**rung - 1 : 2 ** (rung + 1) - 1]
+            is_dear = self._client.now() - began > _LOOKING_SECONDS or size * self._row_bytes > _LOOKING_BYTES
+            if rung >= _FEWEST_SIZES and is_dear:
+                return
+            ran = {each for _, each in self._latest}
+            # One that has run before cannot show what a new one costs.
+            for each in (size, *islice((other for other in larger if other not in ran), size in ran)):
+                if self._time(each) and instances > 1:
+                    self._form(each, copies=instances)
+                    self._time(each)
+                if self._time(each) and any(time.cost for time in self._times() if time.size == each):
+                    self._time(each)
+                    self._time(each)
 
-    def every_size(self, cost: float) -> tuple[int, int]:
-        """Returns how many sizes ran, and how many did not."""
-        task, end = self._task, self._client.now() + self._task.warming_seconds
-        sizes = sorted({size for own in task.sizes.values() for size in own})
-        for size in sizes:
-            for _ in range(2 * task.most_instances + 3):
-                if self._client.now() > end or self._is_warm(size, cost):
+    def warm(self) -> None:
+        """Sends each size to all instances at once, and again until each has paid for it.
+
+        Triton does not say which instance ran a batch, but the time tells how many paid. If fewer do, round after
+        round, they share what they planned, and the next sizes are given up sooner.
+        """
+        patience = most = 2 * self._task.most_instances + 2
+        for size in self._sizes:
+            rounds: dict[str, list[Executions]] = {name: [] for name, own in self._task.sizes.items() if size in own}
+            paid, idle, gap = dict.fromkeys(rounds, 0), 0, _GAP
+            while idle < patience and any(paid[name] < self._task.instances[name] for name in rounds):
+                copies, began = max(self._task.instances[name] for name in rounds), self._client.now()
+                if (ran := self._form(size, copies=copies, gap=gap)) is None:
                     break
-                if not self._form(size, copies=task.most_instances):
+                for name, own in rounds.items():
+                    own.extend(filter(None, [ran.get((name, size))]))
+                earlier, paid = paid, {name: self._payers(name, own) for name, own in rounds.items()}
+                idle = idle + 1 if paid == earlier else 0
+                if idle > 1 and all(self._all_at_once(name, ran.get((name, size)), began) for name in rounds):
                     break
-        missed = sum(any((name, size) not in self._latest for name in self._meeting(size)) for size in sizes)
-        return len(sizes) - missed, missed
+                # A warm instance may be free again before the next request comes, and take them all.
+                gap = _GAP / 2 ** (idle % 4)
+            patience = max(patience // 2, _TRIES_AT_A_SIZE) if idle >= patience else most
+            self._missed += not all(rounds.values())
 
-    def _meeting(self, size: int) -> list[str]:
-        return [name for name, own in self._task.sizes.items() if size in own]
+    def fill(self) -> None:
+        """Sends each request that perf_analyzer makes of the inputs: the rows in their order, round and round."""
+        (rows,), count, at_once = self._sizes, len(self._requests), self._task.batch_limit * self._task.most_instances
+        starts = range(0, count, gcd(rows, count))
+        for place in range(0, len(starts), at_once):
+            if self._client.now() < self._end:
+                burst = [self._stack(self._requests, start, rows) for start in starts[place : place + at_once]]
+                self._refused |= any(reply.error for reply in self._client.send(burst, rows=rows))
 
-    def _is_warm(self, size: int, cost: float) -> bool:
-        """Triton does not say which instance ran a batch, so several are warm once a further round finds none slow."""
-        for name in self._meeting(size):
-            instances, times = self._task.instances[name], self._times[name, size]
-            if instances == 1:
-                if (name, size) not in self._latest:
-                    return False
-            elif len(times) < 2 * instances or max(times[-instances:]) > min(times) + cost / 2 / instances:
-                return False
-        return True
-
-    def _costly(self, size: int) -> tuple[float, float]:
-        """The cost and the usual time at the model that pays most, or zeros."""
-        found = [(0.0, 0.0)]
-        for name, instances in self._task.instances.items():
-            times = self._times[name, size]
-            if (name, size) not in self._before and (later := times[instances:] or times[1:]):
-                usual = median(later)
-                if times[0] - usual > max(LEAST_COST, LEAST_SHARE * usual):
-                    found.append((times[0] - usual, usual))
-        return max(found)
-
-    def _form(self, size: int, *, copies: int) -> bool:
-        """Tries for batches of this size. Returns whether another try is of any use."""
-        task = self._task
-        if size <= self._most_rows:
-            if self._send(copies, rows=size, gap=task.queue_delay + _GAP) is not None:
-                return True
-            # Some models take only one row of each request, though they batch.
-            self._most_rows = size - 1 if size > 3 else 1
-        if size > task.batch_limit or (ran := self._send(size + self._leaders)) is None:
+    def _all_at_once(self, name: str, ran: Executions | None, began: float) -> bool:
+        """Whether each instance ran one of a round's like batches: two in a row would have taken longer."""
+        if ran is None or ran.batches < self._task.instances[name]:
             return False
-        largest = max((each for _, each in ran), default=0)
-        if all((name, size) not in ran for name in self._meeting(size)):
-            # Fewer or more of the burst went ahead than was thought.
-            self._leaders = min(max(self._leaders + (1 if largest < size else -1), 0), 2 * task.most_instances)
+        return self._client.now() - began < 1.5 * ran.seconds / ran.batches
+
+    def _payers(self, name: str, rounds: list[Executions]) -> int:
+        if self._task.instances[name] == 1 or not rounds:
+            return len(rounds[:1])
+        usual = min(each.seconds / each.batches for each in rounds)
+        return sum(round((each.seconds - each.batches * usual) / self._task.costs[name]) for each in rounds)
+
+    def _times(self) -> list[BatchTime]:
+        return [
+            BatchTime(name, size, first, median(later), min(first, *later), (name, size) in self._new)
+            for (name, size), (first, *later) in self._alone.items()
+            if later
+        ]
+
+    def _time(self, size: int) -> bool:
+        """One batch, with nothing beside it. Returns whether the size could be sent."""
+        for _ in range(_TRIES_AT_A_SIZE):
+            before = self._latest
+            if not (ran := self._form(size, copies=1)):
+                return False
+            self._new |= ran.keys() - before.keys()
+            for key, each in ran.items():
+                self._alone[key].append(each.seconds / each.batches)
+            if size <= self._most_rows * self._task.request_rows or any(each == size for _, each in ran):
+                break
         return True
+
+    def _form(self, size: int, *, copies: int, gap: float = _GAP) -> Statistics | None:
+        """Tries for batches of this size, and returns what ran. None if another try is of no use."""
+        task, rows = self._task, max(size // self._task.request_rows, 1)
+        if self._client.now() > self._end:
+            return None
+        if rows <= self._most_rows:
+            if (ran := self._send(copies, rows=rows, gap=task.queue_delay + gap)) is not None or rows == 1:
+                return ran
+            # Some models take only one row of each request, though they batch.
+            self._most_rows = rows - 1 if rows > 3 else 1
+        if size > task.batch_limit or (ran := self._send(rows + self._leaders)) is None:
+            return None
+        if all(each != size for _, each in ran):
+            # Fewer or more of the burst went ahead than was thought.
+            change = 1 if max((each for _, each in ran), default=0) < size else -1
+            self._leaders = min(max(self._leaders + change, 0), 2 * task.most_instances)
+        return ran
 
     def _send(self, count: int, *, rows: int = 1, gap: float = 0) -> Statistics | None:
         """What ran, or None if a request was refused."""
-        replies = self._client.send([self.request] * count, rows=rows, gap=gap)
+        burst = [self._stack(self._alike, self._turn + place, rows) for place in range(count)]
+        self._turn += count
+        replies = self._client.send(burst, rows=rows, gap=gap)
         before, self._latest = self._latest, self._client.statistics()
-        ran = since(before, self._latest)
         if any(reply.error for reply in replies):
-            self.refused = True
+            self._refused = True
             return None
-        for key, each in ran.items():
-            self._times[key] += [each.seconds / each.batches] * each.batches
-        return ran
+        return since(before, self._latest)
+
+    def _stack(self, requests: Sequence[Request], start: int, rows: int) -> Request:
+        start %= len(requests)
+        return stacked(list(islice(cycle(requests), start, start + rows)), self._task.batched)

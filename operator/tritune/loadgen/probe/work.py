@@ -9,6 +9,4 @@ from tritune.loadgen.probe.task import Task
 
 
 def carry_out(client: Client, task: Task, requests: Sequence[Request]) -> str:
-    if task.purpose == "warm":
-        return report.encode(warming.warm(client, task, requests[0]))
-    return report.encode(answers.collect(client, task, requests))
+    return report.encode((answers.collect if task.wants_answers else warming.run)(client, task, requests))

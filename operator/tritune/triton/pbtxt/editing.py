@@ -40,6 +40,14 @@ def edited(text: str, wanted: ModelConfig) -> str | None:
         return None
 
 
+def with_samples(text: str, samples: Sequence[Any]) -> str:
+    """With these model_warmup entries at its end, a line each."""
+    style = replace(Style.of(text, syntax.read(text).fields or []), one_line=True, lists=False)
+    added = style.fields(ModelConfig.DESCRIPTOR.fields_by_name["model_warmup"], samples, "")
+    lead = style.newline * bool(added and text and not text.endswith("\n"))
+    return text + lead + "".join(line + style.newline for line in added)
+
+
 class _Editor:
     def __init__(self, text: str, root: Value) -> None:
         self._text, self._root, self._style = text, root, Style.of(text, root.fields or [])

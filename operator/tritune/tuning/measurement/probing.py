@@ -3,16 +3,16 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from tritune.api.metrics import MEBIBYTE
 from tritune.api.reasons import Failure
 from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MODULE, REPORT_FILE, LoadCall, Needs
-from tritune.loadgen.probe.task import Task
+from tritune.loadgen.probe.task import Purpose, Task
 from tritune.search.problem import Candidate, Target
-from tritune.triton import config as configs
 from tritune.triton.config import ModelConfig
 from tritune.tuning.blame import Interrupted
+from tritune.tuning.measurement import batch_sizes
 from tritune.tuning.runtime import Server
 from tritune.tuning.workload import Workload
 
@@ -35,21 +35,19 @@ class ProbeTimedOut(ProbeError):
 
 
 def task_for(
-    purpose: Literal["reference", "answers", "warm"],
+    purpose: Purpose,
     server: Server,
     workload: Workload,
     candidate: Candidate,
     target: Target,
 ) -> Task:
-    client, tuned = workload.clients[target.name], {settings.name: settings for settings in candidate}
+    client, executing = workload.clients[target.name], batch_sizes.executing(workload, candidate, target.name).values()
     bases = {name: workload.bases[name] for name in (target.name, *client.members)}
-    settings = {name: tuned.get(name) or configs.settings_of(base) for name, base in bases.items()}
-    executing = [settings[name] for name, base in bases.items() if not configs.is_ensemble(base)]
-    forming = [each for each in executing if each.dynamic_batching or configs.is_sequence(bases[each.name])]
+    largest = next((each for each in candidate if each.name == target.name), bases[target.name]).max_batch_size
+    forming = [each for each in executing if batch_sizes.forms_batches(workload, each)]
     limits = {each.name: max(each.batch_limit, 1) if each in forming else 1 for each in executing}
     if client.inputs.llm:
         limits = dict.fromkeys(limits, LLM_BURST)
-    sent = client.survey.bodies if client.relay else target.client_batch_size.values
     return Task(
         purpose=purpose,
         address=server.grpc,
@@ -57,16 +55,10 @@ def task_for(
         version=client.version,
         datatypes={tensor.name: tensor.datatype for tensor in client.inputs.tensors},
         batched=[t.name for t in client.inputs.tensors if client.inputs.batched and not t.is_shape_tensor],
-        instances={
-            each.name: max(each.instance_count, 1) * (workload.problem.gpus if each.instance_kind == "GPU" else 1)
-            for each in executing
-        },
-        sizes={
-            each.name: sorted({*range(1, limits[each.name] + 1), *(n for n in sent if n <= each.max_batch_size)})
-            for each in executing
-        },
+        instances={each.name: batch_sizes.instances(workload, each) for each in executing},
+        request_rows=batch_sizes.request_rows(workload, candidate, target.name),
         batch_limit=max(limits.values(), default=1),
-        most_rows=1 if client.inputs.sequence else max(settings[target.name].max_batch_size, 1),
+        most_rows=largest if client.inputs.batched and not client.inputs.sequence else 1,
         queue_delay=max((each.max_queue_delay_microseconds for each in forming), default=0) / 1e6,
         streaming=client.streaming,
         sequence=client.inputs.sequence,

@@ -1,7 +1,7 @@
 """The one owner of a search's server, and of the configs that are loaded on it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
 from tritune.triton import config as configs
-from tritune.triton import server_flags
+from tritune.triton import server_flags, warmup
 from tritune.triton.config import ModelConfig
 from tritune.triton.control import ControlError
 from tritune.triton.diagnosis import Diagnosis, diagnose, is_hopeless
@@ -101,16 +101,27 @@ class ServerSession:
         if not self.holds_an_engine:
             self.retire()
 
-    async def serve(self, texts: Mapping[str, str], folders: Folders | None = None, *, fresh: bool) -> bool:
-        """Serve exactly these configs, members first. Returns whether they were not loaded before."""
+    async def serve(
+        self,
+        texts: Mapping[str, str],
+        folders: Folders | None = None,
+        *,
+        fresh: bool,
+        samples: Mapping[str, Sequence[warmup.Sample]] | None = None,
+        again: bool = False,
+    ) -> bool:
+        """Serve exactly these configs, members first. Returns whether they had to be loaded, or were to be `again`.
+
+        If so, Triton also warms each model with its `samples`.
+        """
         if (held := self._held) and held.candidates and not held.retired:
-            if (held.configs, held.folders) == (texts, folders or {}):
+            if (held.configs, held.folders) == (texts, folders or {}) and not again:
                 return False
             held.retired = fresh or not self._runtime.reuses_servers or not await self._unload(held)
         (await self._hold()).candidates += 1
         self.deadlines.begin(texts, folders or {})
         for name, text in texts.items():
-            config = configs.parse(text)
+            config = warmup.with_samples(configs.parse(text), (samples or {}).get(name, ()))
             _check_applied(config, await self.load_model(name, config, (folders or {}).get(name)))
         await self._load_relays(texts)
         held = await self._hold()

@@ -10,7 +10,7 @@ from tritune.api.metrics import Metric, Readings
 from tritune.api.results import Traffic
 from tritune.loadgen.arrivals import POISSON, Pattern
 from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadOutput, Report, Windows
-from tritune.search.problem import Candidate, Load, Point, Problem
+from tritune.search.problem import Load, Point, Problem
 from tritune.search.steps import Observation
 from tritune.triton.gpu_figures import FEWEST_SAMPLES, MEANS
 from tritune.tuning.measurement import request_counts
@@ -206,18 +206,6 @@ def _timing_under_a_rate(history: Sequence[Observation], point: Point, target: i
     own = (seen for seen in history if seen.readings and seen.point.candidate == point.candidate)
     nearest = min(own, key=lambda seen: abs(math.log(seen.readings[target][Metric.THROUGHPUT] / wanted)), default=None)
     return Timing.of(nearest.readings[target], nearest.point.load[target]) if nearest else Timing()
-
-
-def warming_concurrency(problem: Problem, candidate: Candidate, target: int) -> int:
-    """Enough requests at once that every instance gets one, even if all the others take a full batch."""
-    if problem.has_engine:
-        return 2 * max(settings.instance_count for settings in candidate)
-    needs = [
-        max(1, settings.batch_limit) * (_instances(problem, settings.instance_count, settings.instance_kind) - 1) + 1
-        for settings in candidate
-        if settings.name in problem.targets[target].path
-    ]
-    return max(needs, default=1)
 
 
 def _parallelism(problem: Problem, point: Point, target: int) -> tuple[float, int]:

@@ -23,7 +23,8 @@ async def shorten(context: Context) -> Next:
     short = {name: text for name, text in shortest.items() if text != sure[name]}
     if not short:
         return Next.STAGE
-    proven = await _served_as_measured(context.session, short, workload.configs(winner))
+    proven = await served_as_measured(context.session, short, workload.configs(winner))
+    context.session.retire()
     context.findings = results.with_best_texts(context.findings, {name: short[name] for name in proven})
     message = (
         "With only the tuned fields changed, Triton did not serve {!r} as it was measured. "
@@ -34,9 +35,10 @@ async def shorten(context: Context) -> Next:
     return Next.STAGE
 
 
-async def _served_as_measured(
+async def served_as_measured(
     session: ServerSession, texts: Mapping[str, str], measured: Mapping[str, ModelConfig]
 ) -> list[str]:
+    """Loads the texts, and `measured` where there is none. Returns the models whose text means the same."""
     proven = []
     with suppress(StepFailure):
         await session.serve({}, fresh=False)
@@ -46,5 +48,4 @@ async def _served_as_measured(
             served = as_written(await session.load_model(name, asked), asked)
             if name in texts and serve_alike(served, config, gpus=gpus):
                 proven.append(name)
-    session.retire()
     return proven
