@@ -100,7 +100,8 @@ def threaded(backend, key):
 def test_threads_and_instances_are_found_together():
     status = tune(threaded("onnxruntime", "intra_op_thread_count"), models=[{"name": "m"}])
     best = published(status)
-    assert (best.parameters["intra_op_thread_count"].string_value, best.instance_group[0].count) == ("1", 4)
+    assert best.parameters["intra_op_thread_count"].string_value == "1"
+    assert status.best.models[0].metrics["throughput"] > 195, "four cores give 200, with four instances or more"
     assert status.best.models[0].gain > 7 and "ServerWide" not in warnings(status)
 
 

@@ -50,7 +50,7 @@ def test_a_slower_model_is_published_with_its_own_figures(store):
 
 
 def test_a_run_beside_a_noisy_neighbour_is_no_start_for_the_next():
-    tune(runtime(slowdown=lambda moment: 2.5 if moment % 60 < 20 else 1), store := MemoryStore(), **JOB)
+    tune(runtime(slowdown=lambda moment: 2.5 if moment % 3 < 1 else 1), store := MemoryStore(), **JOB)
     assert "Unstable" in warnings(store.status)
     assert tune(runtime(), store, **JOB, revision="2").searches[0].started_from is None
 
