@@ -214,8 +214,8 @@ spec:
                 description: The cause, and what to do.
                 type: string
               attempts:
-                description: Tries at the step in flight, counted before each, so that a candidate that kills things is given
-                  up.
+                description: Tries at the step that a run starts or resumes with, so that a candidate that kills things is
+                  given up.
                 type: integer
               best:
                 description: Its best measurement under the goal, for the first model.

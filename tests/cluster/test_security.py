@@ -23,7 +23,7 @@ RIGHTS = {
     "profilejobs/status.tritune.dev": "patch",
     "profilecomparisons.tritune.dev": "get list watch",
     "profilecomparisons/status.tritune.dev": "update",
-    "profiletrials.tritune.dev": "create delete deletecollection list patch",
+    "profiletrials.tritune.dev": "create delete deletecollection list patch watch",
     "configmaps": "create delete get list update watch",
     "pods": "create delete get list watch",
     "pods/log": "get",

@@ -23,7 +23,8 @@ from tritune.controller.settings import GpuCap, OperatorSettings
 from tritune.controller.supervisor import Supervisor
 from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.api.client import RETRY_PAUSES, KubeClient
+from tritune.runtime.kubernetes.api.client import RETRY_PAUSES, KubeClient, Unavailable, path_of
+from tritune.runtime.kubernetes.api.informer import Informer
 
 GRID = space(maxBatchSize=[1, 4], instanceCount=[1], dynamicBatching=[True], concurrency=[1, 4])
 ON_CPU = {"resources": {"limits": {"nvidia.com/gpu": 0}}}
@@ -318,3 +319,69 @@ async def test_no_result_is_deleted_while_a_kind_of_workload_cannot_be_listed():
     cluster.api.delete("profilejobs", "job")
     await asyncio.sleep(60)
     assert ("configmaps", name) in cluster.api.objects
+
+
+@virtual
+async def test_a_measurement_costs_about_one_write_and_no_listing():
+    calls = []
+    cluster = Cluster(lambda method, path: calls.append(method) if "profiletrials" in path else None)
+    cluster.start(models=[{"name": "m", "space": GRID | space(concurrency=[1, 2, 3, 4, 6, 8])}])
+    await cluster.until(phase="Succeeded")
+    assert len(cluster.measurements()) > 15
+    assert calls.count("PATCH") <= len(cluster.measurements()) + 8  # the first attempt, and the checks
+    assert calls.count("GET") <= 4  # the trials, and the watch's listing and stream
+
+
+@pytest.mark.parametrize("may_watch", [True, False])
+@virtual
+async def test_a_trial_that_is_deleted_in_mid_run_is_measured_again(may_watch, monkeypatch):
+    if not may_watch:
+        monkeypatch.setattr(Informer, "run", lambda self: asyncio.sleep(0))
+    cluster = Cluster()
+    cluster.start()
+    await eventually(lambda: cluster.searched() >= 3)
+    (trial,) = (each for each in cluster.api.all("profiletrials") if each["spec"]["baseline"])
+    name, (old, *_) = trial["metadata"]["name"], trial["status"]["measurements"]
+    cluster.api.delete("profiletrials", name)
+    await cluster.until(phase="Succeeded")
+    again = cluster.api.objects["profiletrials", name]["status"]["measurements"]
+    assert (again[0]["stage"], again[0]["index"] > old["index"]) == ("Search", True)
+
+
+@virtual
+async def test_a_damaged_trial_is_announced_by_its_own_run_and_measured_again():
+    cluster = Cluster()
+    cluster.start()
+    await cluster.until_mid_run()
+    cluster.edit(suspend=True)
+    await cluster.until(phase="Suspended")
+    trial = cluster.api.all("profiletrials")[0]
+    cluster.api.put("profiletrials", trial | {"status": trial["status"] | {"fromALaterRelease": 1}})
+    cluster.edit(suspend=False)
+    await cluster.until(phase="Succeeded")
+    assert sum("is damaged" in event["message"] for event in cluster.api.all("events")) == 1
+    assert cluster.searched() == await searched_when_undisturbed()
+
+
+@virtual
+async def test_a_write_without_the_lease_is_refused_and_only_its_holder_can_lose_it():
+    api, lost, away = ApiServer(), [], []
+    leases = KubeClient(api.connect(lambda method, path: (503, False) if away else None))
+    lease = Lease(leases, "team", "tritune", "operator", lambda: lost.append(True))
+    client = KubeClient(api.connect(), before_write=lease.require_held)
+
+    async def write(name):
+        await client.send("POST", path_of("configmaps", "team"), {"metadata": {"name": name}}, retry=False)
+
+    with pytest.raises(Unavailable):
+        await write("before")
+    async with lease.held():
+        await write("held")
+    await asyncio.sleep(60)
+    with pytest.raises(Unavailable):
+        await write("after")
+    assert (lost, [body["metadata"]["name"] for body in api.all("configmaps")]) == ([], ["held"])
+    async with lease.held():
+        away.append(True)
+        await asyncio.sleep(60)
+        assert lost

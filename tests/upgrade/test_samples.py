@@ -125,3 +125,11 @@ def test_trials_outlast_a_second_upgrade_but_not_a_load_image_that_the_user_name
 @samples("local-job-finished")
 def test_the_users_own_perf_analyzer_starts_a_new_run(path, tmp_path):
     assert bases(go_on(path, stored := read(path), tmp_path, analyzer="/opt/perf_analyzer")[1]) > bases(stored)
+
+
+@samples("cluster-*-finished")
+def test_trials_from_a_later_release_do_not_end_an_idle_operator(path, tmp_path):
+    for trial in scenes.of_kind(stored := read(path), "ProfileTrial"):
+        trial["status"]["fromALaterRelease"] = 1
+    _, after, started = go_on(path, stored, tmp_path)
+    assert (scenes.of_kind(after, "ProfileJob"), started) == (scenes.of_kind(stored, "ProfileJob"), 0)

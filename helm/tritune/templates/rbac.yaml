@@ -4,7 +4,7 @@
 - {apiGroups: [tritune.dev], resources: [profilecomparisons], verbs: [get, list, watch]}
 - {apiGroups: [tritune.dev], resources: [profilecomparisons/status], verbs: [update]}
 # Some clusters ask for `delete` before they let an object's owner change, as when a job is created again.
-- {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [list, create, patch, delete, deletecollection]}
+- {apiGroups: [tritune.dev], resources: [profiletrials], verbs: [list, watch, create, patch, delete, deletecollection]}
 - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, delete]}
 - {apiGroups: [""], resources: [pods/log], verbs: [get]}

@@ -169,7 +169,7 @@ class TrialStatus(Part):
     message: str | None = None
     """The cause, and what to do."""
     attempts: int = 0
-    """Tries at the step in flight, counted before each, so that a candidate that kills things is given up."""
+    """Tries at the step that a run starts or resumes with, so that a candidate that kills things is given up."""
     best: ModelMeasurement | None = None
     """Its best measurement under the goal, for the first model."""
     meets_constraints: bool | None = None

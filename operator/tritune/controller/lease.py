@@ -54,13 +54,19 @@ class Lease:
             self._users -= 1
 
     def require_held(self) -> None:
-        """Asked before each write too, since a process that was frozen wakes in any of its tasks."""
+        """Asked before each write too, since a process that was frozen wakes in any of its tasks.
+
+        Only work that counts on the lease can lose it. Any other write is refused, and the operator lives.
+        """
         if clock() > self._valid_until:
-            self._lost()
+            if self._users and self._renewer:
+                self._lost()
+            raise Unavailable("nothing is written without the lease")
 
     async def close(self) -> None:
-        if self._renewer:
-            self._renewer.cancel()
+        if renewer := self._renewer:
+            self._renewer = None
+            renewer.cancel()
             await self._release()
 
     async def _renew(self) -> None:

@@ -122,7 +122,10 @@ class Reconciler:
             await self._remove_pods(owner)
             runtime = self._runtime(self._client, site, settings.prometheus.connection(), ticket)
             store = MeteredStore(self._client, owner, job.status)
-            await run_job(job, runtime, store, run=run, blocked=ticket.release if ticket else lambda: None)
+            if job.status.run or job.metadata.generation > 1:
+                await store.announce_damaged_trials()
+            async with store.watching_trials():
+                await run_job(job, runtime, store, run=run, blocked=ticket.release if ticket else lambda: None)
 
     async def _remove_pods(self, owner: Owner) -> None:
         # Never adopted: a stray load would halve the throughput that is measured, and still succeed.

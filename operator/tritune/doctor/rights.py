@@ -29,7 +29,7 @@ OPERATOR_NEEDS = _rights(
         (GROUP, "profilecomparisons"): "get list watch",
         (GROUP, "profilecomparisons/status"): "update",
         (GROUP, "profilejobs/status"): "patch",
-        (GROUP, "profiletrials"): "list create patch delete deletecollection",
+        (GROUP, "profiletrials"): "list watch create patch delete deletecollection",
         ("", "configmaps"): "get list watch create update delete",
         ("", "pods"): "get list watch create delete",
         ("", "pods/log"): "get",

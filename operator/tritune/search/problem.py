@@ -194,6 +194,15 @@ class Problem:
         return [part.metric for target in self.targets for part in target.objectives + target.constraints]
 
     @property
+    def needs_fresh_servers(self) -> bool:
+        """Backends keep memory from earlier loads, which would count against later candidates.
+
+        Some options also keep their first value until the server ends.
+        """
+        memory = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
+        return bool(memory.intersection(self.metrics)) or any(config.server_wide_fields for config in self.configs)
+
+    @property
     def baseline(self) -> Candidate:
         return tuple(config.baseline for config in self.configs)
 

@@ -20,8 +20,6 @@ from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.inputs.survey import Survey
 from tritune.triton.llm.served import ServedEngine
 
-_MEMORY = {Metric.GPU_MEMORY, Metric.GPU_FREE_MEMORY, Metric.HOST_MEMORY}
-
 
 @dataclass(frozen=True)
 class ModelClient:
@@ -64,14 +62,6 @@ class Workload:
     @property
     def goal_metrics(self) -> set[Metric]:
         return set(self.problem.metrics)
-
-    @property
-    def needs_fresh_servers(self) -> bool:
-        """Backends keep memory from earlier loads, which would count against later candidates.
-
-        Some options also keep their first value until the server ends.
-        """
-        return bool(self.goal_metrics & _MEMORY) or any(config.server_wide_fields for config in self.problem.configs)
 
     def generator(self, name: str, candidate: Candidate) -> LoadGenerator:
         """What sends a model the same requests under any candidate."""

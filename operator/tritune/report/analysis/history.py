@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tritune.api.knobs import Space
 from tritune.api.metrics import Metric, Readings, to_readings
-from tritune.api.results import Traffic
+from tritune.api.results import ServerFacts, Settings, Traffic
 from tritune.api.spec import Model, Spec
 from tritune.api.status import ConfigResult, LoadFigures, ModelResult, SearchStatus
 from tritune.api.trial import AFTER_THE_VERDICT, Measurement, ModelMeasurement, ProfileTrial
 from tritune.report.record import Record
 from tritune.search.problem import Axis, Candidate, ConfigAxes, EngineAxes, Point, Problem, Target
 from tritune.search.steps import Observation
-from tritune.tuning.preflight.axes import concurrency_axis, rates
+from tritune.triton.backends import OPTIONS
+from tritune.tuning.preflight import goal
 from tritune.tuning.records.observations import Observations
+from tritune.tuning.records.trial_history import serves_the_goal
 
 
 def current_trials(record: Record, search: SearchStatus) -> list[ProfileTrial]:
@@ -36,24 +38,26 @@ def _kind(trial: ProfileTrial) -> tuple[str, ...]:
     return trial.spec.basis, *(settings.name for settings in trial.spec.settings)
 
 
-def goal_of(spec: Spec, models: Sequence[Model], baseline: Candidate) -> Problem:
-    """The job's goal. Ranking needs no space, so each config's axes hold only its baseline."""
-    targets = (
-        Target(
-            name=model.name,
-            path=(),
-            concurrency=concurrency_axis(model.space or Space()),
-            client_batch_size=Axis((1,)),
-            objectives=spec.objectives_of(model),
-            constraints=spec.constraints_of(model),
-            weight=model.weight,
-            rates=rates(model.space or Space(), spec.load_settings(model).random_arrivals),
-        )
-        for model in models
-    )
-    engine = EngineAxes({}, {}) if models[0].llm else None
-    configs = (replace(ConfigAxes.pinned(settings), engine=engine) for settings in baseline)
-    return Problem(tuple(configs), tuple(targets), check_only=spec.check_only)
+def goal_of(
+    spec: Spec, models: Sequence[Model], baseline: Candidate, search: SearchStatus, trials: Collection[ProfileTrial]
+) -> Problem:
+    """Ranking needs no space, so each config's axes hold only its baseline. What a server told is in the records."""
+    sent = [model for trial in trials for entry in trial.status.measurements for model in entry.models]
+    varied = {(own.name, field.path) for trial in trials for own in trial.spec.settings for field in own.fields}
+
+    def target(model: Model) -> Target:
+        own = [each for each in sent if each.name == model.name]
+        reached = {model.name, *(member.name for member in model.members or ()), *members_of(own)}
+        path = (settings.name for settings in baseline if settings.name in reached or len(models) == 1)
+        rows = next((each.mean_rows for each in own), None)
+        return goal.target_of(spec, model, path=path, client_batch=Axis((1,)), rows=rows)
+
+    def config(settings: Settings) -> ConfigAxes:
+        wide = tuple(each.path for each in OPTIONS if each.server_wide and (settings.name, each.path) in varied)
+        engine = EngineAxes({}, {}) if models[0].llm else None
+        return replace(ConfigAxes.pinned(settings), engine=engine, server_wide_fields=wide)
+
+    return goal.problem_of(spec, map(config, baseline), map(target, models), search.server or ServerFacts())
 
 
 def summarised(candidate: Candidate, models: Sequence[LoadFigures | ModelResult | ModelMeasurement]) -> Observation:
@@ -92,13 +96,13 @@ def with_members_queue(seen: Observation, target: int, members: Iterable[Reading
     return {**figures, Metric.NETWORK_TIME: network - moved, Metric.QUEUE_TIME: queue + moved}
 
 
-def observations(trials: Collection[ProfileTrial], run: int) -> list[Observation]:
+def observations(problem: Problem, trials: Collection[ProfileTrial], run: int) -> list[Observation]:
     """As the search sees them, so that a config which it ruled out ranks nowhere."""
     baseline = next((trial.spec.settings for trial in trials if trial.spec.baseline), ())
     statuses = {trial.spec.settings: trial.status for trial in trials}
     return [
         replace(seen, members={name: own for name, own in seen.members.items() if name not in _called(seen)})
-        for seen in Observations(statuses, baseline, run).history(lambda _: True)
+        for seen in Observations(statuses, baseline, run).history(partial(serves_the_goal, problem))
     ]
 
 

@@ -171,11 +171,11 @@ def _study(record: Record, models: tuple[Model, ...], search: SearchStatus) -> S
     # Where a trial has been dropped, the status's summary stands in for it.
     summary = {(p.trial, seen.point): seen for p in points for seen in [history.summarised(p.settings, p.models)]}
     summary |= {(name, seen.point): seen for name, seen in confirmed.items()}
-    seen = history.observations(trials.values(), run.number if (run := record.job.status.run) else 0)
-    seen += [seen for (name, _), seen in summary.items() if name not in trials]
-
     own_config = baseline[0].trial if baseline else next((n for n, t in trials.items() if t.spec.baseline), None)
-    goal = history.goal_of(record.job.spec, models, settings.get(own_config or "") or next(iter(settings.values()), ()))
+    first = settings.get(own_config or "") or next(iter(settings.values()), ())
+    goal = history.goal_of(record.job.spec, models, first, search, trials.values())
+    seen = history.observations(goal, trials.values(), run.number if (run := record.job.status.run) else 0)
+    seen += [seen for (name, _), seen in summary.items() if name not in trials]
     evidence = Evidence(goal, seen)
     lead = best[0].trial if best and best[0].outcome is not Outcome.FAILED else None
     by_candidate: defaultdict[Candidate, list[Observation]] = defaultdict(list)

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import TypeVar
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
@@ -117,13 +118,15 @@ class Holding:
             raise QuotaFull(f"The job gave its server up, since there is no room for {what}: {refusal}.")
 
 
-async def despite_lag(write: Callable[[], Awaitable[object]], what: str, then: str) -> None:
+Answer = TypeVar("Answer")
+
+
+async def despite_lag(write: Callable[[], Awaitable[Answer]], what: str, then: str) -> Answer:
     """For a record, which cannot wait. Raises Failure if a quota keeps refusing it."""
     since = clock()
     while True:
         try:
-            await write()
-            return
+            return await write()
         except Refused as refusal:
             if not is_full(refusal.message):
                 raise

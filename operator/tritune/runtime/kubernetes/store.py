@@ -1,8 +1,10 @@
 """A job's records as resources: trials, status, the ConfigMap and events."""
 
+import asyncio
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
@@ -24,7 +26,8 @@ from tritune.runtime.kubernetes.api.children import (
     RESULT,
     Owner,
 )
-from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, Unavailable
+from tritune.runtime.kubernetes.api.client import OWN_METADATA, Json, KubeClient, Refused, Unavailable
+from tritune.runtime.kubernetes.api.informer import Informer
 from tritune.tuning.runtime import ConfigMaps
 
 MAX_EVENT_LENGTH = 1024
@@ -45,6 +48,11 @@ def _fits(body: Json) -> bool:
 class KubernetesStore:
     def __init__(self, client: KubeClient, owner: Owner) -> None:
         self._client, self._owner = client, owner
+        self._names: set[str] = set()
+        """Of the trials that were read or written, and are not known to be gone."""
+        self._watched = Informer(
+            client, "profiletrials", lambda _: None, namespace=owner.namespace, selector=owner.selector, bodies=False
+        )
 
     async def job(self) -> Json:
         job = await self._client.get(self._owner.path("profilejobs", self._owner.name))
@@ -60,25 +68,36 @@ class KubernetesStore:
             raise Failure(Reason.NO_REFERENCE, f"The ProfileJob {name} is not valid. {describe(error)}") from error
 
     async def trials(self) -> Sequence[ProfileTrial]:
-        found = await self._client.items(self._owner.path("profiletrials"), {"labelSelector": self._owner.selector})
-        trials = []
-        for trial in found:
-            try:
-                trials.append(ProfileTrial.model_validate(trial))
-            except ValidationError as error:
-                message = (
-                    f"The trial {trial['metadata']['name']} is damaged, and counts as not measured. {describe(error)}"
-                )
-                await self.announce(Reason.IGNORED, message, warning=True)
+        """Those that can be read. Like all reading it writes nothing, so it needs no lease."""
+        trials, _ = await self._read_trials()
+        self._names |= {trial.metadata.name for trial in trials}
         return trials
+
+    async def announce_damaged_trials(self) -> None:
+        for name, error in (await self._read_trials())[1].items():
+            message = f"The trial {name} is damaged, and counts as not measured. {describe(error)}"
+            await self.announce(Reason.IGNORED, message, warning=True)
 
     async def trials_of(self, other: ProfileJob) -> Sequence[ProfileTrial]:
         owner = Owner(self._owner.namespace, other.metadata.name, str(other.metadata.uid))
         return await KubernetesStore(self._client, owner).trials()
 
+    @asynccontextmanager
+    async def watching_trials(self) -> AsyncIterator[None]:
+        """While it lasts, `trial_names` needs no request unless a trial has gone."""
+        watch = asyncio.create_task(self._watched.run())
+        try:
+            yield
+        finally:
+            watch.cancel()
+
     async def trial_names(self) -> set[str]:
-        found = await self._client.identities(self._owner.path("profiletrials"), self._owner.selector)
-        return {entry["name"] for entry in found}
+        # A watch may lag, so only a listing proves that a trial is gone.
+        if not (self._watched.is_complete and self._names <= {name for _, name in self._watched.views}):
+            known = set(self._names)
+            found = await self._client.identities(self._owner.path("profiletrials"), self._owner.selector)
+            self._names -= known - {entry["name"] for entry in found}
+        return set(self._names)
 
     async def drop_trials(self) -> None:
         query = {"labelSelector": self._owner.selector}
@@ -97,9 +116,11 @@ class KubernetesStore:
             body | {"metadata": self._owner.metadata(name, "trial", trial.metadata.labels)},
             query={"fieldManager": "tritune", "force": "true"},
             content_type="application/apply-patch+yaml",
+            accept=OWN_METADATA,
         )
         fix = "Each candidate takes one. Raise the quota or delete old jobs, and change spec.revision to run again."
-        await quota.despite_lag(apply, "A ProfileTrial", fix)
+        self._watched.wrote(await quota.despite_lag(apply, "A ProfileTrial", fix))
+        self._names.add(name)
 
     async def save_status(self, status: Status) -> None:
         body = status.to_json()
@@ -113,7 +134,9 @@ class KubernetesStore:
         ]
         path = self._owner.path("profilejobs", self._owner.name, "status")
         try:
-            await self._client.send("PATCH", path, patch, content_type="application/json-patch+json")
+            await self._client.send(
+                "PATCH", path, patch, content_type="application/json-patch+json", accept=OWN_METADATA
+            )
         except Refused:
             await self.job()
             raise
@@ -160,6 +183,17 @@ class KubernetesStore:
             await self._client.send("POST", self._owner.path("events"), event, retry=False)
         except (Refused, Unavailable) as error:
             logger.warning("An event was not recorded: %s", error)
+
+    async def _read_trials(self) -> tuple[list[ProfileTrial], dict[str, ValidationError]]:
+        trials, damaged = [], {}
+        async for body in self._client.listing(
+            self._owner.path("profiletrials"), {"labelSelector": self._owner.selector}
+        ):
+            try:
+                trials.append(ProfileTrial.model_validate(body))
+            except ValidationError as error:
+                damaged[body["metadata"]["name"]] = error
+        return trials, damaged
 
     def _config_map(self, configs: Mapping[str, str]) -> Json:
         metadata = self._owner.metadata(config_map_name(self._owner.name), RESULT)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from tritune.api.reasons import Failure, Reason
@@ -25,10 +24,15 @@ Result = TypeVar("Result")
 
 
 class TrialRunner:
-    """Its methods raise the failures that are not the candidate's."""
+    """Its methods raise the failures that are not the candidate's.
+
+    A step costs one write, for its result. A run that is cut off resumes with the step that it was in, so attempts are
+    counted beforehand only until this runner has stored a measurement, and for a candidate that already has some.
+    """
 
     def __init__(self, session: ServerSession, trials: TrialHistory) -> None:
         self._session, self._trials = session, trials
+        self._has_stored = False
 
     async def run(
         self, point: Point, stage: Stage, check: CheckName | None, measure: Callable[[], Awaitable[Measured]]
@@ -52,13 +56,18 @@ class TrialRunner:
         """None if it failed through the candidate or its load, which is then recorded."""
         candidate, failures = point.candidate, 0
         attempts = self._trials.attempts(candidate)
-        set_attempts = partial(self._trials.set_attempts, candidate)
+        is_counted = attempts > 0 or not self._has_stored
+
+        async def set_attempts(count: int) -> None:
+            if count != self._trials.attempts(candidate):
+                await self._trials.set_attempts(candidate, count)
+
         while True:
             try:
                 if attempts >= MAX_ATTEMPTS:
                     cause = f"The run was cut off {attempts} times while it tried this config, which may be the cause."
                     raise StepFailure(Reason.TOO_MANY_ATTEMPTS, cause, Step.LOADING)
-                await set_attempts(attempts + 1)
+                await set_attempts(attempts + is_counted)
                 return await work()
             except Failure as failure:
                 # An eviction ends the pass through the stages, so only the trial can count them.
@@ -101,3 +110,4 @@ class TrialRunner:
         trials = self._trials
         entry = Measurement(index=trials.next_index(), run=trials.run, stage=stage, check=check, time=now(), **details)
         await trials.record(point.candidate, entry, server)
+        self._has_stored = True

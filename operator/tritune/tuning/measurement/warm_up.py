@@ -158,7 +158,11 @@ class WarmUp:
 
     async def _load(self, candidate: Candidate, samples: Samples, *, again: bool = False, look: bool = True) -> None:
         workload, began = self._workload, clock()
-        texts, folders, fresh = workload.texts(candidate), workload.folders(candidate), workload.needs_fresh_servers
+        texts, folders, fresh = (
+            workload.texts(candidate),
+            workload.folders(candidate),
+            workload.problem.needs_fresh_servers,
+        )
         try:
             if not await self._session.serve(texts, folders, fresh=fresh, samples=samples, again=again):
                 return
@@ -192,7 +196,7 @@ class WarmUp:
         await self._send(Point(candidate, tuple(self._first_load(candidate))))
         if unknown and any(len(sizes) > 1 for sizes in self._every_size(candidate).values()):
             self._learn(candidate, await self._look_at_sizes(candidate, first))
-            if self._workload.needs_fresh_servers:
+            if self._workload.problem.needs_fresh_servers:
                 # A backend keeps the memory of batches that this config may never form.
                 await self._load(candidate, {}, again=True, look=False)
         await self.tell({name: own for name, own in self.costs(candidate).items() if own.is_notable})
@@ -252,7 +256,7 @@ class WarmUp:
 
     def _cold(self, point: Point, warm: Sizes) -> Sizes:
         # Memory is to be that of a replica that has met every size.
-        if self._workload.needs_fresh_servers:
+        if self._workload.problem.needs_fresh_servers:
             costly = self.to_warm(point)
         else:
             costly = self._costly(point, [self._in_flight(point.candidate, traffic) for traffic in point.load])

@@ -25,7 +25,7 @@ from tritune.triton.llm.folder import ModelFolder
 from tritune.tuning.blame import StepFailure
 from tritune.tuning.measurement.deadlines import Folders
 from tritune.tuning.measurement.server_session import ServerSession
-from tritune.tuning.preflight import axes, clients, discovery, sent
+from tritune.tuning.preflight import axes, clients, discovery, goal, sent
 from tritune.tuning.preflight import engine as engines
 from tritune.tuning.preflight.basis import with_basis
 from tritune.tuning.preflight.options import Surroundings, with_options
@@ -135,8 +135,7 @@ def _workload(
             client, at_a_rate=_is_open_loop(spec, model), only_to_size=not model.request_rate
         )
         notes += sent.doubts(client, at_a_rate=_is_open_loop(spec, model))
-    strategy, seed, gpus = spec.search.strategy, spec.search.seed, max(1, facts.gpus)
-    problem = Problem(tuple(tuned.values()), tuple(targets), strategy, seed, gpus, spec.check_only)
+    problem = goal.problem_of(spec, tuned.values(), targets, facts)
     _check_size(problem)
     return Workload(problem, bases, callers, basis="", sent=said, engine=engine), notes
 
@@ -234,25 +233,13 @@ def _target(
     mix: Survey | None,
 ) -> Target:
     space, base, members = model.space or Space(), bases[model.name], discovery.members_of(model, bases)
-    arrivals, capacity = spec.load_settings(model).random_arrivals, spec.capacity_of(model)
     sizes = (base.max_batch_size, *(tuned[model.name].max_batch_size.values if model.name in tuned else ()))
     stateful = any(configs.is_sequence(bases[name]) for name in (model.name, *members))
     client_batch = axes.client_batch_axis(
         space, field=f"{field}.space", largest=1 if stateful or not base.max_batch_size else max(1, *sizes)
     )
-    return Target(
-        name=model.name,
-        path=tuple(name for name in (*members, model.name) if name in tuned),
-        concurrency=axes.concurrency_axis(space),
-        client_batch_size=client_batch,
-        objectives=spec.objectives_of(model),
-        constraints=spec.constraints_of(model),
-        weight=model.weight,
-        rates=axes.rates(space, arrivals),
-        mean_rows=mix.mean_rows if mix else None,
-        random_arrivals=arrivals,
-        share=capacity.target_rate if capacity and spec.colocate else None,
-    )
+    path = (name for name in (*members, model.name) if name in tuned)
+    return goal.target_of(spec, model, path=path, client_batch=client_batch, rows=mix.mean_rows if mix else None)
 
 
 def _version(model: Model, field: str, versions: list[int]) -> int:

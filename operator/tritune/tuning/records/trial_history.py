@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from tritune.api.job import child_name, digest
 from tritune.api.part import Metadata
@@ -19,7 +20,7 @@ from tritune.api.trial import (
     TrialStatus,
 )
 from tritune.api.verification import CheckName
-from tritune.search.problem import Candidate
+from tritune.search.problem import Candidate, Problem
 from tritune.search.ranking import meets_constraints, rank_key
 from tritune.search.steps import Observation, Pruned
 from tritune.tuning.records.observations import Observations, readings_of
@@ -27,6 +28,12 @@ from tritune.tuning.runtime import Store
 from tritune.tuning.workload import Workload
 
 _LISTED_LOADS = 64
+
+
+def serves_the_goal(problem: Problem, entry: Measurement) -> bool:
+    """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
+    complete = all(set(problem.metrics) <= set(readings) for readings in readings_of(entry))
+    return bool(entry.failure or (complete and (entry.fresh_server or not problem.needs_fresh_servers)))
 
 
 class TrialHistory:
@@ -48,7 +55,7 @@ class TrialHistory:
         return Observations(statuses, self._workload.problem.baseline, self.run)
 
     def history(self) -> list[Observation]:
-        return self.observations().history(self._serves_the_goal)
+        return self.observations().history(partial(serves_the_goal, self._workload.problem))
 
     @property
     def is_new(self) -> bool:
@@ -126,11 +133,6 @@ class TrialHistory:
 
     def _entries(self) -> list[Measurement]:
         return [entry for trial in self._trials.values() for entry in trial.status.measurements]
-
-    def _serves_the_goal(self, entry: Measurement) -> bool:
-        """A measurement of an earlier run may lack a figure, or a fresh server, that this run's goal needs."""
-        complete = all(self._workload.goal_metrics <= set(readings) for readings in readings_of(entry))
-        return bool(entry.failure or (complete and (entry.fresh_server or not self._workload.needs_fresh_servers)))
 
     def _summary(self, measurements: Sequence[Measurement]) -> dict[str, object]:
         problem = self._workload.problem

@@ -34,7 +34,7 @@ async def preflight(context: Context) -> Next:
     await progress.warn(notes)
     session.holds_an_engine = workload.engine is not None
     mark = context.reference.pass_mark(workload.problem) if context.reference else None
-    problem = replace(workload.problem, pass_mark=mark, soaks=job.spec.verification.soak_seconds > 0)
+    problem = replace(workload.problem, pass_mark=mark)
     workload = replace(workload, problem=problem)
     trials = TrialHistory(context.store, stored, workload, job=job.metadata.name, run=context.run)
     context.workload, context.trials = workload, trials

@@ -27,6 +27,8 @@ LISTED, SYNCED = "LISTED", "SYNCED"
 PAGE_SIZE = 200
 JSON = "application/json"
 METADATA_ONLY = f"{JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+OWN_METADATA = f"{JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{JSON}"
+"""In place of one object, as the answer to a write or in a watch."""
 _GROUPS = {
     **dict.fromkeys(
         ("deployments", "replicasets", "statefulsets", "daemonsets", "controllerrevisions"), "apis/apps/v1"
@@ -133,13 +135,15 @@ class KubeClient:
                 yield item
 
     async def watch(
-        self, path: str, query: Mapping[str, Any], *, seconds: int | None = None
+        self, path: str, query: Mapping[str, Any], *, seconds: int | None = None, bodies: bool = True
     ) -> AsyncGenerator[tuple[str, Json]]:
         """Each matching object as LISTED, then SYNCED, then each change as ADDED, MODIFIED or DELETED.
 
         It ends after about `seconds`, or once changes may have been missed. The caller then starts afresh.
+        Without `bodies`, an object has only its metadata.
         """
-        async for page in self._pages(path, query, JSON):
+        headers = {} if bodies else {"Accept": OWN_METADATA}
+        async for page in self._pages(path, query, JSON if bodies else METADATA_ONLY):
             for item in page["items"] or ():
                 yield LISTED, item
         yield SYNCED, {}
@@ -147,7 +151,8 @@ class KubeClient:
         query = {**query, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": span}
         while True:
             try:
-                async with self._open("GET", path, None, {**query, "resourceVersion": version}, {}, span + 10) as reply:
+                since = {**query, "resourceVersion": version}
+                async with self._open("GET", path, None, since, headers, span + 10) as reply:
                     # Not by aiohttp's lines, whose limit is below the size of an object.
                     rest = b""
                     async for chunk in reply.content.iter_any():

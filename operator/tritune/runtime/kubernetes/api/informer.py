@@ -32,17 +32,18 @@ class Informer(Generic[View]):
         client: KubeClient,
         plural: str,
         view: Callable[[Json], View],
-        changed: Callable[[], None],
+        changed: Callable[[], None] = lambda: None,
         *,
         optional: bool = False,
         namespace: str | None = None,
         selector: str | None = None,
+        bodies: bool = True,
     ) -> None:
         """Only `view` of each object is kept, and `changed` is called only if that has changed.
 
-        An `optional` kind has no objects while its CRD is not installed.
+        An `optional` kind has no objects while its CRD is not installed. Without `bodies`, only metadata is sent.
         """
-        self._optional, self._path = optional, path_of(plural, namespace)
+        self._optional, self._bodies, self._path = optional, bodies, path_of(plural, namespace)
         self._query = {"labelSelector": selector} if selector else {}
         self._client, self._plural, self._view, self._changed = client, plural, view, changed
         self.views: dict[Key, View] = {}
@@ -58,7 +59,7 @@ class Informer(Generic[View]):
         while True:
             listed: dict[Key, View] = {}
             try:
-                async with aclosing(self._client.watch(self._path, self._query)) as events:
+                async with aclosing(self._client.watch(self._path, self._query, bodies=self._bodies)) as events:
                     async for kind, body in events:
                         if kind == LISTED:
                             listed[key_of(body)] = self._view(body)
