@@ -103,7 +103,7 @@ class ApiServer:
 
     async def stream(self, path: str, query: Mapping[str, Any]) -> AsyncIterator[bytes]:
         events = self.follow(steps_of(path)[0], int(query["resourceVersion"]))
-        end = asyncio.get_running_loop().time() + int(query["timeoutSeconds"])
+        end = asyncio.get_running_loop().time() + float(query["timeoutSeconds"])
         with suppress(TimeoutError):
             while True:
                 async with asyncio.timeout_at(end):

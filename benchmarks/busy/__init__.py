@@ -1,0 +1,1 @@
+"""One operator with many busy servers, on a simulated cluster."""
