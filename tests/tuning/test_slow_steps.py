@@ -26,14 +26,14 @@ class Watched(MemoryStore):
         return [status for status in self.written if words in status.message]
 
 
-def run(call_ms=5, model=None, **spec):
+def run(call_ms=5, model=None, soak=0, **spec):
     store, runtime = Watched(), SimulatedRuntime({"m": Model(config("m"), call_ms=call_ms, item_ms=0)})
     tune(
         runtime,
         store,
         models=[model or one_point("m")],
         search={"strategy": "Brute"},
-        verify={"soakSeconds": 0},
+        verify={"soakSeconds": soak},
         **spec,
     )
     return store
@@ -129,16 +129,9 @@ def test_a_gpu_that_cannot_be_read_is_a_warning(monkeypatch):
     assert (warning.reason, "DCGM cannot read the GPU" in warning.message) == ("MetricUnavailable", True)
 
 
-def test_a_gap_in_some_readings_is_no_warning_if_the_result_has_the_figures(monkeypatch):
-    model = {"name": "m", "space": space(instanceCount=[1, 2], maxBatchSize=[1], concurrency=[4])}
-    ends = []
-    observing(monkeypatch, lambda observed, output: ends.append(output.ended) or observed)
-    run(model=model, resultOnly=True)
-    last = max(ends)
-    observing(
-        monkeypatch, lambda observed, output: replace(observed, gap="No answer." if output.ended >= last else None)
-    )
-    store = run(model=model, resultOnly=True)
+def test_a_gap_in_short_readings_is_no_warning_if_the_soak_has_the_figures(monkeypatch):
+    observing(monkeypatch, lambda seen, run: replace(seen, gap="No sample." if run.ended - run.started < 20 else None))
+    store = run(soak=30)
     assert any(entry.warnings for entry in store.measurements() if entry.stage == "Confirm")
     assert not store.status.warnings
 

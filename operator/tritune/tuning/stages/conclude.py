@@ -1,10 +1,11 @@
 """Turn the verdict into the result that the status shows, with its warnings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
+from tritune.api.trial import Measurement
 from tritune.search.problem import Candidate, Problem
 from tritune.tuning.context import Context, Next
 from tritune.tuning.records import rejections, results
@@ -30,7 +31,7 @@ async def conclude(context: Context) -> Next:
             *verdict.warnings,
             *_server_wide(context.workload.problem, verdict.best.point.candidate),
             *unequal_shapes(context.workload, trials.history(), context.workload.configs(verdict.best.point.candidate)),
-            *_doubts(trials, (each.point.candidate for each in (verdict.best, verdict.baseline) if each)),
+            *_doubts(trials, [each.point.candidate for each in (verdict.best, verdict.baseline) if each]),
         ]
     )
     context.findings = results.of_verdict(verdict, verdict.best, context.workload, trials)
@@ -49,24 +50,27 @@ def _server_wide(problem: Problem, winner: Candidate) -> Iterable[Note]:
             yield Note(reason=Reason.SERVER_WIDE, message=message)
 
 
-def _doubts(trials: TrialHistory, published: Iterable[Candidate]) -> Iterable[Note]:
-    """One for each reason: on the readings behind the figures, and on any failure that did not repeat."""
-    notes: dict[str, Note] = {}
-    for entries in map(trials.of, published):
-        behind = [entry for entry in entries if entry.stage == "Confirm" or entry.check == "Soak"]
-        # A figure that any of them has is in the result.
-        lacking = all(
-            any(note.reason == Reason.METRIC_UNAVAILABLE for note in entry.warnings or ())
-            for entry in behind
-            if not entry.failure
-        )
-        notes |= {
-            note.reason: note
-            for entry in entries
-            for note in entry.warnings or ()
-            if (entry in behind or note.reason in _FAILURES) and (lacking or note.reason != Reason.METRIC_UNAVAILABLE)
-        }
+def _doubts(trials: TrialHistory, published: Sequence[Candidate]) -> Iterable[Note]:
+    """One for each reason: on the readings behind the figures, and on any failure that did not repeat.
+
+    The winner is the first.
+    """
+    notes = {
+        note.reason: note
+        for candidate in published
+        for entry in trials.of(candidate)
+        for note in entry.warnings or ()
+        if _is_published(entry) or note.reason in _FAILURES
+    }
+    # The winner has a figure if any of its readings has.
+    readings = (entry for entry in trials.of(published[0]) if _is_published(entry) and not entry.failure)
+    if any(all(note.reason != Reason.METRIC_UNAVAILABLE for note in entry.warnings or ()) for entry in readings):
+        notes.pop(Reason.METRIC_UNAVAILABLE, None)
     return notes.values()
+
+
+def _is_published(entry: Measurement) -> bool:
+    return entry.stage == "Confirm" or entry.check == "Soak"
 
 
 _FAILURES = (Reason.INFERENCE_FAILED, Reason.SERVER_CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
