@@ -19,7 +19,7 @@ def test_a_throttled_server_and_load_are_named_under_poisson_arrivals(namespace)
         load={"windowMilliseconds": 4000, "resources": {"limits": {"cpu": "50m"}}},
     )
     eventually(
-        lambda: "at 100 requests/s (max batch 64, 1 instance), for about" in job.status().get("message", ""),
+        lambda: "at 100 requests/s, for about" in job.status().get("message", ""),
         "word of the long windows",
     )
     status = job.until(phase="Succeeded")

@@ -59,10 +59,10 @@ def test_quick_measurements_write_only_their_stages_messages():
 def test_a_slow_measurement_says_what_why_and_how_long_under_its_stages_reason():
     store = run(call_ms=4000)
     assert store.saying("it is made again with longer windows")
-    *_, last = store.saying("Measuring 'm' at concurrency 1 (max batch 1, 1 instance), for about ")
+    *_, last = store.saying("Trying your own config. Measuring 'm' at concurrency 1, for about ")
     assert (last.phase, last.reason) == ("Running", "Confirming")
     assert "a batch takes 4.0 s" in last.message
-    assert not store.written[store.written.index(last) + 1].message.startswith("Measuring 'm' at")
+    assert not store.written[store.written.index(last) + 1].message.startswith("Trying")
 
 
 def test_a_measurement_that_overruns_says_so():

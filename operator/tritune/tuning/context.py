@@ -28,7 +28,7 @@ from tritune.tuning.records import results
 from tritune.tuning.records.observations import load_of
 from tritune.tuning.records.priors import observations_of
 from tritune.tuning.records.progress import SearchProgress
-from tritune.tuning.records.rejections import rejections
+from tritune.tuning.records.rejections import in_words, rejections
 from tritune.tuning.records.results import Findings
 from tritune.tuning.records.steps import doing
 from tritune.tuning.records.trial_history import TrialHistory
@@ -127,7 +127,9 @@ class Context:
         else:
             work = partial(self.measurer.measure, point, history, effort, soak)
         self.measurer.begin(self.trials.next_index())
-        await self.runner.run(point, stage, check, work)
+        is_own = point.candidate == self.workload.problem.baseline
+        with doing(f"Trying {'your own config' if is_own else in_words(point.candidate)}"):
+            await self.runner.run(point, stage, check, work)
         if stage not in AFTER_THE_VERDICT:
             await self._see_if_the_baseline_fails_too(point.candidate)
 

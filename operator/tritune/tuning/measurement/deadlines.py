@@ -61,9 +61,9 @@ class Deadlines:
         self._configs = {name: configs.parse(text) for name, text in texts.items()}
         self._builds = {name: _build(config, folders.get(name, {})) for name, config in self._configs.items()}
 
-    def loading(self, config: ModelConfig | None) -> float:
+    def loading(self, config: ModelConfig) -> float:
         """An ensemble may have loaded a member along with itself, so every load is judged by the slowest."""
-        if config is None or config.name not in self._largest_loaded:
+        if config.name not in self._largest_loaded:
             return self._bound
         growth = max(1, _size(config) / self._largest_loaded[config.name])
         samples = [(max(sample.count, 1), max(sample.batch_size, 1)) for sample in config.model_warmup]
@@ -116,7 +116,9 @@ class Deadlines:
         ]
         alone = min([*latencies, self._slowest_answers])
         growth = max(1, self._all_instances() / self._most_instances)
-        return new_batches * self._slowest_answers * growth + rows * alone
+        # What a load built for one batch size may be built again for another.
+        rebuilding = self._slowest_load if new_batches > 1 else 0
+        return (new_batches * self._slowest_answers + rebuilding) * growth + rows * alone
 
     def _allowed(self, estimate: float, models: Iterable[str]) -> float:
         is_known = all(self._builds.get(name) in self._known_builds for name in models)

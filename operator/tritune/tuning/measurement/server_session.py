@@ -122,7 +122,8 @@ class ServerSession:
         self.deadlines.begin(texts, folders or {})
         for name, text in texts.items():
             config = warmup.with_samples(configs.parse(text), (samples or {}).get(name, ()))
-            _check_applied(config, await self.load_model(name, config, (folders or {}).get(name)))
+            files, deadline = (folders or {}).get(name), self.deadlines.loading(config)
+            _check_applied(config, await self.load_model(name, config, files, deadline=deadline))
         await self._load_relays(texts)
         held = await self._hold()
         held.configs, held.folders = texts, folders or {}
@@ -146,12 +147,12 @@ class ServerSession:
         self.deadlines.note_loaded(map(configs.parse, texts.values()))
 
     async def load_model(
-        self, name: str, config: ModelConfig | None, files: Mapping[str, bytes] | None = None
+        self, name: str, config: ModelConfig | None, files: Mapping[str, bytes] | None = None, *, deadline: float = 0
     ) -> ModelConfig:
         """Loads it with this config or the repository's, and returns the config that Triton then serves."""
         server = await self.server()
         why = "Triton is still fetching it or starting its instances"
-        what, began, deadline = f"Loading {name!r}", clock(), self.deadlines.loading(config)
+        what, began, deadline = f"Loading {name!r}", clock(), deadline or self.timeout
         async with self.diagnosing(Reason.MODEL_LOAD_FAILED, what, why=why, deadline=deadline):
             loading = asyncio.create_task(server.control.load(name, config, timeout=deadline, files=files))
             try:

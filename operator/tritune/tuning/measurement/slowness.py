@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tritune.api.results import engine_keys
 from tritune.loadgen.generator import Windows
 from tritune.search.problem import Point
 from tritune.tuning.measurement.windows import Effort, Timing
@@ -13,13 +12,7 @@ LATE = "it waits for perf_analyzer to start, for the answers that are still in f
 
 def what(point: Point) -> str:
     loads = " and ".join(f"{traffic.name!r} at {traffic.in_words}" for traffic in point.load)
-    configs = "; ".join(
-        f"{f'{own.name}: ' * (len(point.candidate) > 1)}max batch {own.max_batch_size}, "
-        f"{own.instance_count} {'instance' if own.instance_count == 1 else 'instances'}"
-        for own in point.candidate
-    )
-    configs = engine_keys(point.candidate) or configs
-    return f"Measuring {loads}" + f" ({configs})" * bool(configs)
+    return f"Measuring {loads}"
 
 
 def why(
