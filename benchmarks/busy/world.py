@@ -38,21 +38,18 @@ _KUBELET_SERIES = ("container_cpu_cfs_periods_total", "container_cpu_cfs_throttl
 _KUBELET_SECONDS = 15
 
 
-def _discovery(plural: str, kind: str) -> Json:
-    return {
-        "resources": [
-            {"name": plural, "singularName": "", "kind": kind, "namespaced": True, "verbs": ["list", "watch", "patch"]}
-        ]
-    }
+def _discovery(*kinds: str) -> Json:
+    usual = {"singularName": "", "namespaced": True, "verbs": ["list", "watch", "patch"]}
+    return {"resources": [{"name": f"{kind.lower()}s", "kind": kind, **usual} for kind in kinds]}
 
 
 _DISCOVERY = {
     "/api": {"versions": ["v1"]},
-    "/api/v1": _discovery("configmaps", "ConfigMap"),
+    "/api/v1": _discovery("ConfigMap", "Namespace"),
     "/apis": {
         "groups": [{"name": GROUP, "versions": [{"version": VERSION}], "preferredVersion": {"version": VERSION}}]
     },
-    f"/apis/{API_VERSION}": _discovery("profilejobs", "ProfileJob"),
+    f"/apis/{API_VERSION}": _discovery("ProfileJob"),
 }
 
 
