@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import copyreg
 import json
 import math
 import pickle
@@ -21,6 +22,7 @@ from benchmarks.simulated.server import SimulatedRuntime, SimulatedServer
 from tritune.api import API_VERSION, GROUP, VERSION
 from tritune.api.results import ServerFacts
 from tritune.runtime.kubernetes.api.client import Json
+from tritune.triton.config import ModelConfig
 from tritune.triton.samples import Sample
 from tritune.tuning.budget import clock
 
@@ -36,6 +38,13 @@ _OTHER_SERIES = (
 )
 _KUBELET_SERIES = ("container_cpu_cfs_periods_total", "container_cpu_cfs_throttled_periods_total")
 _KUBELET_SECONDS = 15
+
+
+def _config_from(data: bytes) -> ModelConfig:
+    return ModelConfig.FromString(data)
+
+
+copyreg.pickle(ModelConfig, lambda config: (_config_from, (config.SerializeToString(),)))
 
 
 def _discovery(*kinds: str) -> Json:
