@@ -18,13 +18,13 @@ from unittest.mock import patch
 
 import aiohttp
 import kopf
-from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.client import ApiClient
 
 from benchmarks.busy import world
 from benchmarks.busy.runtime import BusyRuntime, Tritons
 from tritune.api import API_VERSION
 from tritune.api.status import Defaults, Phase
-from tritune.controller.__main__ import THREADS
+from tritune.controller.__main__ import THREADS, client_configuration
 from tritune.controller.history import History
 from tritune.controller.janitor import Janitor
 from tritune.controller.lease import Lease
@@ -57,8 +57,10 @@ async def operate(url: str, private_path: str, count: int) -> bool:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     defaults = Defaults(server_image="triton", load_image="tritune", gpu_resource="nvidia.com/gpu")
     settings = OperatorSettings(operator_image="tritune", defaults=defaults, prometheus=PrometheusSettings(url=url))
+    configuration = client_configuration()
+    configuration.host = url
     async with (
-        ApiClient(Configuration(host=url, connection_pool_maxsize=0)) as api,
+        ApiClient(configuration) as api,
         aiohttp.ClientSession(connector=aiohttp.UnixConnector(private_path, limit=0)) as session,
     ):
         user, tritons = KubeClient(api), Tritons(session)

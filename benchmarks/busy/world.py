@@ -108,7 +108,7 @@ class World:
             own = self._samples[pod].get(name)
             moments = beats[::_KUBELET_SECONDS] if name.startswith("container_") else beats
             if own is None:
-                return [(moment, str(int(name == "up"))) for moment in moments]
+                return [(moment, "1" if name == "up" else "0.01") for moment in moments]
             places = (bisect.bisect(own, each - self._epoch, key=lambda sample: sample.time) for each in moments)
             return [(each, str(own[at - 1].value if at else 0)) for each, at in zip(moments, places, strict=True)]
 

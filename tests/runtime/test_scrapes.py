@@ -2,6 +2,8 @@ import socket
 import time
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from tritune.prometheus.client import Prometheus, Series, selector
 from tritune.runtime.kubernetes import scrapes
@@ -72,3 +74,21 @@ async def test_a_prometheus_that_is_down_is_named_without_its_password():
         with pytest.raises(NoSamples, match=f"http://{address} could not be queried") as raised:
             await Scrapes(Prometheus(f"http://me:hunter2@{address}"), Patience(), "team", "p").after(time.time())
     assert "hunter2" not in str(raised.value)
+
+
+async def test_queries_share_a_connection_and_follow_a_rotated_token(tmp_path):
+    seen = []
+
+    async def answer(request):
+        seen.append((request.transport.get_extra_info("peername"), request.headers["Authorization"]))
+        if len(seen) == 3:  # as a proxy closes one that was idle
+            request.transport.close()
+        return web.json_response({"data": {"result": []}})
+
+    async with RawTestServer(answer) as server:
+        for token in ("old", "old", "old", "new"):
+            (tmp_path / "token").write_text(token)
+            prometheus = Prometheus(str(server.make_url("")), str(tmp_path / "token"))
+            assert await prometheus.series("up", 1, timeout=10) == []
+    assert seen[0] == seen[1] == seen[2] != seen[3]
+    assert [token for _, token in seen] == ["Bearer old"] * 4 + ["Bearer new"]

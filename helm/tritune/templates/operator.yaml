@@ -38,6 +38,8 @@ spec:
             - {name: POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
             # kopf asks for the user's name, and OpenShift picks a uid that has none.
             - {name: USER, value: tritune}
+            # The search's matrices are small, and a thread for each of the node's cores would only spin.
+            - {name: OPENBLAS_NUM_THREADS, value: "1"}
           ports:
             - {name: http, containerPort: 8080}
           startupProbe:

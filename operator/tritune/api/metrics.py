@@ -136,6 +136,9 @@ def status_key(metric: Metric) -> str:
     return metric.value + METRICS[metric].unit.key_ending
 
 
+_STATUS_KEYS = [(metric, status_key(metric)) for metric in Metric]
+
+
 def rounded(value: float) -> float:
     """To three decimals, but never to under four digits: a slow model serves 0.0412 a second."""
     return round(value, 3) if abs(value) >= 1 else float(f"{value:.4g}")
@@ -147,7 +150,7 @@ def to_figures(readings: Readings) -> dict[str, float]:
 
 
 def to_readings(figures: Mapping[str, float]) -> dict[Metric, float]:
-    return {metric: figures[status_key(metric)] for metric in Metric if status_key(metric) in figures}
+    return {metric: figures[key] for metric, key in _STATUS_KEYS if key in figures}
 
 
 def parse_bound(metric: Metric, bound: int | str) -> float:

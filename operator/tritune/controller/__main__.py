@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from urllib.request import getproxies
 
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
@@ -58,9 +59,16 @@ async def operate(settings: OperatorSettings, pod_name: str, pod_namespace: str)
                 await lease.close()
 
 
-def _in_cluster() -> Configuration:
+def client_configuration() -> Configuration:
     # Every waiting pod holds a watch, so a limit on connections would starve the lease.
     configuration = Configuration(connection_pool_maxsize=0)
+    # Else each request, the lease's too, first waits for a thread that looks for a .netrc.
+    configuration.client_session_kwargs = {"trust_env": bool(getproxies().keys() & {"http", "https"})}
+    return configuration
+
+
+def _in_cluster() -> Configuration:
+    configuration = client_configuration()
     # Before each request. The client's own refresh keeps a revoked token for a minute, which outlasts the lease.
     log_in = partial(config.load_incluster_config, try_refresh_token=False)
     log_in(configuration)

@@ -6,13 +6,18 @@ import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import requests
 from prometheus_api_client.exceptions import PrometheusApiClientException
 from prometheus_api_client.prometheus_connect import PrometheusConnect
+from requests.adapters import HTTPAdapter
+from requests.utils import get_netrc_auth
 from urllib3.util import Retry, parse_url
+
+_KEPT_CONNECTIONS = 256
 
 
 class QueryFailed(Exception):
@@ -83,14 +88,24 @@ class Prometheus:
     def _blocking(self, query: str, timeout: float, method: str) -> list[Any]:
         # Read each time, since a projected token is rotated.
         token = Path(self.token_file).read_text(encoding="utf-8").strip() if self.token_file else None
-        with requests.Session() as session:
-            session.verify = self.ca_file or True
-            connection = PrometheusConnect(
-                url=self.url.rstrip("/"),
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                retry=Retry(total=0),
-                session=session,
-                timeout=math.ceil(timeout),
-                method=method,
+        return list(
+            _connection(self.url.rstrip("/"), token, self.ca_file, method).custom_query(
+                query, timeout=math.ceil(timeout)
             )
-            return list(connection.custom_query(query))
+        )
+
+
+@lru_cache(maxsize=8)
+def _connection(url: str, token: str | None, ca_file: str | None, method: str) -> PrometheusConnect:
+    """Shared by all jobs, since opening one costs more than the query, and with TLS many times more."""
+    session = requests.Session()
+    # The environment is read once, and not for each request.
+    settings = session.merge_environment_settings(url, {}, None, ca_file or True, None)
+    session.proxies, session.verify, session.trust_env = dict(settings["proxies"]), settings["verify"], False
+    session.auth = get_netrc_auth(url)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    connection = PrometheusConnect(url, headers, session=session, method=method)
+    # Once more only if a kept connection had been closed meanwhile. A query changes nothing, even by POST.
+    retry = Retry(total=1, connect=0, other=0, allowed_methods=None, respect_retry_after_header=False)
+    session.mount(url, HTTPAdapter(pool_maxsize=_KEPT_CONNECTIONS, max_retries=retry))
+    return connection
