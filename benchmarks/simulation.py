@@ -82,6 +82,8 @@ class Server:
     noise: float = 0.02
     reports_noise: bool = False
     reports_members: bool = True
+    reports_batch_times: bool = True
+    """Of the baseline, at the powers of 2 that it takes."""
     memory_limit_mib: float = math.inf
 
     def failure(self, candidate: Candidate) -> Reason | None:
@@ -112,9 +114,16 @@ class Server:
 
         members = {name: noisy(readings) for name, readings in truth.members.items()}
         noise = self.noise if self.reports_noise else None
-        return Observation(
-            point, tuple(map(noisy, truth.readings)), members, noise, truth.failed, truth.reason, confirming
-        )
+        is_timed = self.reports_batch_times and point.candidate == problem.baseline and not truth.failed
+        times = {each.name: self._batch_times(each, problem.seed) for each in point.candidate if is_timed}
+        readings = tuple(map(noisy, truth.readings))
+        return replace(truth, readings=readings, members=members, batch_times=times, noise=noise, confirming=confirming)
+
+    def _batch_times(self, settings: Settings, seed: int) -> dict[int, float]:
+        """Each is from a few batches, so it is noisier than a measurement."""
+        model, rng = self.models[settings.name], random.Random(f"{settings.name} {seed}")
+        sizes = (1 << power for power in range(settings.max_batch_size.bit_length()))
+        return {size: model.batch_ms(settings, size, 1) * rng.lognormvariate(0, 1.5 * self.noise) for size in sizes}
 
     def _memory(self, candidate: Candidate) -> float:
         return sum(self.models[each.name].memory(each) for each in candidate)

@@ -18,6 +18,7 @@ from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
 from tritune.search.strategies.engine import EngineSearch
 from tritune.search.strategies.open_loop import OpenLoopSearch
+from tritune.search.strategies.slow_batches import SlowBatches
 from tritune.search.strategies.warm_start import WarmStart
 from tritune.search.verdict import verdict
 
@@ -46,8 +47,8 @@ def next_step(
         strategy = Brute(searched)
     else:
         strategy = OpenLoopSearch(searched, history, remaining, auto) if problem.is_open_loop else auto(searched)
+    known = (strategy.guide if isinstance(strategy, OpenLoopSearch) else strategy).evidence
     if not confirming:
-        known = (strategy.guide if isinstance(strategy, OpenLoopSearch) else strategy).evidence
         if first := _first_point(known, remaining):
             return Measure(first)
         if remaining > 0 and not is_given_up and (point := strategy.next_point() or _suspect(evidence)):
@@ -57,7 +58,7 @@ def next_step(
     step: Confirm | Decision = confirmation.next_step()
     if isinstance(step, Confirm):
         return step
-    pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else ()
+    pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else SlowBatches(known).pruned()
     stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending
     return verdict(confirmation.readings, step, stopped, pruned)
 

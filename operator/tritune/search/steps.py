@@ -44,6 +44,11 @@ class Observation:
     batch_times: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
     """Milliseconds for one warm batch of this config, by model and batch size, where they were timed."""
 
+    def of_model(self, name: str) -> Readings:
+        """A model's own figures, as a member or else as a target. Empty if they could not be had."""
+        called = (own for traffic, own in zip(self.point.load, self.readings, strict=False) if traffic.name == name)
+        return self.members.get(name) or next(called, {})
+
     @property
     def fell_behind(self) -> bool:
         """Such a failure is a slow reading by another name, and other work on the machine can cause it."""

@@ -17,6 +17,7 @@ from tritune.search.problem import Axis, Candidate, Load, Point, Problem, Target
 from tritune.search.ranking import Rank, rank_key
 from tritune.search.steps import Pruned
 from tritune.search.strategies.failures import Failures
+from tritune.search.strategies.slow_batches import SlowBatches
 from tritune.search.strategies.sweep import Sweep, has_plateaued
 
 Item = TypeVar("Item")
@@ -66,7 +67,7 @@ class Brute:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.failures = evidence, Failures(evidence)
-        self.problem = self.failures.widened()
+        self.problem, self.slow_batches = self.failures.widened(), SlowBatches(evidence)
         self.lanes = lanes(self.problem)
         self.planned = tuple(load for loads in self.lanes.values() for load in loads)
         self.tried: defaultdict[Candidate, set[Load]] = defaultdict(set)
@@ -130,6 +131,8 @@ class Brute:
                 Reason.LARGER_THAN_FAILED,
                 f"a config that is no larger failed ({lesson.failure.reason or 'no reason given'})",
             )
+        if slow := self.slow_batches.ruling_out(candidate):
+            return Reason.BATCH_TOO_SLOW, slow.message
         if candidate == self.problem.baseline:
             return None
         for index, (config, settings) in enumerate(zip(self.problem.configs, candidate, strict=True)):

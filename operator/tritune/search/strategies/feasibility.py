@@ -11,13 +11,14 @@ from tritune.search import space
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Candidate, ConfigAxes
 from tritune.search.strategies.failures import Cause, Failures, Lesson, batches_at
+from tritune.search.strategies.slow_batches import SlowBatches
 
 Suspicion = tuple[int, Callable[[Settings], float]]
 """A model's index, and the chance that it fails with some settings if this trait of a failed config was the cause."""
 
 RECENT_FAILURES = 12
 CERTAINTY = 0.85
-"""Blame is a guess. Only what `Failures` rules out is never tried."""
+"""Blame is a guess. Only what `Failures` or `SlowBatches` rules out is never tried."""
 
 
 class Feasibility:
@@ -29,7 +30,7 @@ class Feasibility:
 
     def __init__(self, evidence: Evidence) -> None:
         self.problem, self.evidence = evidence.problem, evidence
-        self.failures = Failures(evidence)
+        self.failures, self.slow_batches = Failures(evidence), SlowBatches(evidence)
         measured = self.failures.measured - evidence.failed_configs.keys()
         self.working = {candidate for candidate in measured if not self.failures.ruling_out(candidate)}
         lessons = self.failures.lessons[-RECENT_FAILURES:] if self.working else []
@@ -40,7 +41,7 @@ class Feasibility:
             return 0
         if candidate in self.working:
             return 1
-        if self.failures.ruling_out(candidate):
+        if self.failures.ruling_out(candidate) or self.slow_batches.ruling_out(candidate):
             return 0
         risks = [fmean(risk(candidate[index]) for index, risk in suspects) for suspects in self.blame]
         return math.prod(1 - CERTAINTY * risk for risk in risks)

@@ -18,6 +18,7 @@ from tritune.search.ranking import log
 from tritune.search.steps import Observation
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.engine import EngineSearch
+from tritune.search.strategies.slow_batches import SlowBatches
 
 AGREEMENT = 2.3
 """Standard errors by which a point's change may differ from that of the rest."""
@@ -32,7 +33,8 @@ class WarmStart:
         self, evidence: Evidence, priors: Sequence[Observation], strategy: Callable[[Evidence], Auto | EngineSearch]
     ) -> None:
         self.problem, self._own = evidence.problem, evidence
-        self._priors = _usable(self.problem, priors)
+        slow = SlowBatches(evidence)
+        self._priors = [each for each in _usable(self.problem, priors) if not slow.ruling_out(each.point.candidate)]
         kept = carried_over(self.problem, self._priors, evidence.history)
         self._is_warm = bool(kept) and not evidence.may_be_noisy
         self.evidence = Evidence(self.problem, [*kept, *evidence.history]) if self._is_warm else evidence

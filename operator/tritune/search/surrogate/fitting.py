@@ -108,9 +108,21 @@ def batch_times(problem: Problem, observations: Sequence[Observation], seen: Fea
                 busy = min(seen.instances[index, place, 0], sum(traffic.concurrency for traffic in each.point.load))
                 requests = max(batch / problem.configs[index].rows_per_request, 1)
                 rows.append((requests, busy, log(time * calls)))
+        rows += _warm_times(problem, observations, index)
         if rows and settings.instance_kind != "MODEL":
             found.append(BatchTimes(index, *np.array(rows, dtype=np.float32).T[..., None]))
     return found
+
+
+def _warm_times(problem: Problem, observations: Sequence[Observation], index: int) -> list[tuple[float, float, float]]:
+    """The baseline's batches on an idle server. They show what batching gains before any config has batched."""
+    own = problem.baseline[index]
+    for each in observations:
+        times = each.batch_times.get(own.name, {})
+        if each.point.candidate[index] == own and own.max_batch_size and len(times) > 1:
+            calls = _own_readings(problem, each, own.name)[1]
+            return [(size, 1, log(milliseconds * calls)) for size, milliseconds in times.items()]
+    return []
 
 
 def _own_readings(problem: Problem, observation: Observation, name: str) -> tuple[Readings, float]:
