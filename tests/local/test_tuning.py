@@ -42,6 +42,21 @@ def test_the_best_config_is_found_confirmed_and_published(project):
 
 
 @pytest.mark.long
+def test_a_config_whose_batch_would_break_the_limit_is_never_loaded(project):
+    note = f'print(config["max_batch_size"], file=open({str(project.folder / "loaded")!r}, "a"), flush=True)'
+    project.add(sleeper("m", 10, 10, max_batch_size=8, on_load=note))
+    knobs = space(maxBatchSize=[8, 16, 32, 64], instanceCount=[1], concurrency=[4, 64])
+    limit = [{"metric": P99, "max": "130ms"}]
+    project.run({"name": "m", "space": knobs}, constraints=limit, search=BRUTE).succeeded()
+
+    assert set((project.folder / "loaded").read_text().split()) == {"8", "16"}
+    (times,) = project.measurements()[0]["batchTimes"]
+    assert times["milliseconds"]["1"] >= 20 and times["milliseconds"]["8"] >= 90
+    reasons = {t["spec"]["settings"][0]["maxBatchSize"]: t["status"].get("reason") for t in project.trials()}
+    assert reasons[32] == reasons[64] == "BatchTooSlow"
+
+
+@pytest.mark.long
 def test_brute_accounts_for_every_listed_point(project):
     refuse = 'assert config["max_batch_size"] < 8, "engine only supports max-batch 4"'
     slow = 'time.sleep(int(self.parameters.get("drag", 40)) / 1000)'

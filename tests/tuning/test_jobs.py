@@ -11,7 +11,7 @@ from benchmarks.simulated.model import Model
 from benchmarks.simulated.server import SimulatedRuntime
 from benchmarks.simulated.store import MemoryStore
 from tests.models import one_point, space
-from tests.tuning.simulated import BRUTE, SLEEPER, TWO_CONFIGS, runtime, warnings
+from tests.tuning.simulated import BRUTE, SLEEPER, TWO_CONFIGS, p99, runtime, warnings
 
 
 def test_a_job_goes_through_its_stages_in_order_and_publishes_the_best_config():
@@ -94,3 +94,15 @@ def test_the_phase_is_the_worst_of_models_tuned_apart_and_only_passing_configs_a
     assert (status.phase, fast.outcome, slow.outcome) == ("ConstraintsNotMet", "KeptBaseline", "ConstraintsNotMet")
     assert slow.metrics["latencyP50Ms"] > 20
     assert list(store.published) == ["fast"]
+
+
+def test_a_batch_that_would_break_the_limit_is_not_loaded_and_its_trial_says_why():
+    loaded = set()
+    heavy = Model(config("m", 8), call_ms=2, item_ms=3.3, cores=1, load_error=lambda own: loaded.add(own.batch_limit))
+    store = MemoryStore()
+    status = tune(runtime(heavy), store, models=[{"name": "m"}], constraints=p99(120))
+
+    assert status.phase == "Succeeded" and 8 < max(loaded) <= 32
+    (pruned,) = (trial for trial in store.saved.values() if trial.status.phase == "Pruned")
+    assert (pruned.spec.settings[0].max_batch_size, pruned.status.reason) == (64, "BatchTooSlow")
+    assert "latencyP99 is 120ms" in pruned.status.message
