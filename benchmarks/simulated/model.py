@@ -33,6 +33,8 @@ class Model:
     """The share by which a batch slows every later one."""
     first_time_ms: float = 0
     """What an instance pays when it first sees a batch size."""
+    warms_on_zeros: bool = True
+    """Whether the samples of model_warmup take the way of real requests through it."""
     instance_mib: float = 100
     answer_drift: Callable[[int], float] = lambda items: 0
     """The share of its norm by which an answer moves in a batch of so many items."""

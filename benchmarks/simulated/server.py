@@ -85,7 +85,7 @@ class SimulatedControl(Control):
 
     async def _warm_up(self, loaded: Loaded, sizes: Sequence[int]) -> None:
         """On all instances at once."""
-        for size in sizes:
+        for size in sizes if loaded.model.warms_on_zeros else ():
             if error := loaded.model.batch_error(size):
                 raise ControlError(f"failed to run warmup sample: {error}")
             await asyncio.sleep(max(loaded.execute(each, size, clock()) for each in loaded.instances) - clock())

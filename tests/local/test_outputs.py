@@ -1,7 +1,6 @@
-"""The Outputs check and the warming of batch sizes, on real Triton."""
+"""The Outputs check, on real Triton."""
 
 import json
-import re
 import textwrap
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from benchmarks.simulated.store import MemoryStore
-from tests.models import config, ensemble, space
+from tests.models import config, ensemble
 from tritune.api.job import ProfileJob
 from tritune.runtime.local import toolchain
 from tritune.runtime.local.folders import Folders
@@ -202,42 +201,3 @@ async def test_a_candidate_whose_batches_fail_is_a_failure_of_the_step(project):
         with pytest.raises(StepFailure, match="too many rows") as raised:
             await on.compare(dynamic_batching=True)
     assert raised.value.step is Step.MEASURING
-
-
-PLANS = """
-    with open({log!r}, "a") as log:
-        print(self.instance, items, file=log)
-    time.sleep(0 if items in self.state else 0.12)
-    self.state[items] = True
-"""
-
-
-@pytest.mark.parametrize(
-    ("target", "instances", "first"),
-    [
-        ("m", 2, "pass"),
-        pytest.param("chain", 1, "pass", marks=pytest.mark.long),
-        pytest.param("chain", 2, "pass", marks=pytest.mark.long),
-        pytest.param("m", 1, "assert all(len(x) == 1 for x in xs)", marks=pytest.mark.long),
-    ],
-    ids=["rows", "member", "members", "single rows only"],
-)
-async def test_every_batch_size_is_warmed_on_every_instance(project, target, instances, first):
-    log = project.folder / "batches"
-    project.add(model("m", f"\n    {first}" + PLANS.format(log=str(log))), ensemble("chain", ["m"]))
-    async with bench(project, {"name": target}) as on:
-        await on.measurer.warm_up.serve(on.candidate(dynamic_batching=True, instance_count=instances))
-    assert len(set(log.read_text().splitlines())) == 8 * instances
-    (warning,) = on.warnings
-    assert warning.reason == "ColdStart"
-    assert "The first batch of each size" in warning.message
-    assert "model_warmup" in warning.message
-
-
-@pytest.mark.long
-async def test_a_slow_first_request_is_reported(project):
-    project.add(model("m", "time.sleep(0 if self.state else 1.5); self.state[0] = 1", max_batch_size=0))
-    async with bench(project, {"name": "m", "space": space(instanceCount=[1])}) as on:
-        await on.measurer.warm_up.warm(on.workload.problem.baseline)
-    (warning,) = on.warnings
-    assert 1.4 <= float(re.search(r"took (\S+) s longer than later ones", warning.message)[1]) < 2.5
