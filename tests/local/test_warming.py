@@ -30,7 +30,7 @@ LONG = pytest.mark.long
 
 
 def planning(project, first="pass", **fields):
-    """Adds a model that pays for each batch size, and returns the batches that its instances have run since they were loaded."""
+    """Adds a model that pays for each batch size. Returns what gives each instance's batches since its load."""
     log = project.folder / "batches"
     files = model("m", f"\n    {first}" + PLANS.format(log=str(log)), **fields)
     project.add(files, ensemble("chain", ["m"], dims=fields.get("dims", "4")))

@@ -81,6 +81,14 @@ def test_the_users_own_sample_is_kept_and_lends_its_data():
     assert {sample.inputs["x"].input_data_file for sample in samples} == {"x"}
 
 
+def test_the_cost_is_found_beyond_the_sizes_that_the_users_samples_cover():
+    own = configs.parse(config("m", 16))
+    text = editing.with_samples(config("m", 16), warmup.samples(own, range(1, 17), None))
+    status = job(replace(PLANNER, config=text, call_ms=150), instances=(1,), concurrency=(40,), max_batch=32)
+    assert status.best.models[0].metrics["latencyP99Ms"] < 400
+    assert published_sizes(status) == [*range(1, 33)]
+
+
 @pytest.mark.parametrize("constraints", [[], p99(2000)], ids=["no limit", "a wide one"])
 def test_a_cost_that_breaks_no_limit_adds_nothing(constraints):
     status = job(constraints=constraints)

@@ -10,35 +10,32 @@ from tritune.triton.config import ModelConfig, copy_of
 
 Sample: TypeAlias = model_config_pb2.ModelWarmup
 Shapes = Mapping[str, Sequence[int]]
-"""Of one request, by input."""
+"""Of one request, by input. None stands for a member's, which are not seen."""
 
 _SIDE_BY_SIDE = ("python", "onnxruntime")
 _CONTROL_TYPES = {"int32_false_true": "TYPE_INT32", "fp32_false_true": "TYPE_FP32", "bool_false_true": "TYPE_BOOL"}
 
 
 def samples(config: ModelConfig, sizes: Iterable[int], shapes: Shapes | None) -> list[Sample]:
-    """One for each size, or none if Triton cannot make up the inputs. `shapes` are None where requests are not seen.
+    """One for each size that the config does not warm yet, or none if Triton cannot make up the inputs.
 
     The data are those of the config's own samples, or zeros: random data are any bytes, so ids out of range and NaNs.
     """
     inputs = _inputs(config, shapes)
-    return [Sample(name=f"batch {size}", batch_size=size, inputs=inputs) for size in sorted(sizes) if inputs]
+    warmed = {
+        sample.batch_size
+        for sample in config.model_warmup
+        if all(given.dims == inputs[name].dims for name, given in sample.inputs.items() if name in inputs)
+    }
+    return [
+        Sample(name=f"batch {size}", batch_size=size, inputs=inputs) for size in sorted({*sizes} - warmed) if inputs
+    ]
 
 
 def with_samples(config: ModelConfig, added: Iterable[Sample]) -> ModelConfig:
     config = copy_of(config)
     config.model_warmup.extend(added)
     return config
-
-
-def own_sizes(config: ModelConfig, shapes: Shapes | None) -> set[int]:
-    """Those that the config's own samples warm for such requests."""
-    inputs = _inputs(config, shapes)
-    return {
-        sample.batch_size
-        for sample in config.model_warmup
-        if all(given.dims == inputs[name].dims for name, given in sample.inputs.items() if name in inputs)
-    }
 
 
 def warms_instances_at_once(config: ModelConfig) -> bool:

@@ -63,6 +63,10 @@ class Workload:
     def goal_metrics(self) -> set[Metric]:
         return set(self.problem.metrics)
 
+    def path(self, target: str) -> tuple[str, ...]:
+        """It and every model that it calls."""
+        return (target, *self.clients[target].members)
+
     def generator(self, name: str, candidate: Candidate) -> LoadGenerator:
         """What sends a model the same requests under any candidate."""
         own = self.clients[name].generator

@@ -48,21 +48,17 @@ class _Batches:
 
     def look(self) -> None:
         """Times the first and later batches of the 1st, 2nd, 4th, 8th size and so on."""
-        began, instances = self._client.now(), self._task.most_instances
+        began = self._client.now()
         for rung in range(len(self._sizes).bit_length()):
-            size, *larger = self._sizes[2**rung - 1 : 2 ** (rung + 1) - 1]
+            size = self._sizes[2**rung - 1]
             is_dear = self._client.now() - began > _LOOKING_SECONDS or size * self._row_bytes > _LOOKING_BYTES
-            if rung >= _FEWEST_SIZES and is_dear:
-                return
-            ran = {each for _, each in self._latest}
-            # One that has run before cannot show what a new one costs.
-            for each in (size, *islice((other for other in larger if other not in ran), size in ran)):
-                if self._time(each) and instances > 1:
-                    self._form(each, copies=instances)
-                    self._time(each)
-                if self._time(each) and any(time.cost for time in self._times() if time.size == each):
-                    self._time(each)
-                    self._time(each)
+            if rung < _FEWEST_SIZES or not is_dear:
+                self._look_at(size)
+        # Only one that has not run before, as in the config's own warm-up, shows what a new one costs.
+        ran = {size for _, size in self._latest}
+        wanted = max(_FEWEST_SIZES - 1 - len({size for _, size in self._new if size in self._sizes}), 0)
+        for size in [size for size in self._sizes if size not in ran][:wanted]:
+            self._look_at(size)
 
     def warm(self) -> None:
         """Sends each size to all instances at once, and again until each has paid for it.
@@ -116,6 +112,14 @@ class _Batches:
             for (name, size), (first, *later) in self._alone.items()
             if later
         ]
+
+    def _look_at(self, size: int) -> None:
+        if self._time(size) and self._task.most_instances > 1:
+            self._form(size, copies=self._task.most_instances)
+            self._time(size)
+        if self._time(size) and any(time.cost for time in self._times() if time.size == size):
+            self._time(size)
+            self._time(size)
 
     def _time(self, size: int) -> bool:
         """One batch, with nothing beside it. Returns whether the size could be sent."""

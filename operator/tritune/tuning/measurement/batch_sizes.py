@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from tritune.api.results import Settings, Traffic
-from tritune.search.problem import Candidate
+from tritune.api.results import Settings
+from tritune.search.problem import Candidate, Point
 from tritune.triton import config as configs
 from tritune.tuning.workload import Workload
 
@@ -15,7 +15,7 @@ Sizes = dict[str, set[int]]
 def executing(workload: Workload, candidate: Candidate, *targets: str) -> dict[str, Settings]:
     """The models that run the requests of these targets, or of all."""
     tuned = {settings.name: settings for settings in candidate}
-    names = (name for target in targets or workload.clients for name in (target, *workload.clients[target].members))
+    names = (name for target in targets or workload.clients for name in workload.path(target))
     bases = {name: workload.bases[name] for name in names}
     return {
         name: tuned.get(name) or configs.settings_of(base)
@@ -40,12 +40,22 @@ def request_rows(workload: Workload, candidate: Candidate, target: str) -> int:
     return 1
 
 
-def met(workload: Workload, candidate: Candidate, load: Sequence[Traffic], in_flight: Sequence[float]) -> Sizes:
+def possible(workload: Workload, candidate: Candidate) -> Sizes:
+    """Under requests of any rows."""
+    found = {}
+    for target in workload.clients:
+        rows = request_rows(workload, candidate, target)
+        for name, settings in executing(workload, candidate, target).items():
+            found[name] = set(range(rows, settings.max_batch_size + 1, rows)) or {1}
+    return found
+
+
+def met(workload: Workload, point: Point, in_flight: Sequence[float]) -> Sizes:
     """With at most so many requests of each target in the server at once."""
-    found: Sizes = {}
+    candidate, found = point.candidate, dict[str, set[int]]()
     for name, settings in executing(workload, candidate).items():
         rows, waiting = set[int](), 0.0
-        for traffic, requests in zip(load, in_flight, strict=True):
+        for traffic, requests in zip(point.load, in_flight, strict=True):
             client, caller = workload.clients[traffic.name], workload.bases[traffic.name]
             if name == traffic.name or (name in client.members and _hands_on_its_rows(workload, caller)):
                 sent = client.survey.bodies if client.relay else [traffic.client_batch_size]

@@ -42,7 +42,7 @@ def task_for(
     target: Target,
 ) -> Task:
     client, executing = workload.clients[target.name], batch_sizes.executing(workload, candidate, target.name).values()
-    bases = {name: workload.bases[name] for name in (target.name, *client.members)}
+    bases = {name: workload.bases[name] for name in workload.path(target.name)}
     largest = next((each for each in candidate if each.name == target.name), bases[target.name]).max_batch_size
     forming = [each for each in executing if batch_sizes.forms_batches(workload, each)]
     limits = {each.name: max(each.batch_limit, 1) if each in forming else 1 for each in executing}

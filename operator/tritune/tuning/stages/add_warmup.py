@@ -10,8 +10,8 @@ from tritune.triton.pbtxt import editing
 from tritune.tuning.blame import StepFailure
 from tritune.tuning.budget import clock
 from tritune.tuning.context import Context, Next
+from tritune.tuning.measurement.cost_finder import Harmed, Samples
 from tritune.tuning.measurement.first_time_costs import Costs, duration
-from tritune.tuning.measurement.warm_up import Samples
 from tritune.tuning.preflight.discovery import MAX_CONFIG_BYTES
 from tritune.tuning.records import results
 from tritune.tuning.records.steps import doing
@@ -20,11 +20,14 @@ from tritune.tuning.workload import Workload
 
 
 async def add_warmup(context: Context) -> Next:
-    best, warm_up = context.verdict.best, context.measurer.warm_up
+    best, finder = context.verdict.best, context.measurer.warm_up.finder
     if best is None or context.workload.engine:
         return Next.STAGE
     with doing("Finding the warm-up that a new replica needs"), suppress(StepFailure):
-        costs = await warm_up.costs_once_seen(best.point.candidate)
+        if finder.is_unknown(best.point.candidate, looks=1):  # an earlier process measured it
+            context.session.retire()
+            await context.measurer.warm_up.serve(best.point.candidate)
+        costs = finder.costs(best.point.candidate)
         told = {name: own for name, own in costs.items() if own.is_notable}
         if context.job.spec.check_only:
             remedy = "A new replica pays this on live requests. Without checkOnly, the job adds the warm-up it needs."
@@ -35,7 +38,7 @@ async def add_warmup(context: Context) -> Next:
                 if needy := _breaking(context.workload, best, costs):
                     told |= {name: costs[name] for name in needy}
                     remedy = await _publish(context, best, needy, bare_seconds)
-        await warm_up.tell(told, remedy)
+        await finder.tell(told, remedy)
     return Next.STAGE
 
 
@@ -43,9 +46,7 @@ def _breaking(workload: Workload, best: Estimate, costs: Mapping[str, Costs]) ->
     """The models that pay on the way of a request, if together that takes it past a limit."""
     found = []
     for target, readings in zip(workload.problem.targets, best.readings, strict=True):
-        paying = [
-            name for name in (*workload.clients[target.name].members, target.name) if costs.get(name, Costs()).most
-        ]
+        paying = [name for name in workload.path(target.name) if costs.get(name, Costs()).most]
         extra_ms = 1000 * sum(costs[name].most for name in paying)
         limits = [each for each in target.constraints if each.metric in LATENCIES and each.metric in readings]
         if any(each.highest is not None and readings[each.metric] + extra_ms > each.highest for each in limits):
@@ -56,16 +57,19 @@ def _breaking(workload: Workload, best: Estimate, costs: Mapping[str, Costs]) ->
 async def _seen_again(context: Context, best: Estimate, costs: Mapping[str, Costs]) -> tuple[dict[str, Costs], float]:
     """The costs under the winner itself, and its load time. One slow batch, or another option's cost, is no ground."""
     seconds, _ = await _start(context, best, {})
-    again = await context.measurer.warm_up.look_again(best.point.candidate)
+    finder, candidate, found = context.measurer.warm_up.finder, best.point.candidate, dict(costs)
+    with suppress(Harmed):
+        again = await finder.look_at_sizes(candidate, await finder.look_at_first(candidate))
+        found = {name: own.at_most(again[name]) for name, own in costs.items()}
     context.session.retire()
-    return {name: own.at_most(again[name]) for name, own in costs.items()}, seconds
+    return found, seconds
 
 
 async def _publish(context: Context, best: Estimate, needy: list[str], bare_seconds: float) -> str:
     """Returns what the user is told."""
-    warm_up, candidate = context.measurer.warm_up, best.point.candidate
-    sizes = {name: own for name, own in warm_up.to_warm(best.point).items() if name in needy}
-    samples, seconds = warm_up.samples(candidate, sizes), 0.0
+    finder, candidate = context.measurer.warm_up.finder, best.point.candidate
+    sizes = {name: own for name, own in finder.costly(best.point).items() if name in needy}
+    samples, seconds = finder.samples(candidate, sizes), 0.0
     room = MAX_CONFIG_BYTES // 4 // len(context.job.spec.models)
     if sum(len(editing.with_samples("", own)) for own in samples.values()) > room:
         samples = {}
@@ -73,7 +77,7 @@ async def _publish(context: Context, best: Estimate, needy: list[str], bare_seco
         seconds, loaded = await _start(context, best, samples)
         # Those after one that does not load have not been tried.
         unloaded = [name for name in context.workload.bases if name in samples and name not in loaded]
-        useless = unloaded[:1] or await warm_up.still_cold(candidate, samples)
+        useless = unloaded[:1] or await finder.still_cold(candidate, samples)
         context.session.retire()
         if not useless:
             break
