@@ -16,7 +16,6 @@ from tests.triton.test_figures import RECORDED
 from tritune.api.job import ProfileJob, describe
 from tritune.cli.job_file import JobFileError, read_job_file
 from tritune.runtime.kubernetes.manifests.config_files import read_printed
-from tritune.runtime.kubernetes.manifests.generator_script import Transcript
 from tritune.triton import config as configs
 from tritune.triton.fields import set_field
 from tritune.triton.figures import Activity
@@ -151,11 +150,6 @@ STAMPS = st.sampled_from(["2026-01-01T00:00:00.123456789Z", "0001-01-01T00:00:00
 
 
 @given(st.lists(st.builds(lambda stamp, words: " ".join([stamp, *words]), STAMPS, st.lists(WORDS, max_size=4))))
-@example(["2026-01-01T00:00:00Z ended 0 x"])
 def test_any_lines_in_a_pods_log_can_be_read(lines):
-    transcript = Transcript()
-    for line in ("2026-01-01T00:00:00Z started 0", *lines, "2026-01-01T00:00:01Z finished"):
-        transcript.read(line)
-    assert isinstance(transcript.output(0).exit_code, int | None)
     printed = (f" {line}|".replace("\n", "|\n ") for line in lines)
     assert read_printed("\n".join(["//", "/m", *printed, "/", ""])) == {"m": "\n".join(lines)}

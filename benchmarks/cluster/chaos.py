@@ -93,17 +93,24 @@ class Chaos:
         ]
 
     def _await_work(self) -> None:
-        """Until a load starts that was not there before."""
-        before = set(self._running("load"))
+        """Until a load agent has started or a measurement has ended."""
+        before = self._signs_of_work()
 
         def look() -> set[str]:
             for _ in range(JOBS_AT_ONCE - len(self.unfinished())):
                 self._started += 1
                 manifest = sleeper.job(f"job-{self._started}", SPACE, search={"seed": self._started})
                 kubectl(self._namespace, "create", "--filename=-", given=manifest)
-            return set(self._running("load")) - before
+            return self._signs_of_work() - before if self._running("load") else set()
 
         eventually(look, "the jobs to go on", pause=1)
+
+    def _signs_of_work(self) -> set[str]:
+        counts = (
+            f"{job['metadata']['name']} {job['status'].get('spent', {}).get('measurements')}"
+            for job in self.unfinished()
+        )
+        return {*self._running("load"), *counts}
 
     def _victim(self, component: str) -> str:
         return self._random.choice(self._running(component))

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, cycle, takewhile
+from itertools import accumulate, cycle, islice, takewhile
 
 import numpy as np
 
 from benchmarks.simulated.model import ROUND_TRIP, SENDING, Batch, Loaded
-from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, LoadCall, LoadOutput
+from tritune.loadgen.generator import MERGED_WINDOWS, WINDOW_STRETCH, Answered, LoadCall, LoadOutput
 
 START_SECONDS = 0.15
 
@@ -17,18 +17,24 @@ def run(
 ) -> LoadOutput:
     flags = dict(zip(call.args, call.args[1:], strict=False))
     size, seconds, start = int(flags["-b"]), int(flags["-p"]) / 1000 * WINDOW_STRETCH, now + START_SECONDS
-    end = start + MERGED_WINDOWS * seconds
+    count = int(flags.get("--request-count", 0))
+    end = math.inf if count else start + MERGED_WINDOWS * seconds
     if level := flags.get("--concurrency-range"):
         sent = [start + place * SENDING for place in range(int(level.partition(":")[0]))]
     else:
-        sent = _arrivals(flags, dict(call.files), start, end)
-    batches = []
+        sent = _arrivals(flags, call.gaps, start, end, count)
+    batches, answered = [], 0
     for batch in model.serve(sent, size, again_until=end if level else -math.inf):
         executed(batch, size)
         if batch.error:
             log = f"Failed to maintain requested inference load.\nThread [0] had error: {batch.error}\n"
             return LoadOutput(99, log, "", now, batch.ended)
         batches.append(batch)
+        answered += len(batch.sent)
+        if 0 < count <= answered:
+            break
+    if count:
+        return _counted(batches, size, flags.get("--percentile"), now, deadline)
     ended = max(end, *(batch.ended for batch in batches), start)
     if ended > now + deadline:
         return LoadOutput(None, "", "", now, now + deadline)
@@ -43,12 +49,26 @@ def run(
     return LoadOutput(0, log + summary, report, now, ended)
 
 
-def _arrivals(flags: dict[str, str], files: dict[str, str], start: float, end: float) -> list[float]:
-    if schedule := flags.get("--request-intervals"):
-        gaps = [int(line) / 1e6 for line in files[schedule].splitlines()]
-    else:
-        gaps = [1 / float(flags["--request-rate-range"].partition(":")[0])]
-    return list(takewhile(lambda moment: moment < end, accumulate(cycle(gaps), initial=start)))[1:]
+def _counted(batches: Sequence[Batch], size: int, percentile: str | None, now: float, deadline: float) -> LoadOutput:
+    """It looks once a second whether all have been answered, and takes that for their time."""
+    seconds = math.ceil(max(batch.ended for batch in batches) - now - START_SECONDS)
+    if seconds > deadline:
+        return LoadOutput(None, "", "", now, now + deadline)
+    answered = [Answered(now, 0, 0)]
+    for batch in sorted(batches, key=lambda batch: batch.ended):
+        _, requests, spent = answered[-1]
+        answered.append(
+            Answered(batch.ended, requests + len(batch.sent), spent + sum(batch.ended - sent for sent in batch.sent))
+        )
+    report, summary = _report(batches, size / seconds)
+    log = _window(0, batches, size / seconds, percentile) + summary
+    return LoadOutput(0, log, report, now, now + START_SECONDS + seconds, answered=tuple(answered[1:]))
+
+
+def _arrivals(flags: dict[str, str], schedule: Sequence[int], start: float, end: float, count: int) -> list[float]:
+    gaps = [gap / 1e6 for gap in schedule] or [1 / float(flags["--request-rate-range"].partition(":")[0])]
+    moments = islice(accumulate(cycle(gaps), initial=start), 1, count + 1 if count else None)
+    return list(takewhile(lambda moment: moment < end, moments))
 
 
 def _microseconds(batches: Sequence[Batch]) -> list[float]:

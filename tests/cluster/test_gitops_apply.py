@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cluster.argocd import TRACKING, is_tracked
-from tests.cluster.cluster import ENDLESS, ON_CPU, Job, eventually, profile_job
+from tests.cluster.cluster import ENDLESS, ON_CPU, Job, profile_job
 from tests.models import QUICK, one_point, sleeper
 
 CHILDREN = {
@@ -41,7 +41,6 @@ def running(shared_namespace):
     manifest = tracked(profile_job("job", spec | {"load": ENDLESS}))
     shared_namespace.apply(manifest)
     job.until_measuring()
-    eventually(lambda: len(job.children("pods", "load")) == 1, "the warm-up's pod to go")
     assert len({kind for kind, _ in children(job)}) == len(CHILDREN)
     return job, manifest
 

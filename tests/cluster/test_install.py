@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from tests.cluster.cluster import CHART, ENDLESS, RELEASE, ROOT, SYSTEM, Namespace, tool
-from tritune.runtime import sidecar
-from tritune.runtime.kubernetes.manifests import generator_sidecar
+from tritune.runtime.agent import orders
+from tritune.runtime.kubernetes.manifests import agent
 
 pytestmark = [pytest.mark.long, pytest.mark.alone]
 
@@ -63,7 +63,7 @@ def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, ins
     install(networkPolicy={"enabled": True, "namespaces": [namespace.name]})
     job = namespace.start_sleeper(load=ENDLESS)
     job.until_measuring()
-    (policy,) = namespace.items("networkpolicies")
+    of_loads, policy = namespace.items("networkpolicies")
 
     def selected(peer):
         labels = peer.get("namespaceSelector", {}).get("matchLabels", {})
@@ -72,7 +72,7 @@ def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, ins
 
     (server,) = selected(policy["spec"])
     numbers = {port["name"]: port["containerPort"] for port in server["spec"]["containers"][0]["ports"]}
-    numbers[generator_sidecar.CONTAINER] = sidecar.PORT  # of a pod for shared memory
+    numbers[agent.CONTAINER] = orders.PORT  # of a pod for shared memory
     allowed = {
         (pod["metadata"]["labels"]["app.kubernetes.io/component"], numbers[port["port"]])
         for rule in policy["spec"]["ingress"]
@@ -82,3 +82,9 @@ def test_network_policies_select_the_pods_and_ports_of_a_real_run(namespace, ins
     }
     operators = {("operator", 8000), ("operator", 8001), ("operator", 8003)}
     assert allowed == {("load", 8000), ("load", 8001), ("prometheus", 8002), *operators}
+    ((load,), (rule,)) = selected(of_loads["spec"]), of_loads["spec"]["ingress"]
+    (port,) = load["spec"]["containers"][0]["ports"]
+    callers = [
+        pod["metadata"]["labels"]["app.kubernetes.io/component"] for peer in rule["from"] for pod in selected(peer)
+    ]
+    assert (callers, rule["ports"][0]["port"], port["containerPort"]) == (["operator"], port["name"], orders.PORT)

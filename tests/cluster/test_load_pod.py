@@ -12,7 +12,7 @@ OPERATOR_IMAGE = "localhost/tritune-operator:test"
 
 def load_container(job):
     name = job.until_measuring()
-    return job.namespace.get(name)["spec"]["containers"][0]
+    return job.namespace.get(name)["spec"]["containers"][-1]
 
 
 def test_tensors_go_through_shared_memory_and_the_inputs_may_be_files(namespace):
@@ -31,14 +31,16 @@ def test_tensors_go_through_shared_memory_and_the_inputs_may_be_files(namespace)
 def test_the_load_runs_from_the_operators_image_with_requests(namespace):
     container = load_container(namespace.start_sleeper(load=ENDLESS))
     assert container["image"] == OPERATOR_IMAGE
-    assert container["resources"] == {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "2304Mi"}}
+    assert container["resources"] == {"requests": {"cpu": "250m", "memory": "512Mi"}, "limits": {"memory": "4224Mi"}}
 
 
 def test_a_namespace_that_refuses_the_default_resources_and_a_load_image_of_the_jobs_own(namespace):
     limits = {"limits": [{"type": "Container", "max": {"memory": "1Gi"}}]}
     namespace.apply({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "small"}, "spec": limits})
-    container = load_container(namespace.start_sleeper(load=ENDLESS | {"image": TRITON_IMAGE}))
+    job = namespace.start_sleeper(load={"image": TRITON_IMAGE, "windowMilliseconds": 1500})
+    container = load_container(job)
     assert (container["image"], container["resources"]["limits"]) == (TRITON_IMAGE, {"memory": "1Gi"})
+    assert job.until(phase="Succeeded")["best"]["models"][0]["metrics"]["throughput"] > 0
 
 
 def test_a_load_that_outgrows_its_memory_is_measured_in_shorter_runs(namespace):
@@ -46,7 +48,7 @@ def test_a_load_that_outgrows_its_memory_is_measured_in_shorter_runs(namespace):
         files=sleeper("sleeper", 5, 0, dims="262144"),
         models=[one_point("sleeper", 2, inputs=[{"name": "x", "constant": 1}])],
         checkOnly=True,
-        load={"windowMilliseconds": 6000, "resources": {"limits": {"memory": "300Mi"}}},
+        load={"windowMilliseconds": 6000, "resources": {"limits": {"memory": "400Mi"}}},
     )
     job.until(phase="Succeeded")
     assert job.failures() == []

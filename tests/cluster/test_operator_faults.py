@@ -81,9 +81,8 @@ def test_without_an_operator_pods_end_and_things_delete(namespace, shared_namesp
 
     pods = orphan.children("pods")
     assert [0 < pod["spec"]["activeDeadlineSeconds"] < 4 * 3600 for pod in pods] == [True, True]
-    for pod in pods:
-        namespace.patch(f"pod/{pod['metadata']['name']}", {"spec": {"activeDeadlineSeconds": 1}})
-    eventually(lambda: all(pod["status"]["phase"] == "Failed" for pod in orphan.children("pods")), "the pods to end")
+    namespace.patch(*orphan.running("server"), {"spec": {"activeDeadlineSeconds": 1}})
+    eventually(lambda: not orphan.running("server") + orphan.running("load"), "the server to end, and then its agent")
     namespace.kubectl("delete", "profilejob/job")
     eventually(lambda: not orphan.children("pods,jobs,secrets,configmaps,profiletrials"), "the children to go")
     shared_namespace.kubectl("delete", f"namespace/{shared_namespace.name}")

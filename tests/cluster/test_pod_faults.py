@@ -19,7 +19,17 @@ ON_CALL = {
 }
 
 
-def test_a_deleted_load_an_evicted_server_and_one_at_its_deadline_are_tried_again(namespace):
+def test_a_lost_load_agent_is_replaced_beside_the_same_server(namespace):
+    job = namespace.start_sleeper(load=SLOW)
+    first, servers = job.until_measuring(), job.running("server")
+    namespace.kubectl("delete", first)
+    eventually(lambda: job.running("load") not in ([], [first]), "another agent")
+    assert (job.running("server"), len(job.children("jobs"))) == (servers, 1)
+    job.until(phase="Succeeded")
+    assert (job.failures(), job.told("Interrupted")) == ([], [])
+
+
+def test_an_evicted_server_and_one_at_its_deadline_are_tried_again(namespace):
     job = namespace.start_sleeper(load=SLOW)
 
     def evict(pod):
@@ -29,7 +39,6 @@ def test_a_deleted_load_an_evicted_server_and_one_at_its_deadline_are_tried_agai
         namespace.kubectl("create", f"--raw={path}", "--filename=-", given=eviction)
 
     faults = [
-        ("load", lambda pod: namespace.kubectl("delete", pod), "perf_analyzer's pod was deleted"),
         ("server", evict, "The server's pod was"),
         ("server", lambda pod: namespace.patch(pod, {"spec": {"activeDeadlineSeconds": 1}}), "DeadlineExceeded"),
     ]

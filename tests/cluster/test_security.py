@@ -43,6 +43,12 @@ RIGHTS = {
     "resourcequotas": "get",
     "persistentvolumeclaims": "list watch",
 }
+ORDER_WITHOUT_KEY = """
+import http.client, sys
+connection = http.client.HTTPConnection(sys.argv[1], 8003)
+connection.request("PUT", "/orders/mine", '{"calls": [], "deadline": 1}')
+print(connection.getresponse().status)
+"""
 UNLOAD_WITHOUT_KEY = """
 import sys, urllib.error, urllib.request
 from tritonclient import grpc, utils
@@ -147,7 +153,7 @@ def everything_told(job):
     return json.dumps([job.status(), records]) + SYSTEM.kubectl("logs", f"deployment/{RELEASE}")
 
 
-def test_another_pod_cannot_use_the_load_api_and_the_key_is_nowhere(namespace):
+def test_another_pod_cannot_use_the_load_api_or_the_agent_and_the_keys_are_nowhere(namespace):
     job = namespace.start_sleeper(load=ENDLESS)
     job.until_measuring()
     (server,) = job.children("pods", "server")
@@ -156,8 +162,14 @@ def test_another_pod_cannot_use_the_load_api_and_the_key_is_nowhere(namespace):
     http, grpc, still_ready = namespace.kubectl("logs", "stranger").splitlines()
     assert (http, "restricted" in grpc, still_ready) == ("403", True, "True")
 
-    key = base64.b64decode(job.children("secrets")[0]["data"]["key"]).decode()
-    assert key not in everything_told(job) + json.dumps(job.children("pods,jobs"))
+    (load,) = job.children("pods", "load")
+    namespace.run_pod("caller", OPERATOR_IMAGE, ["python", "-c", ORDER_WITHOUT_KEY, load["status"]["podIP"]])
+    eventually(lambda: namespace.get("pod/caller")["status"]["phase"] in ("Succeeded", "Failed"), "its answer")
+    assert namespace.kubectl("logs", "caller").strip() == "403"
+
+    keys = [base64.b64decode(key).decode() for key in job.children("secrets")[0]["data"].values()]
+    told = everything_told(job) + json.dumps(job.children("pods,jobs"))
+    assert [key in told for key in set(keys)] == [False, False]
     for pod in job.running("server") + job.running("load"):
         assert namespace.kubectl("exec", pod, "--", "sh", "-c", "ls /var/run/secrets 2>/dev/null; true") == ""
 

@@ -28,4 +28,4 @@ def test_a_throttled_server_and_load_are_named_under_poisson_arrivals(namespace)
     assert [note["reason"] for note in status["warnings"]].count("Throttled") == 1
     said = " ".join(note["message"] for note in notes if note["reason"] == "Throttled")
     assert "The server's pod job-" in said
-    assert "perf_analyzer's pod job-" in said
+    assert "perf_analyzer's pod was held" in said

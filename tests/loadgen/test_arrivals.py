@@ -38,7 +38,11 @@ def test_the_command_draws_the_same_schedule():
 
 def test_every_measurement_and_model_has_its_own_schedule_which_the_seed_decides(monkeypatch):
     sent, run = [], perf_analyzer.run
-    monkeypatch.setattr(perf_analyzer, "run", lambda call, *rest: sent.extend(call.files) or run(call, *rest))
+
+    def keep(call):
+        sent.extend([(call.gaps_file, call.gaps)] * bool(call.gaps))
+
+    monkeypatch.setattr(perf_analyzer, "run", lambda call, *rest: keep(call) or run(call, *rest))
 
     def schedules(seed):
         sent.clear()

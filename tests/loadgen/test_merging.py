@@ -2,10 +2,14 @@ import numpy as np
 import pytest
 
 from tritune.api.metrics import Metric
+from tritune.loadgen import merging
 from tritune.loadgen.generator import Report, Window
-from tritune.loadgen.merging import merged, windows_of_a_mean_run
 
 PERCENTILES = {Metric.LATENCY_P50: 50, Metric.LATENCY_P90: 90, Metric.LATENCY_P95: 95, Metric.LATENCY_P99: 99}
+
+
+def merged(reports, percentile):
+    return merging.merged(reports, [1] * len(reports), percentile)
 
 
 def report(latencies, windows=None):
@@ -43,7 +47,10 @@ def test_a_stall_shows_in_the_tail_as_far_as_it_holds_up_one_request_in_a_hundre
     assert [round(window.latency_ms, -2) for window in merged([calm, calm, brief], 99).windows] == [0, 0, 500]
 
 
-def test_slowing_shows_across_the_runs_and_a_backlog_within_them():
+def test_slowing_shows_across_the_runs():
     runs = [report([10] * 10, [(rate, 10), (rate, 20), (rate, 30)]) for rate in (100, 100, 90, 90, 80, 80)]
     assert merged(runs, None).windows == (Window(100, 20), Window(90, 20), Window(80, 20))
-    assert windows_of_a_mean_run(runs) == (Window(90, 10), Window(90, 20), Window(90, 30))
+
+
+def test_a_longer_run_counts_for_more_of_the_throughput():
+    assert merging.merged([report([5] * 100), report([5] * 200)], [3, 1], 99).readings[Metric.THROUGHPUT] == 125

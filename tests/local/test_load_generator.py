@@ -1,10 +1,13 @@
 """perf_analyzer's memory, and tensors in shared memory."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.models import one_point, sleeper
+from benchmarks.live.whole_runs import Seen
+from tests.models import one_point, sleeper, space
 from tests.shared_memory import WITNESS
 
 pytestmark = pytest.mark.long
@@ -46,3 +49,24 @@ def test_a_soak_whose_windows_would_not_fit_in_memory_passes_in_several_runs(pro
     assert soak["runs"] > 1
     assert soak["seconds"] >= 30
     assert not any(entry.get("failure") for entry in project.measurements())
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("load", [{"concurrency": [4]}, {"requestRate": [15]}], ids=["concurrency", "rate"])
+def test_requests_of_8_mb_stay_under_2_gib_and_give_the_models_true_figures(project, load):
+    """The model takes one request at a time and echoes it, so the requests of this measurement come to over 2 GiB."""
+    project.add(sleeper("m", 20, 0, dims="-1"))
+    model = {"name": "m", "inputs": [{"name": "x", "shape": [2_000_000], "constant": 1}], "space": space(**load)}
+    seen = Seen()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run, model, checkOnly=True, load={"windowMilliseconds": 2500})
+        while not wait([running], timeout=0.05).done:
+            seen.look_at(psutil.Process())
+    running.result().succeeded()
+    taken = project.measurements()[-1]["models"][0]
+    figures = taken["metrics"]
+    assert (taken["runs"] > 1, 512 < seen.mebibytes < 2048) == (True, True)
+    assert figures["throughput"] == pytest.approx(
+        15 if "requestRate" in load else 1000 / figures["computeTimeMs"], rel=0.1
+    )
+    assert figures["networkTimeMs"] > 1

@@ -85,7 +85,11 @@ def test_the_script_leaves_credentials_out():
 
 def test_the_script_draws_the_schedule_that_was_sent(tmp_path, monkeypatch):
     sent, run, store = {}, perf_analyzer.run, MemoryStore()
-    monkeypatch.setattr(perf_analyzer, "run", lambda call, *rest: sent.update(call.files) or run(call, *rest))
+    monkeypatch.setattr(
+        perf_analyzer,
+        "run",
+        lambda call, *rest: sent.update({call.gaps_file: "".join(f"{gap}\n" for gap in call.gaps)}) or run(call, *rest),
+    )
     spec = {"models": [{"name": "m", "space": space(requestRate=[12.5])}], "checkOnly": True}
     status = tune(SimulatedRuntime({"m": Model(config("m"))}), store, **spec)
     body = {"metadata": {"name": "job"}, "spec": {"repository": {"path": "models"}, **spec}, "status": status}

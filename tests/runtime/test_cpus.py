@@ -71,6 +71,12 @@ def test_a_cgroup_that_is_throttled_is_named(tmp_path, line, folder, name):
     assert f"The cgroup {name} on box was held at its CPU limit in about 60 %" in note.message
 
 
+def after_a_load(started, ended):
+    watch = CpuWatch("n1", "p")
+    watch.note_load(started, ended)
+    return watch
+
+
 def series(name, values, every=1, **labels):
     return Series({"__name__": name, **labels}, tuple((every * place, value) for place, value in enumerate(values)))
 
@@ -80,12 +86,12 @@ def series(name, values, every=1, **labels):
     [
         ([1, 1, 1, 1, 1, 1, 1, 1], True),
         ([0.1, 0.9, 0.1, 0.8, 1, 1, 1, 0.9], False),
-        ([1, 1, 1, 1, 1], False),
+        ([1, 1, 1], False),
     ],
     ids=["busy throughout", "our own pods and load", "too few samples"],
 )
 def test_a_node_is_busy_if_it_is_whenever_no_load_runs(shares, is_busy):
-    notes = CpuWatch("n1", "p").notes([series(NODE, shares)], quiet_since=0, started=3.5, ended=6.5)
+    notes = after_a_load(3.5, 6.5).notes([series(NODE, shares)])
     assert ["100 % of the CPUs of the node n1" in note.message for note in notes] == [True] * is_busy
 
 
@@ -103,5 +109,5 @@ def test_a_server_is_throttled_by_the_kubelets_last_two_readings(held, container
     found = [
         series(name, values, 10, container=container) for name, values in ((RAN, [0, 100, 200]), (THROTTLED, held))
     ]
-    notes = CpuWatch("n1", "p").notes(found, 0, started, started + 5)
+    notes = after_a_load(started, started + 5).notes(found)
     assert ["pod p was held at its CPU limit in about 80 %" in note.message for note in notes] == [True] * is_named

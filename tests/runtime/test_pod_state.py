@@ -36,7 +36,7 @@ def event(name, second, reason, kind="Warning"):
         (unscheduled("persistentvolumeclaim: its words"), SERVER_ROLE, Reason.VOLUME_UNAVAILABLE, "spec.repository"),
         (waiting("ErrImagePull", "its words"), SERVER_ROLE, Reason.IMAGE_PULL_FAILED, "spec.server.image "),
         (waiting("ImagePullBackOff", "its words", "copy"), LOAD_ROLE, Reason.IMAGE_PULL_FAILED, "inputFiles.image"),
-        (waiting("ErrImageNeverPull", "its words", "render-0"), LOAD_ROLE, Reason.IMAGE_PULL_FAILED, "the chart"),
+        (waiting("ErrImageNeverPull", "its words", "load"), LOAD_ROLE, Reason.IMAGE_PULL_FAILED, "the chart"),
         (waiting("CreateContainerConfigError", "its words"), SERVER_ROLE, Reason.VOLUME_UNAVAILABLE, "server.env"),
     ],
 )

@@ -6,10 +6,8 @@ from tritune.api.names import config_key, config_map_name
 from tritune.api.reasons import Failure, Reason
 from tritune.api.spec import Spec
 from tritune.api.status import Defaults
-from tritune.loadgen.generator import LoadCall
 from tritune.runtime.kubernetes.api.children import Owner
-from tritune.runtime.kubernetes.manifests.generator_inputs import StagedInputs, config_map_data
-from tritune.runtime.kubernetes.manifests.generator_job import check_load, load_job
+from tritune.runtime.kubernetes.manifests.agent import agent_job, check_load
 from tritune.runtime.kubernetes.manifests.gpus import gpu_count, gpus_of_pod, sharing_warnings
 from tritune.runtime.kubernetes.manifests.server_pod import server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
@@ -19,7 +17,11 @@ from tritune.tuning.runtime import ServerRequest
 
 DEFAULTS = Defaults(server_image="server", load_image="sdk", gpu_resource="example.com/gpu")
 NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
-RUNNING = {"metadata": {"name": "s"}, "spec": {"nodeName": "node-1", "tolerations": [{"key": "gpu"}]}}
+RUNNING = {
+    "metadata": {"name": "s", "uid": "uid-s"},
+    "spec": {"nodeName": "node-1", "tolerations": [{"key": "gpu"}], "activeDeadlineSeconds": 99},
+    "status": {"podIP": "127.0.0.1"},
+}
 
 
 def plan(dims=(4,), **fields):
@@ -39,9 +41,8 @@ def server(args=(), gpu_product=None, **spec):
     return server_pod("s", site(**spec), request, print_configs=True)["spec"]
 
 
-def load(staged=None, args=(), **spec):
-    staged = staged or StagedInputs("inputs", rendered=True, needs_files=False)
-    return load_job("l", site(**spec), RUNNING, [LoadCall(args, plan())], [staged], 30)["spec"]["template"]["spec"]
+def load(**spec):
+    return agent_job("l", site(**spec), RUNNING)["spec"]["template"]["spec"]
 
 
 def mounted(pod, container):
@@ -138,7 +139,6 @@ def test_only_the_key_is_expanded_by_the_kubelet():
         {"name": "TRITUNE_KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "key"}}}
     ]
     assert "/$$(A)/." in pod["initContainers"][0]["command"]
-    assert load(args=("$(HOME)",))["containers"][0]["command"][-1] == "$$(HOME)"
 
 
 def test_the_pod_fields_of_the_job_are_passed_on():
@@ -163,9 +163,7 @@ def test_labels_and_annotations_reach_their_own_pods_and_never_replace_ours():
     ours = {"labels": "app.kubernetes.io/component", "annotations": "karpenter.sh/do-not-disrupt"}
     given = {role: {kind: {"queue": role, key: "no"} for kind, key in ours.items()} for role in ("server", "load")}
     pod = server_pod("s", site(**given), ServerRequest((), (), None, None), print_configs=False)
-    job = load_job(
-        "l", site(**given), RUNNING, [LoadCall((), plan())], [StagedInputs("i", rendered=True, needs_files=False)], 30
-    )
+    job = agent_job("l", site(**given), RUNNING)
     for made, role in ((pod, "server"), (job["spec"]["template"], "load"), (job, "load")):
         labels, annotations = made["metadata"]["labels"], made["metadata"]["annotations"]
         assert (labels["queue"], annotations["queue"], labels[ours["labels"]]) == (role, role, role)
@@ -227,26 +225,13 @@ def test_the_load_runs_beside_the_server_unless_it_is_placed():
     assert placed.keys().isdisjoint({"affinity", "tolerations"})
 
 
-def test_only_the_renderer_sees_the_input_files():
-    pod = load(StagedInputs("plan", rendered=False, needs_files=True), inputFiles={"configMap": {"name": "files"}})
-    (render,) = pod["initContainers"]
-    assert render["image"] == "operator"
-    assert mounted(pod, render)[render["command"][-1]]["configMap"] == {"name": "files"}
-    assert list(mounted(pod, pod["containers"][0])) == ["/tmp"]
-    assert render["command"][-2] in pod["containers"][0]["command"]
-
-
-@pytest.mark.parametrize(
-    ("given", "key"),
-    [
-        (plan(), "inputs.json"),
-        (plan(dims=(10_000,)), "plan.json"),
-        (plan(dims=(3, 4096, 4096)), "plan.json"),
-        (plan(inputs=[{"name": "X", "file": "x.npy"}]), "plan.json"),
-    ],
-)
-def test_only_small_inputs_without_files_are_rendered_by_the_operator(given, key):
-    assert list(config_map_data(given)) == [key]
+def test_only_the_agent_sees_the_input_files_and_only_if_a_model_names_one():
+    files = {"inputFiles": {"configMap": {"name": "files"}}}
+    pod = load(models=[{"name": "m", "inputData": {"file": "a.json"}}], **files)
+    agent, perf_analyzer = pod["containers"]
+    assert mounted(pod, agent)["/input-files"]["configMap"] == {"name": "files"}
+    assert list(mounted(pod, perf_analyzer)) == ["/tmp"]
+    assert len(load(**files)["volumes"]) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,12 @@
 import os
 import subprocess
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from tritune.api.reasons import Failure
-from tritune.runtime.kubernetes.manifests import file_access, mesh, startup
+from tritune.runtime.kubernetes.manifests import file_access, startup
 from tritune.runtime.kubernetes.manifests.entrypoint import Entry
 from tritune.runtime.kubernetes.manifests.startup import StartAgain, Startup
 from tritune.tuning.runtime import Ending, ServerEnded
@@ -92,21 +90,3 @@ def test_a_file_that_triton_needs_and_cannot_read_is_named_with_the_field_to_set
         log = subprocess.run(command, user=1000, group=1000, extra_groups=[], capture_output=True, text=True).stdout
     refusal = file_access.refusal_in(log)
     assert fix in refusal and f"{Path(name, path)} (" in refusal if fix else (refusal, log) == (None, "went on\n")
-
-
-def test_a_load_is_held_back_until_triton_answers_through_the_proxy():
-    answers = [200, 503, None]
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if status := answers.pop():
-                self.send_response(status)
-                self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, args=[0.01]).start()
-        command = mesh.once_reachable(f"127.0.0.1:{proxy.server_port}", ["echo", "a  b"])
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30)
-        proxy.shutdown()
-    assert (done.stdout, answers) == ("a  b\n", [])
-    assert not any("$$" in word or "$(" in word for word in command), "the kubelet would change it"

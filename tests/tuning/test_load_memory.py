@@ -1,4 +1,4 @@
-"""A generator that holds each request of a window in memory, as perf_analyzer does, on a simulated server."""
+"""A generator that holds its requests in memory, as perf_analyzer does, on a simulated server."""
 
 from dataclasses import replace
 
@@ -7,38 +7,40 @@ import pytest
 from benchmarks.simulated import perf_analyzer
 from benchmarks.simulated.clock import in_virtual_time
 from benchmarks.simulated.jobs import tune
+from benchmarks.simulated.server import SimulatedServer
 from benchmarks.simulated.store import MemoryStore
 from tests.models import QUICK, space
 from tests.tuning.simulated import BRUTE, checks, runtime
 from tritune.api.metrics import Metric, to_readings
-from tritune.loadgen.generator import KILLED, LoadOutput, Needs
+from tritune.loadgen.generator import KILLED, InputSize, LoadOutput
+from tritune.tuning.runtime import AgentLost
 
 MIB = 2**20
-BASE = 50 * MIB
 
 
 @pytest.fixture
 def holding(monkeypatch):
     """Gives the list of the calls, each with what it would have held."""
+    run = perf_analyzer.run
 
-    def each_request(size, *, base=BASE):
-        run, calls = perf_analyzer.run, []
+    def each_request(size, *, copies=1, answer=0, base=45 * MIB):
+        calls = []
 
         def watched(call, model, now, deadline, executed):
-            ends = []
-
-            def count(batch, rows):
-                ends.extend([batch.ended] * len(batch.sent))
-                executed(batch, rows)
-
-            output = run(call, model, now, deadline, count)
-            flags = dict(zip(call.args, call.args[1:], strict=False))
-            in_flight = int(flags.get("--concurrency-range", "1:").partition(":")[0])
-            peak, limit = base + size * (len(ends) // 3 + in_flight), call.needs.memory_limit
+            batches = []
+            output = run(call, model, now, deadline, lambda batch, rows: batches.append(batch) or executed(batch, rows))
+            events = sorted(e for batch in batches for sent in batch.sent for e in ((sent, 1), (batch.ended, -1)))
+            in_flight = most = 0
+            for _, change in events:
+                most = max(most, in_flight := in_flight + change)
+            kept = len(events) / 2 / (1 if "--request-count" in call.args else 3)
+            inputs = InputSize(4 * size * 4 // 3, 4)
+            peak = round(base + inputs.bytes + copies * (size + answer) * (kept + 2 * most))
             calls.append((call, peak))
-            if peak > limit:
-                return LoadOutput(KILLED, "", "", now, now + (output.ended - now) / 3 * limit / peak, limit)
-            return replace(output, peak_memory=peak)
+            if peak > call.memory_limit:
+                lasted = (output.ended - now) / 3 * call.memory_limit / peak
+                return LoadOutput(KILLED, "", "", now, now + lasted, call.memory_limit, inputs)
+            return replace(output, peak_memory=peak, inputs=inputs)
 
         monkeypatch.setattr(perf_analyzer, "run", watched)
         return calls
@@ -51,70 +53,78 @@ def models(**load):
 
 
 def kills(calls):
-    return sum(peak > call.needs.memory_limit for call, peak in calls)
+    return sum(peak > call.memory_limit for call, peak in calls)
 
 
-def run(**spec):
+def run(server=None, **spec):
     """The status, and all measurements."""
-    server = runtime()
+    server = server or runtime()
     store = MemoryStore(server.faults)
     status = tune(server, store, **{"models": models(), "search": BRUTE, **spec})
     trials = in_virtual_time(store.trials())
     return status, [entry for trial in trials for entry in trial.status.measurements]
 
 
-def test_a_long_soak_is_spread_over_runs_that_fit_and_reads_the_same(holding):
-    whole, _ = run(verify={"soakSeconds": 120})
-    calls = holding(MIB)
-    status, measurements = run(verify={"soakSeconds": 120})
+def figures(status):
+    return to_readings(status.best.models[0].metrics)
+
+
+@pytest.mark.parametrize(("size", "copies"), [(MIB, 1), (8_000_000, 1), (8_000_000, 2)])
+def test_large_requests_are_sent_in_runs_that_fit_and_read_the_same(holding, size, copies):
+    whole, _ = run(verify={"soakSeconds": 60})
+    calls = holding(size, copies=copies)
+    status, measurements = run(verify={"soakSeconds": 60})
     soak = next(entry.models[0] for entry in measurements if entry.check == "Soak")
-    assert soak.runs > 3
-    assert soak.seconds == pytest.approx(120, rel=0.01)
-    assert (kills(calls), len(soak.windows)) == (0, 3)
-    assert max(call.needs.memory_limit for call, _ in calls) == Needs().memory_limit
-    assert all(call.needs.memory >= peak for call, peak in calls[-soak.runs :])
+    assert (soak.runs > 3, soak.seconds >= 60, len(soak.windows)) == (True, True, 3)
+    assert (kills(calls), max(peak for _, peak in calls) < 2048 * MIB) == (0, True)
     assert (checks(status)["Soak"].result, f"({soak.runs} runs" in checks(status)["Soak"].message) == ("Passed", True)
-    spread, unbroken = (to_readings(each.best.models[0].metrics) for each in (status, whole))
-    for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99, Metric.MEAN_BATCH_SIZE):
-        assert spread[metric] == pytest.approx(unbroken[metric], rel=0.02)
+    assert figures(status)[Metric.THROUGHPUT] == pytest.approx(figures(whole)[Metric.THROUGHPUT], rel=0.02)
+    # A run's first requests wait a batch longer, and count.
+    assert 0.98 < figures(status)[Metric.LATENCY_P99] / figures(whole)[Metric.LATENCY_P99] < 1.5
 
 
-def test_small_requests_are_never_spread_and_ask_for_little(holding):
+def test_small_requests_are_never_counted(holding):
     calls = holding(1024)
     _, measurements = run(verify={"soakSeconds": 120})
-    assert not any(entry.models[0].runs for entry in measurements)
-    assert {(call.needs.cpus, call.needs.memory) for call, _ in calls} == {(0.1, 128 * MIB)}
+    assert not any("--request-count" in call.args for call, _ in calls)
+    assert not any(entry.models[0].runs or entry.models[0].most_concurrency for entry in measurements)
 
 
-def test_a_run_that_is_killed_is_made_shorter_and_blames_nobody(holding):
-    calls = holding(4 * MIB)
-    status, measurements = run(load={"windowMilliseconds": 60_000}, verify=QUICK)
-    # Before anything is known, and when a config is several times as fast as the last.
-    assert (status.phase, kills(calls)) == ("Succeeded", 2)
-    assert not any(entry.failure or entry.warnings for entry in measurements)
+def test_large_answers_are_found_out_and_blame_nobody(holding):
+    calls, server = holding(16, answer=4 * MIB), runtime()
+    status, measurements = run(server, load={"windowMilliseconds": 60_000}, verify=QUICK)
+    assert (status.phase, 0 < kills(calls) <= 2) == ("Succeeded", True)
+    assert not [entry.failure for entry in measurements if entry.failure]
     assert all(entry.models[0].seconds >= 3.6 * 60 for entry in measurements if entry.stage == "Search")
 
 
-def test_the_limit_grows_for_what_the_shortest_run_needs_and_no_further(holding):
-    calls = holding(48 * MIB, base=3000 * MIB)
-    status, measurements = run(verify={"soakSeconds": 60})
-    assert status.phase == "Succeeded"
-    assert not any(entry.failure for entry in measurements)
-    assert 6000 * MIB < max(call.needs.memory_limit for call, _ in calls) <= 16 * 1024 * MIB
+def test_a_search_stays_under_the_concurrency_that_fits_and_says_if_that_held_the_winner_back(holding):
+    calls = holding(8_000_000, copies=2)
+    status, measurements = run(models=[{"name": "m"}], search={"strategy": "Auto"}, verify=QUICK)
+    assert (status.phase, kills(calls)) == ("Succeeded", 0)
+    assert not [entry.failure for entry in measurements if entry.failure]
+    assert "memory holds no higher load" in next(n.message for n in status.warnings if n.reason == "ClientLimited")
 
 
-def test_a_load_that_never_fits_the_jobs_limit_fails_alone(holding):
-    calls = holding(4 * MIB)
-    limited = {"resources": {"limits": {"memory": "1Gi"}}}
-    status, measurements = run(models=models(concurrency=[16, 512]), load=limited, verify=QUICK)
-    assert (status.phase, status.best.models[0].concurrency) == ("Succeeded", 16)
-    assert status.best.models[0].metrics["throughput"] > 200
+def test_a_listed_concurrency_is_measured_if_it_turns_out_to_fit_and_fails_alone_if_not(holding):
+    calls = holding(8_000_000)
+    status, measurements = run(
+        models=[{"name": "m", "space": space(maxBatchSize=[32], instanceCount=[1], concurrency=[30, 512])}],
+        verify=QUICK,
+    )
+    assert (status.phase, status.best.models[0].concurrency, kills(calls)) == ("Succeeded", 30, 0)
+    assert status.best.models[0].max_batch_size == 32
     failed = [entry for entry in measurements if entry.failure]
     assert {(e.models[0].concurrency, e.failure.reason, e.failure_scope) for e in failed} == {
-        (512, "LoadGeneratorFailed", "Load")
+        (512, "ClientLimited", "Load")
     }
     assert "spec.load.resources" in failed[0].failure.message
-    assert max(call.needs.memory_limit for call, _ in calls) < 1024 * MIB
+
+
+def test_a_higher_memory_limit_allows_a_higher_load(holding):
+    holding(8_000_000)
+    status, _ = run(models=models(concurrency=[128]), load={"resources": {"limits": {"memory": "16Gi"}}}, verify=QUICK)
+    assert (status.phase, status.best.models[0].concurrency) == ("Succeeded", 128)
 
 
 def test_inputs_that_never_fit_end_the_job_with_the_fix(holding):
@@ -124,10 +134,56 @@ def test_inputs_that_never_fit_end_the_job_with_the_fix(holding):
     assert "Raise the memory limit in spec.load.resources" in status.message
 
 
-def test_a_rate_that_is_not_kept_up_with_is_still_seen_in_short_runs(holding):
-    holding(MIB)
-    rates = models(requestRate=[100, 240])
-    status, measurements = run(models=rates, load={"windowMilliseconds": 30_000}, verify=QUICK)
-    assert status.best.models[0].request_rate == 100
-    assert any(entry.models[0].runs for entry in measurements)
+@pytest.mark.parametrize("arrivals", ["Poisson", "Constant"])
+def test_a_queue_builds_across_short_runs_as_it_does_in_one_long_one(holding, arrivals):
+    rates = models(requestRate=[100, 190, 240])
+    rates[0]["space"]["requestRate"]["arrivals"] = arrivals
+    spec = {"models": rates, "load": {"windowMilliseconds": 30_000}, "verify": QUICK}
+    whole, _ = run(**spec)
+    calls = holding(8_000_000)
+    status, measurements = run(**spec)
+    assert (status.best.models[0].request_rate, kills(calls)) == (whole.best.models[0].request_rate, 0)
+    assert figures(status)[Metric.THROUGHPUT] == pytest.approx(figures(whole)[Metric.THROUGHPUT], rel=0.02)
+    assert 0.85 < figures(status)[Metric.LATENCY_P99] / figures(whole)[Metric.LATENCY_P99] < 1.3
     assert not [entry for entry in measurements if entry.models[0].request_rate == 240 and not entry.failure]
+
+
+def test_a_rate_whose_requests_in_flight_do_not_fit_is_not_held_against_the_config(holding):
+    holding(8_000_000, copies=2)
+    status, measurements = run(models=models(requestRate=[100, 190]), verify=QUICK)
+    tuned = [entry for entry in measurements if entry.failure and entry.models[0].request_rate == 190]
+    assert (status.best.models[0].request_rate, tuned[-1].failure.reason) == (100, "ClientLimited")
+    assert "190 requests/s" in next(note.message for note in status.warnings if note.reason == "ClientLimited")
+
+
+def test_colocated_models_are_under_load_for_the_same_time(holding):
+    def together():
+        both = [models(concurrency=[load])[0] | {"name": name} for name, load in (("m", 16), ("n", 2))]
+        (model,) = (server := runtime()).models.values()
+        server.models = {"m": model, "n": replace(model, config=model.config.replace('"m"', '"n"'))}
+        return run(server, models=both, colocate=True, verify=QUICK)
+
+    whole, _ = together()
+    holding(8_000_000)
+    status, measurements = together()
+    for ours, theirs in zip(status.best.models, whole.best.models, strict=True):
+        assert ours.metrics["throughput"] == pytest.approx(theirs.metrics["throughput"], rel=0.05)
+    assert all(
+        min(times := [m.seconds for m in entry.models]) > 0.7 * max(times) for entry in measurements if not entry.check
+    )
+
+
+def test_a_lost_agent_costs_one_measurement_and_no_server(monkeypatch):
+    undisturbed, (whole, _) = (quiet := runtime()), run(quiet, verify=QUICK)
+    observe, seen = SimulatedServer.observe, []
+
+    async def losing(self, calls, **rest):
+        seen.append(calls)
+        if len(seen) in (3, 5):
+            raise AgentLost("It was deleted.")
+        return await observe(self, calls, **rest)
+
+    monkeypatch.setattr(SimulatedServer, "observe", losing)
+    status, _ = run(server := runtime(), verify=QUICK)
+    assert (status.spent.measurements, server.started) == (whole.spent.measurements, undisturbed.started)
+    assert (status.best.models[0].metrics, status.warnings) == (whole.best.models[0].metrics, whole.warnings)

@@ -64,10 +64,25 @@ spec:
             matchLabels: {app.kubernetes.io/managed-by: tritune, app.kubernetes.io/component: load}
         - {{- include "tritune.ownPod" (list $ "operator") | nindent 10 }}
       ports: [{port: http}, {port: grpc}]
-    # The sidecar that runs perf_analyzer for a job with load.sharedMemory.
+    # The load agent of a job with load.sharedMemory.
     - from:
         - {{- include "tritune.ownPod" (list $ "operator") | nindent 10 }}
       ports: [{port: load}]
     - {from: {{ toJson $scrapers }}, ports: [{port: metrics}]}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "tritune.globalName" $ }}-loads
+  namespace: {{ . | quote }}
+  labels: {{- include "tritune.labels" (list $ "operator") | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/managed-by: tritune, app.kubernetes.io/component: load}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - {{- include "tritune.ownPod" (list $ "operator") | nindent 10 }}
+      ports: [{port: load}]
 {{- end }}
 {{- end }}

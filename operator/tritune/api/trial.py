@@ -47,6 +47,8 @@ class ModelMeasurement(Traffic):
     runs: int | None = None
     """Set if perf_analyzer's memory would not have held them, so that they were spread over this many runs of it.
     The latency percentiles are then estimated from those of the runs."""
+    most_concurrency: int | None = None
+    """Set if perf_analyzer's memory holds no higher concurrency of such requests. The search stays under it."""
     noise: float | None = None
     """Standard error of the throughput as a share of it, judged from the windows."""
     windows: tuple[Figures, ...] | None = None

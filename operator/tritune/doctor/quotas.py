@@ -10,7 +10,7 @@ from tritune.doctor.pod_plan import PodPlan
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.api.quantities import amount_of, full_name
 
-# The least that a job holds at once: a server and a load, the server's key, the inputs and the result.
+# The least that a job holds at once: a server and a load, the server's key and the result.
 _OBJECTS = {
     "pods": 2,
     "count/pods": 2,

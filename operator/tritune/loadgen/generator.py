@@ -1,7 +1,7 @@
-"""What a measurement needs from a load generator. The runtime runs its calls, as processes or in pods."""
+"""What a measurement needs from a load generator. The server's load agent runs its calls."""
 
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
 from tritune.api.metrics import MEBIBYTE, Metric, Readings
 from tritune.api.reasons import Reason
@@ -21,6 +21,11 @@ MERGED_WINDOWS = 3
 """A report covers three windows, one after another. None is left out for being slow."""
 WINDOW_STRETCH = 1.2
 """perf_analyzer lets each window run this much longer than asked."""
+GENERATOR_MEMORY = 1920 * MEBIBYTE
+"""For each run, unless the job gives a limit. It is stopped here, and so never reaches 2 GiB."""
+PROBE_MEMORY = 4096 * MEBIBYTE
+"""It holds all the inputs as Python's objects."""
+AGENT_MEMORY = 128 * MEBIBYTE
 KILLED = 137
 """The exit code of a generator that ran out of memory, whether its runtime, the kernel or the kubelet saw to that."""
 
@@ -33,12 +38,16 @@ class Windows:
     percentile: int | None = None
     """The latency that is reported for each window. Default: the mean."""
     requests: int = 0
-    """For an LLM: the requests to measure, which should take about that long."""
+    """If set, these are counted in place of the windows, and should take about that long."""
     lead_in: int = 0
-    """And those to send before them."""
+    """And those to send before them: for an LLM to fill it, and for another model at once, as its queue."""
 
     def is_far_short_of(self, wanted: "Windows") -> bool:
         return wanted.requests > 3 * self.requests if self.requests else wanted.milliseconds > 2 * self.milliseconds
+
+    def lasting(self, seconds: float) -> "Windows":
+        """In all."""
+        return replace(self, milliseconds=max(round(1000 * seconds / MERGED_WINDOWS / WINDOW_STRETCH), 1))
 
     @property
     def seconds_each(self) -> float:
@@ -49,14 +58,27 @@ class Windows:
         return MERGED_WINDOWS * self.seconds_each
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What one run of a generator is expected to use."""
+class Tally(NamedTuple):
+    """The model whose answers are counted at the server, since perf_analyzer times a counted run only in seconds."""
 
-    cpus: float = 0.1
-    memory: int = 128 * MEBIBYTE
-    memory_limit: int = 2048 * MEBIBYTE
-    """It is killed if it uses more."""
+    address: str
+    model: str
+    version: int
+
+
+class Answered(NamedTuple):
+    """By this time since the epoch, the server had answered so many requests, and spent so long on them in all."""
+
+    time: float
+    requests: int
+    seconds: float
+
+
+class InputSize(NamedTuple):
+    """Of a rendered file."""
+
+    bytes: int = 0
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -66,12 +88,15 @@ class LoadCall:
     args: tuple[str, ...]
     inputs: InputPlan
     module: str | None = None
-    """One of ours to run, in place of perf_analyzer. Calls that run together agree in this."""
-    files: tuple[tuple[str, str], ...] = ()
-    """The name and text of further files in that folder, each well under 128 kB."""
+    """One of ours to run, in place of perf_analyzer."""
+    gaps: tuple[int, ...] = ()
+    """Microseconds before each request, which are written to `gaps_file` in that folder."""
+    gaps_file: str = ""
     shared_memory: bool = False
     """Whether it must see the server's /dev/shm."""
-    needs: Needs = Needs()
+    memory_limit: int = GENERATOR_MEMORY
+    """It is killed if it uses more."""
+    tally: Tally | None = None
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -91,6 +116,9 @@ class LoadOutput:
     """Both in seconds since the epoch, of the generator itself."""
     peak_memory: int | None = None
     """In bytes. None if it ended before it was looked at."""
+    inputs: InputSize = field(default_factory=InputSize)
+    answered: tuple[Answered, ...] = ()
+    """If the call has a tally."""
 
 
 @dataclass(frozen=True)

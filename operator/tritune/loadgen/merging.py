@@ -1,4 +1,4 @@
-"""One report from those of runs that followed one another, each with windows of the same length."""
+"""One report from those of runs that followed one another."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from tritune.loadgen.generator import MERGED_WINDOWS, Report, Window
 _PERCENTILES = {Metric.LATENCY_P50: 50, Metric.LATENCY_P90: 90, Metric.LATENCY_P95: 95, Metric.LATENCY_P99: 99}
 
 
-def merged(reports: Sequence[Report], percentile: int | None) -> Report:
+def merged(reports: Sequence[Report], seconds: Sequence[float], percentile: int | None) -> Report:
     """As if one run had made them all. `percentile` is the latency that their windows give, None for the mean."""
     if len(reports) == 1:
         return reports[0]
-    weights = [report.readings[Metric.THROUGHPUT] for report in reports]
+    weights = _weights(reports)
     shared = [metric for metric in reports[0].readings if all(metric in report.readings for report in reports)]
     readings = {metric: fmean([report.readings[metric] for report in reports], weights) for metric in shared}
     readings |= {metric: latency_at(percent, reports) for metric, percent in _PERCENTILES.items() if metric in shared}
-    readings[Metric.THROUGHPUT] = fmean(weights)
+    readings[Metric.THROUGHPUT] = fmean([report.readings[Metric.THROUGHPUT] for report in reports], seconds)
     return Report(
         readings,
         _total([report.requests for report in reports]),
@@ -28,14 +28,9 @@ def merged(reports: Sequence[Report], percentile: int | None) -> Report:
     )
 
 
-def windows_of_a_mean_run(reports: Sequence[Report]) -> tuple[Window, ...]:
-    """Each run begins with an empty queue, so a backlog shows within the runs and not across them."""
-    return tuple(_mean(own) for own in zip(*(report.windows for report in reports), strict=False))
-
-
 def latency_at(percent: int, reports: Sequence[Report]) -> float:
     """An estimate from each run's own percentiles. The mean of those would hide a stall, and the highest inflate it."""
-    weights = [report.readings[Metric.THROUGHPUT] for report in reports]
+    weights = _weights(reports)
     curves = [_curve(report) for report in reports]
     highest, steps = max(curve[-1][0] for curve in curves), 2**40
 
@@ -43,6 +38,10 @@ def latency_at(percent: int, reports: Sequence[Report]) -> float:
         return fmean([_percent_above(highest * step / steps, curve) for curve in curves], weights) <= 100 - percent
 
     return round(highest * bisect_left(range(steps), True, key=is_reached) / steps, 3)
+
+
+def _weights(reports: Sequence[Report]) -> list[float]:
+    return [report.requests or 1 for report in reports]
 
 
 def _curve(report: Report) -> list[tuple[float, float]]:

@@ -4,11 +4,12 @@ from tritune.api import GROUP
 from tritune.api.results import Note
 from tritune.api.spec import Spec
 from tritune.policy.catalogue import END, listing_command
+from tritune.runtime.agent.orders import SERVER_KEY_VARIABLE
 from tritune.runtime.kubernetes.api.children import COMPONENT, MANAGED_BY
 from tritune.runtime.kubernetes.api.client import Json
 from tritune.runtime.kubernetes.manifests import pod
 from tritune.runtime.kubernetes.manifests.entrypoint import WITHOUT_ENTRYPOINT
-from tritune.runtime.kubernetes.manifests.server_pod import KEY_VARIABLE, REPOSITORY, server_pod
+from tritune.runtime.kubernetes.manifests.server_pod import REPOSITORY, server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.triton.config_paths import config_name
 from tritune.triton.log_lines import without_credentials
@@ -34,7 +35,7 @@ def listing_pod(site: Site, policy: Json, seconds: int) -> Json:
     main["command"] = pod.command(WITHOUT_ENTRYPOINT)
     main["args"] = pod.command(listing_command(place, is_uri=bool(repository.uri), config_name=name_of_config))
     main["env"] = [
-        *(entry for entry in main["env"] if entry["name"] not in (KEY_VARIABLE, pod.NO_GPU["name"])),
+        *(entry for entry in main["env"] if entry["name"] not in (SERVER_KEY_VARIABLE, pod.NO_GPU["name"])),
         pod.NO_GPU,
     ]
     del main["ports"]

@@ -43,6 +43,8 @@ class Observation:
     """For a failed config: the largest batch that a model's file takes, where the failure says so."""
     batch_times: Mapping[str, Mapping[int, float]] = field(default_factory=dict)
     """Milliseconds for one warm batch of this config, by model and batch size, where they were timed."""
+    most_concurrency: tuple[int | None, ...] = ()
+    """For each target: the highest that the load generator can hold, if it has such a limit."""
 
     def of_model(self, name: str) -> Readings:
         """A model's own figures, as a member or else as a target. Empty if they could not be had."""

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from tritune.api.metrics import MEBIBYTE, Metric
-from tritune.triton.gpu_figures import Span, of_gpus
+from tritune.triton.gpu_figures import GAUGES, MEANS, Span, of_gpus
 from tritune.triton.samples import HOST_MEMORY, Sample
 
 _COMPUTE = tuple(f"nv_inference_compute_{part}_duration_us" for part in ("input", "infer", "output"))
@@ -56,6 +56,11 @@ class Activity:
     def cache_hits(self, model: str) -> int:
         return round(self._increase(model, "nv_cache_num_hits_per_model"))
 
+    def gauges_under_load(self) -> Iterator[Sample]:
+        first, last = self._steady()
+        own = (sample for name in GAUGES for series in self._series[name].values() for sample in series)
+        return (sample for sample in own if first <= sample.time <= last)
+
     def _increase(self, model: str, *names: str) -> float:
         """Summed over versions, GPUs and failure reasons."""
         return sum(
@@ -81,3 +86,10 @@ class Activity:
         if math.isinf(first):
             return self._started, self._ended
         return max(first, self._started), min(last, self._ended)
+
+
+def gpu_means(loads: Iterable[Activity]) -> dict[Metric, float]:
+    """Over several loads, without the pauses between them."""
+    always = -math.inf, math.inf
+    figures = of_gpus((sample for load in loads for sample in load.gauges_under_load()), always, always)
+    return {metric: value for metric, value in figures.items() if metric in MEANS and not isinstance(value, str)}

@@ -16,6 +16,7 @@ FEWEST_SAMPLES = 5
 _ENERGY_SECONDS = 4
 _USED, _TOTAL = "nv_gpu_memory_used_bytes", "nv_gpu_memory_total_bytes"
 _UTILIZATION, _POWER, _ENERGY = "nv_gpu_utilization", "nv_gpu_power_usage", "nv_energy_consumption"
+GAUGES = (_USED, _TOTAL, _UTILIZATION, _POWER)
 
 UNREADABLE = "Triton's gauges are 0 because DCGM cannot read the GPU, as under MIG, on a vGPU or beside another DCGM"
 TOO_FEW = (
@@ -96,7 +97,7 @@ def of_gpus(samples: Iterable[Sample], load: Span, steady: Span | None) -> dict[
     """Each figure over all GPUs, or why one of them has none. `steady` is None for an idle server."""
     devices: dict[frozenset[tuple[str, str]], dict[str, list[Sample]]] = defaultdict(lambda: defaultdict(list))
     for sample in samples:
-        if sample.name in (_USED, _TOTAL, _UTILIZATION, _POWER, _ENERGY):
+        if sample.name in (*GAUGES, _ENERGY):
             devices[frozenset(sample.labels.items())][sample.name].append(sample)
     figures: dict[Metric, float | str] = {}
     for metric, (of_one, combine) in _FIGURES.items():

@@ -78,6 +78,7 @@ CERTAIN = frozenset(
     {
         *REFUSED_BY_AN_ENGINE,
         Reason.BACKEND_MISSING,
+        Reason.CLIENT_LIMITED,
         Reason.CONFIG_NOT_APPLIED,
         Reason.DRIVER_MISMATCH,
         Reason.ENGINE_BATCH_LIMIT,
@@ -88,7 +89,7 @@ CERTAIN = frozenset(
     }
 )
 """A second try would tell nothing new."""
-_OF_THE_LOAD = (Reason.RATE_NOT_ACHIEVED, Reason.UNSTABLE, Reason.LOAD_GENERATOR_FAILED)
+_OF_THE_LOAD = (Reason.RATE_NOT_ACHIEVED, Reason.UNSTABLE, Reason.LOAD_GENERATOR_FAILED, Reason.CLIENT_LIMITED)
 
 
 def blame(failure: Failure, circumstances: Circumstances) -> Blame:

@@ -15,6 +15,7 @@ from tritune.loadgen.generator import LoadCall, LoadOutput
 from tritune.triton.control import Control
 from tritune.triton.llm.folder import ModelFolder
 from tritune.triton.samples import Sample
+from tritune.tuning.blame import Interrupted
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class ServerEnded(Exception):
     def __init__(self, ending: Ending, log: str) -> None:
         super().__init__(log)
         self.ending, self.log = ending, log
+
+
+class AgentLost(Interrupted):
+    """The load agent went away, and the server may still hold its requests. The next call gets a new one."""
 
 
 class Place(Note):
@@ -89,6 +94,7 @@ class Server(Protocol):
         """Generate, with samples from the last before the load began to the first after it ended.
 
         With no calls, the samples are of the idle server. Host memory is waited for only if it is needed.
+        Raises AgentLost too.
         """
 
     async def config_file(self, model: str, path: str = "config.pbtxt") -> str | None:

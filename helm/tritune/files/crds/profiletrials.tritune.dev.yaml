@@ -488,6 +488,10 @@ spec:
                     description: Set if perf_analyzer's memory would not have held them, so that they were spread over this
                       many runs of it. The latency percentiles are then estimated from those of the runs.
                     type: integer
+                  mostConcurrency:
+                    description: Set if perf_analyzer's memory holds no higher concurrency of such requests. The search stays
+                      under it.
+                    type: integer
                   noise:
                     description: Standard error of the throughput as a share of it, judged from the windows.
                     type: number
@@ -925,6 +929,10 @@ spec:
                           runs:
                             description: Set if perf_analyzer's memory would not have held them, so that they were spread
                               over this many runs of it. The latency percentiles are then estimated from those of the runs.
+                            type: integer
+                          mostConcurrency:
+                            description: Set if perf_analyzer's memory holds no higher concurrency of such requests. The search
+                              stays under it.
                             type: integer
                           noise:
                             description: Standard error of the throughput as a share of it, judged from the windows.

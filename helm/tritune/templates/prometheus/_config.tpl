@@ -11,8 +11,9 @@
 scrape_configs:
   # Prometheus takes up to 10 s to notice a pod, so it is a target from its first address on, ready or not.
   - job_name: triton
-    scrape_interval: 1s
-    scrape_timeout: 1s
+    # Each measurement waits for the next scrape, while its server holds a GPU.
+    scrape_interval: 250ms
+    scrape_timeout: 250ms
     kubernetes_sd_configs: {{- include "tritune.serverDiscovery" . | nindent 6 }}
     relabel_configs:
       # An injected sidecar may have a port of this name too.

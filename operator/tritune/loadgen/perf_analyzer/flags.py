@@ -1,4 +1,4 @@
-"""perf_analyzer's flags. Only those that every release since 2021 has are used."""
+"""perf_analyzer's flags."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ ANY_SPREAD = 1_000_000
 """A stability limit, in percent, that any three windows keep."""
 SCHEDULE_FILE = "arrivals-{}.txt"
 """Named for its seed, so that the recorded flags are enough to draw it again."""
+EVEN_FILE = "every-{}.txt"
 
 # What replaces each flag that tritune sets, or that would change the meaning of a measurement.
 _FIELDS = {
@@ -60,7 +61,8 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
         "-i": "http" if options.http else "grpc",
         "-u": address,
         "-b": traffic.client_batch_size,
-        **_load(traffic, seed),
+        **_load(traffic, windows, seed),
+        "--request-count": windows.lead_in + windows.requests or None,
         "--input-data": INPUT_FILE,
         "-f": REPORT_FILE,
         "-p": windows.milliseconds,
@@ -76,10 +78,24 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
     return (*words, *(switch for switch, is_on in switches.items() if is_on), *options.args)
 
 
-def _load(traffic: Traffic, seed: int) -> dict[str, str]:
+def schedule_file(traffic: Traffic, windows: Windows, seed: int) -> str | None:
+    """Its own Poisson schedule is the same every time, and starts a fifth under the rate.
+
+    Under an even rate it refuses to count less than a second's requests.
+    """
     if traffic.is_random:
-        # Its own Poisson schedule is the same every time, and starts a fifth under the rate.
-        return {"--request-intervals": SCHEDULE_FILE.format(seed)}
+        return SCHEDULE_FILE.format(seed)
+    return EVEN_FILE.format(even_gap(traffic)) if traffic.arrivals and windows.requests else None
+
+
+def even_gap(traffic: Traffic) -> int:
+    """In microseconds."""
+    return max(round(1e6 / traffic.level), 1)
+
+
+def _load(traffic: Traffic, windows: Windows, seed: int) -> dict[str, str]:
+    if file := schedule_file(traffic, windows, seed):
+        return {"--request-intervals": file}
     return {"--request-rate-range" if traffic.arrivals else "--concurrency-range": f"{traffic.level}:{traffic.level}"}
 
 

@@ -3,11 +3,12 @@
 import re
 import signal
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
 from tritune.loadgen import arrivals
-from tritune.loadgen.generator import Endpoints, GeneratorError, LoadCall, LoadOutput, Report, Windows
+from tritune.loadgen.generator import Endpoints, GeneratorError, LoadCall, LoadOutput, Report, Tally, Windows
 from tritune.loadgen.perf_analyzer import flags, report
 from tritune.triton.inputs.plan import InputPlan
 from tritune.triton.server_flags import unknown_flag
@@ -30,12 +31,21 @@ class PerfAnalyzer:
     def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
         args = flags.arguments(self.options, address, traffic, windows, seed)
-        files = {}
-        if traffic.is_random:
-            files[flags.SCHEDULE_FILE.format(seed)] = arrivals.schedule(
-                traffic.level, windows.seconds, seed, self.pattern
-            )
-        return LoadCall(args, inputs, files=tuple(files.items()), shared_memory=self.options.shared_memory)
+        return LoadCall(
+            args,
+            inputs,
+            gaps=self._gaps(traffic, windows, seed),
+            gaps_file=flags.schedule_file(traffic, windows, seed) or "",
+            shared_memory=self.options.shared_memory,
+            tally=Tally(server.grpc, traffic.name, self.options.version) if windows.requests else None,
+        )
+
+    def _gaps(self, traffic: Traffic, windows: Windows, seed: int) -> tuple[int, ...]:
+        if not flags.schedule_file(traffic, windows, seed):
+            return ()
+        even = [flags.even_gap(traffic)]
+        gaps = arrivals.gaps(traffic.level, windows.seconds, seed, self.pattern) if traffic.is_random else even
+        return (0,) * windows.lead_in + tuple(islice(cycle(gaps), windows.requests or len(gaps)))
 
     def read(self, output: LoadOutput) -> Report:
         if self.options.shared_memory:
@@ -59,6 +69,8 @@ def failure_of(output: LoadOutput) -> Exception:
     """For a run that left no report."""
     if flag := unknown_flag(output.log):
         fix = "Remove it from load.args, or use a release that has it in spec.load.image."
+        if flag == "--request-count":
+            fix = "Requests this large need it. Use a perf_analyzer of release 24.05 or later."
         return Failure(Reason.UNSUPPORTED_VERSION, f"This perf_analyzer has no flag {flag}. {fix}")
     said = output.log.strip() or f"perf_analyzer exited with code {output.exit_code} and no output."
     return GeneratorError(Reason.LOAD_GENERATOR_FAILED, said)

@@ -14,7 +14,7 @@ from tritune.api.sources import Files
 from tritune.api.spec import Model, Spec
 from tritune.api.trial import ModelMeasurement
 from tritune.loadgen.generator import ANALYZER_VARIABLE, LLM_MODULE, Windows
-from tritune.loadgen.perf_analyzer.flags import SCHEDULE_FILE
+from tritune.loadgen.perf_analyzer.flags import EVEN_FILE, SCHEDULE_FILE
 from tritune.report.analysis.study import ConfigRecord, Study
 from tritune.triton import config as pbtxt
 from tritune.triton import relay
@@ -141,6 +141,8 @@ def _flags(taken: ModelMeasurement) -> dict[str, str]:
 def _arrivals(spec: Spec, model: Model, taken: ModelMeasurement, plan: InputPlan) -> Iterator[str]:
     """The very schedule that was sent."""
     values = _flags(taken)
+    if named := re.fullmatch(EVEN_FILE.format(r"(\d+)"), values.get("--request-intervals", "")):
+        yield f"echo {named[1]} >{named[0]}"
     if named := re.fullmatch(SCHEDULE_FILE.format(r"(\d+)"), values.get("--request-intervals", "")):
         draw = list(map(str, (taken.level, Windows(int(values["-p"])).seconds, named[1])))
         if (pattern := spec.load_settings(model).arrivals) and pattern.file:

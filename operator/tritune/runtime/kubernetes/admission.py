@@ -4,10 +4,11 @@ import copy
 import re
 from contextlib import suppress
 
+from tritune.runtime.agent.orders import BEHIND_A_PROXY
 from tritune.runtime.kubernetes.api.children import Owner
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.api.quantities import amount_of
-from tritune.runtime.kubernetes.manifests import generator_sidecar, mesh
+from tritune.runtime.kubernetes.manifests import agent, mesh
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 
 # NVIDIA's images would run as root. The server's has triton-server with this id.
@@ -20,7 +21,7 @@ LOAD_AMOUNTS = {
     ("limits", "cpu"): "2",
     ("limits", "memory"): "2Gi",
 }
-_LOAD_BESIDE_TRITON = (generator_sidecar.CONTAINER, f"{COPY_CONTAINER}-inputs")
+_LOAD_BESIDE_TRITON = (agent.CONTAINER, f"{COPY_CONTAINER}-inputs")
 
 
 def demanded_in(refusal: str) -> list[tuple[str, str]]:
@@ -30,10 +31,10 @@ def demanded_in(refusal: str) -> list[tuple[str, str]]:
 
 
 class Admission:
-    """Of one kind of pod. `server` is the host:port that its pods send to, if they are loads."""
+    """Of one kind of pod."""
 
-    def __init__(self, client: KubeClient, owner: Owner, server: str | None) -> None:
-        self._client, self._owner, self._server = client, owner, server
+    def __init__(self, client: KubeClient, owner: Owner, *, is_load: bool) -> None:
+        self._client, self._owner, self._is_load = client, owner, is_load
         self._ids: Json | None = None
         self._demanded: set[tuple[str, str]] = set()
         self._is_proxied = False
@@ -89,12 +90,11 @@ class Admission:
         if not _names_a_user(spec):
             spec["securityContext"] = ids | spec.get("securityContext", {})
         # Triton's resources decide its figures, so only the user sets those.
-        for container in (each for each in _containers(spec) if self._server or each["name"] in _LOAD_BESIDE_TRITON):
+        for container in (each for each in _containers(spec) if self._is_load or each["name"] in _LOAD_BESIDE_TRITON):
             for kind, resource in sorted(self._demanded):
                 _add_amount(container.setdefault("resources", {}), kind, resource)
-        if self._server and self._is_proxied:
-            main = spec["containers"][0]
-            main["command"] = mesh.once_reachable(self._server, main["command"])
+        if self._is_load and self._is_proxied:
+            spec["containers"][0]["command"].append(BEHIND_A_PROXY)
         return spec
 
 

@@ -1,5 +1,6 @@
 """What Prometheus already holds of the CPUs of a server's node and of its pod's limit. No I/O."""
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -14,36 +15,39 @@ THROTTLED = "container_cpu_cfs_throttled_periods_total"
 SERIES = f"{NODE}|{RAN}|{THROTTLED}"
 LOOK_BACK_SECONDS = 60
 """Enough for two of the kubelet's readings, which come every 10 to 20 s."""
+FRESH_SECONDS = 5
 # Triton's gauge covers the moments before a scrape.
 _GAUGE_SECONDS = 0.25
-_FEWEST_IDLE, _MOST_IDLE = 4, 8
+_FEWEST_IDLE = 4
+# Loading a model takes CPU too, so the idle samples must not all be of one moment.
+_IDLE_SPAN_SECONDS = 3
+_MOST_LOADS = 256
 
 
 class CpuWatch:
-    """Of one server pod, over its measurements."""
+    """Of one server pod, over its loads."""
 
     def __init__(self, node: str, pod: str) -> None:
         self._node, self._pod = node, pod
-        self._idle: deque[float] = deque(maxlen=_MOST_IDLE)
-        self._first_load: float | None = None
+        self._loads: deque[tuple[float, float]] = deque(maxlen=_MOST_LOADS)
 
-    def notes(self, found: Sequence[Series], quiet_since: float, started: float, ended: float) -> Iterator[Note]:
-        """No load ran from `quiet_since` to `started`, nor has any since `ended`."""
-        self._first_load = self._first_load or started
-        self._idle += (
-            share
-            for moment, share in sorted(_points(found, NODE).items())
-            if share <= 1 and (quiet_since + _GAUGE_SECONDS < moment <= started or moment > ended + _GAUGE_SECONDS)
-        )
-        if len(self._idle) >= _FEWEST_IDLE:
-            # The least, since starting and removing perf_analyzer's pod takes CPU at these very moments.
-            other = min(self._idle)
+    def note_load(self, started: float, ended: float) -> None:
+        self._loads.append((started, ended))
+
+    def notes(self, found: Sequence[Series]) -> Iterator[Note]:
+        samples = {moment: share for moment, share in _points(found, NODE).items() if share <= 1}
+        moments, busy = sorted(samples), set[float]()
+        for started, ended in self._loads:
+            busy.update(moments[bisect(moments, started) : bisect(moments, ended + _GAUGE_SECONDS)])
+        idle = samples.keys() - busy
+        if len(idle) >= _FEWEST_IDLE and max(idle) - min(idle) >= _IDLE_SPAN_SECONDS:
+            other = min(samples.values())
             fix = "Choose a quiet node with spec.server.nodeSelector, or reserve CPUs in spec.server.resources."
             yield from busy_node(f"the node {self._node}", other=other, idle=1 - other, fix=fix)
         ours = [series for series in found if series.labels.get("container") == CONTAINER]
         ran, held = _points(ours, RAN), _points(ours, THROTTLED)
         moments = sorted(ran.keys() & held.keys())
-        if moments and moments[-1] > self._first_load:
+        if moments and moments[-1] > self._loads[0][0]:
             # The counters begin with the container.
             *_, earlier, latest = Periods(), *(Periods(ran[moment], held[moment]) for moment in moments)
             fix = "Raise the CPU limit in spec.server.resources, unless production has the same."

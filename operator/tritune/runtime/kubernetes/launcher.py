@@ -21,10 +21,9 @@ from tritune.tuning.blame import Interrupted
 
 # A healthy pod starts sooner, and so costs no look at its events.
 SLOW_SECONDS = 4
-BAD_INPUT_EXIT_CODE = 2
 # For a load that cannot start, while its server holds a GPU.
 LOAD_PATIENCE_SECONDS = 600
-_THINGS = {"pods": "the load's pod", "jobs": "the load's Job", "secrets": "a Secret", "configmaps": "a ConfigMap"}
+_THINGS = {"pods": "the load's pod", "jobs": "the load's Job", "secrets": "a Secret"}
 
 Stuck = Callable[[Note, float], None]
 """Hears again and again what keeps a pod from starting, and for how many seconds. It may raise Interrupted."""
@@ -47,12 +46,11 @@ class Launcher:
         waiting: Callable[[Note | None], Awaitable[None]],
         stuck: Stuck | None,
         holding: quota.Holding | None = None,
-        server: str | None = None,
     ) -> None:
-        """`holding` is shared by a server and its loads. `server` is the host:port that a load sends to."""
+        """`holding` is shared by a server and its loads."""
         self._client, self._owner, self._role, self._waiting = client, owner, role, waiting
         self._stuck, self._holding = stuck, holding
-        self.admission = Admission(client, owner, server)
+        self.admission = Admission(client, owner, is_load=role is pod_state.LOAD_ROLE)
         self._stuck_since: float | None = None
         self._told: Note | None = None
 
@@ -185,12 +183,7 @@ class Launcher:
             field = f"{self._role.files_of(name)}.image"
             fix = f"Check {field}.path. The image needs `cp`, and the pod's user must be able to read the folder."
             raise Failure(Reason.STORAGE_ACCESS, f"The files of {field} could not be copied: {words}\n{fix}")
-        if name == config_files.CONTAINER:
-            if refusal := file_access.refusal_in(str(words)):
-                raise Failure(Reason.STORAGE_ACCESS, refusal)
-            fix = "spec.server.image needs `sh`, and must be able to read each config.pbtxt."
-            raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\n{fix}")
-        if state["exitCode"] == BAD_INPUT_EXIT_CODE:
-            raise Failure(Reason.INVALID_INPUT, str(words))
-        fix = "\nRaise the memory limit in spec.load.resources." if state.get("reason") == "OOMKilled" else ""
-        raise Failure(Reason.LOAD_GENERATOR_FAILED, f"The init container {name} failed: {words}{fix}")
+        if refusal := file_access.refusal_in(str(words)):
+            raise Failure(Reason.STORAGE_ACCESS, refusal)
+        fix = "spec.server.image needs `sh`, and must be able to read each config.pbtxt."
+        raise Failure(Reason.SERVER_CRASHED, f"The server's pod failed: {words}\n{fix}")

@@ -7,10 +7,9 @@ from datetime import datetime
 
 from tritune.api.reasons import Failure, Reason, shorten
 from tritune.api.results import Note
-from tritune.loadgen.generator import PROBE_MODULE
 from tritune.runtime.kubernetes.admission import demanded_in
 from tritune.runtime.kubernetes.api.client import Json
-from tritune.runtime.kubernetes.manifests.generator_sidecar import CONTAINER as SIDECAR
+from tritune.runtime.kubernetes.manifests import agent
 from tritune.runtime.kubernetes.manifests.pod import COPY_CONTAINER
 from tritune.runtime.kubernetes.manifests.server_pod import DOWNLOAD_CONTAINER
 from tritune.runtime.kubernetes.quota import is_full
@@ -44,13 +43,10 @@ class Role:
         """A server's pod may have a second, for the load beside it."""
         return self.files if copier == COPY_CONTAINER else "spec.inputFiles"
 
-    def image_field(self, pod: Json, container: str) -> str:
+    def image_field(self, container: str) -> str:
         if container.startswith(COPY_CONTAINER):
             return f"{self.files_of(container)}.image.reference"
-        commands = (word for each in pod.get("spec", {}).get("containers", ()) for word in each.get("command", ()))
-        is_ours = container.startswith(("render", DOWNLOAD_CONTAINER, SIDECAR)) or any(
-            PROBE_MODULE in word for word in commands
-        )
+        is_ours = container in (DOWNLOAD_CONTAINER, agent.CONTAINER)
         return "the chart's image" if is_ours else f"{self.field}.image"
 
 
@@ -74,8 +70,8 @@ LOAD_ROLE = Role(
 
 def main_status(pod: Json) -> Json:
     """Of our own container, whatever the cluster has injected beside it."""
-    ours = ("triton", "perf-analyzer")
-    return next((status for status in pod["status"].get("containerStatuses", ()) if status["name"] in ours), {})
+    statuses = {status["name"]: status for status in pod["status"].get("containerStatuses", ())}
+    return next((statuses[name] for name in ("triton", agent.SHELL_CONTAINER, agent.CONTAINER) if name in statuses), {})
 
 
 def has_started(pod: Json) -> bool:
@@ -145,7 +141,7 @@ def obstacle(pod: Json, role: Role, injected: Collection[str] = ()) -> Note | No
                 what = f"{role.title} waits for {status['name']}, which the cluster added to it"
                 return _note(stuck, what, words or reason, injection_fix(role))
             continue
-        field = role.image_field(pod, status["name"])
+        field = role.image_field(status["name"])
         if reason == "InvalidImageName":
             raise Failure(Reason.IMAGE_PULL_FAILED, f"{role.title} has an invalid image: {words}. Correct {field}.")
         if reason in _PULL_TROUBLE:

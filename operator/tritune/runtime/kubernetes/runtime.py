@@ -12,14 +12,14 @@ from tritune.runtime.kubernetes.api import children
 from tritune.runtime.kubernetes.api.client import KubeClient
 from tritune.runtime.kubernetes.launcher import DownloadFailed, Launcher, Stuck
 from tritune.runtime.kubernetes.manifests import mesh, startup
-from tritune.runtime.kubernetes.manifests.generator_job import check_load
+from tritune.runtime.kubernetes.manifests.agent import check_load
 from tritune.runtime.kubernetes.manifests.server_pod import key_secret, server_pod
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.manifests.startup import StartAgain, Startup
 from tritune.runtime.kubernetes.pod_state import SERVER_ROLE
 from tritune.runtime.kubernetes.quota import Holding, Room
 from tritune.runtime.kubernetes.scrapes import Patience, Scrapes
-from tritune.runtime.kubernetes.server import PodServer
+from tritune.runtime.kubernetes.server import Keys, PodServer
 from tritune.triton.storage.wanted import not_downloaded
 from tritune.tuning.runtime import Server, ServerEnded, ServerRequest
 
@@ -76,7 +76,7 @@ class KubernetesRuntime:
     @asynccontextmanager
     async def _pod(self, request: ServerRequest, stuck: Stuck | None, plan: Startup) -> AsyncIterator[Server]:
         client, site, owner = self._client, self._site, self._site.owner
-        name, key = owner.new_name("server"), secrets.token_hex(16)
+        name, keys = owner.new_name("server"), Keys(secrets.token_hex(16), secrets.token_hex(16))
         selector = f"{children.SERVER}={name}"
         holding, machine = Holding(self._room), self._machines.get(request.search)
         launcher = Launcher(client, owner, SERVER_ROLE, request.waiting, stuck, holding)
@@ -87,13 +87,13 @@ class KubernetesRuntime:
             manifest = server_pod(name, site, request, print_configs=prints, startup=plan, machine=machine)
             pod = await launcher.create("pods", manifest)
             # After the pod, which owns it. The kubelet needs it only once the sandbox is up.
-            await launcher.create("secrets", key_secret(owner, pod, key))
+            await launcher.create("secrets", key_secret(owner, pod, *keys))
             pod = await launcher.started(selector, exists=True, when_slow=None)
             startup.require_family(plan, pod["status"].get("podIP", ""))
             if prints:
                 self._config_files = await launcher.config_files(pod)
             scrapes = Scrapes(self._prometheus, self._patience, owner.namespace, name)
-            server = PodServer(client, site, request, pod, key, scrapes, self._config_files or {}, stuck, holding)
+            server = PodServer(client, site, request, pod, keys, scrapes, self._config_files or {}, stuck, holding)
             server.warnings = [*plan.warnings, *mesh.sidecar_warnings(pod, launcher.admission.ours)]
             check = partial(startup.require_our_triton, plan, has_command=bool(site.spec.server.command))
             await server.wait_until_listening(None if self._has_started else check)

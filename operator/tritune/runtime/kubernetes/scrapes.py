@@ -19,7 +19,9 @@ SCRAPE_SECONDS = 8  # enough for an interval of 5 s
 HOST_MEMORY_SECONDS = 60  # the kubelet reads a container every 10 to 20 s, and is scraped every 30 s or so
 QUERY_SECONDS = 5
 GLANCE_SECONDS = 1
-LANDING_SECONDS = 0.03
+LANDING_SECONDS = 0.02
+AGAIN_SECONDS = 0.02
+READ = "nv_(inference|gpu|energy|cache)_.+"
 FAILURES_IN_A_ROW = 3
 
 
@@ -42,20 +44,25 @@ class Scrapes:
         self._pod = {"namespace": namespace, "pod": pod}
         self._born = time.time()
         self._scraped, self._interval = -math.inf, 0.0
+        self._found: list[Series] = []
+        self._cpus, self._cpus_read = list[Series](), -math.inf
 
-    async def after(self, moment: float) -> None:
-        """Wait until a scrape that began after `moment` has landed. Raises NoSamples."""
+    async def after(self, moment: float, *, since: float | None = None) -> None:
+        """Wait until a scrape that began after `moment` has landed. Raises NoSamples.
+
+        Each look also fetches the samples from `since` on, so that one query serves a whole measurement.
+        """
         if self._patience.lost:
-            await self._look(GLANCE_SECONDS)
+            await self._look(GLANCE_SECONDS, None)
             if self._scraped < time.time() - SCRAPE_SECONDS:
                 raise self._unscraped()
             self._patience.lost = False
         give_up = max(time.time() + SCRAPE_SECONDS, self._born + DISCOVERY_SECONDS)
         failures = 0
-        while self._scraped < moment:
+        while self._scraped < moment or since:
             await asyncio.sleep(self._until_a_scrape_after(moment))
             try:
-                await self._look(QUERY_SECONDS)
+                await self._look(QUERY_SECONDS, since)
                 failures = 0
                 if self._scraped >= moment:
                     return
@@ -66,38 +73,40 @@ class Scrapes:
                 if failures == FAILURES_IN_A_ROW or time.time() > give_up:
                     self._patience.lost = True
                     raise
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(AGAIN_SECONDS + max(time.time() - moment, 0) / 10)
 
     async def between(self, started: float, ended: float) -> Observed:
         """:8002 from the last scrape before `started` to the first after `ended`. Raises NoSamples."""
-        await self.after(ended)
-        seconds = time.time() - started + 2 * SCRAPE_SECONDS
-        found = await self._series(selector("up|nv_.+", self._pod), seconds, QUERY_SECONDS)
-        if not (samples := bracket(found, started, ended)):
+        await self.after(ended, since=max(min(self._scraped, started), started - 2 * SCRAPE_SECONDS))
+        if not (samples := bracket([each for each in self._found if not _is_host_memory(each)], started, ended)):
             raise self._unscraped()
         return Observed(samples)
 
     async def host_memory(self, since: float, *, wait: bool) -> list[Sample]:
         """The kubelet's readings since a moment, if any."""
         query = selector(HOST_MEMORY, self._pod | {"container": CONTAINER})
-        give_up = time.time() + (HOST_MEMORY_SECONDS if wait else 0)
-        while not self._patience.lost:
+        give_up, found = time.time() + (HOST_MEMORY_SECONDS if wait else 0), self._found
+        while True:
+            points = sorted(
+                {point for each in filter(_is_host_memory, found) for point in each.points if point[0] >= since}
+            )
+            if points or time.time() >= give_up or self._patience.lost:
+                return [Sample(HOST_MEMORY, {}, moment, value) for moment, value in points]
+            await asyncio.sleep(0.5)
             try:
                 found = await self._series(query, time.time() - since + 1, QUERY_SECONDS)
             except NoSamples:
-                break
-            points = sorted({point for series in found for point in series.points if point[0] >= since})
-            if points or time.time() >= give_up:
-                return [Sample(HOST_MEMORY, {}, moment, value) for moment, value in points]
-            await asyncio.sleep(0.5)
-        return []
+                return []
 
     async def cpus(self) -> list[Series]:
-        """What has landed so far. Nothing is waited for, and nothing fails for want of it."""
-        if not self._patience.lost:
+        """What had landed a few seconds ago at most. Nothing is waited for, and nothing fails for want of it."""
+        if not self._patience.lost and time.time() > self._cpus_read + cpus.FRESH_SECONDS:
+            self._cpus, self._cpus_read = [], time.time()
             with suppress(NoSamples):
-                return await self._series(selector(cpus.SERIES, self._pod), cpus.LOOK_BACK_SECONDS, GLANCE_SECONDS)
-        return []
+                self._cpus = await self._series(
+                    selector(cpus.SERIES, self._pod), cpus.LOOK_BACK_SECONDS, GLANCE_SECONDS
+                )
+        return self._cpus
 
     def _until_a_scrape_after(self, moment: float) -> float:
         """Scrapes keep their beat, so no query is made in vain before the next is due."""
@@ -106,11 +115,13 @@ class Scrapes:
         due = moment + (self._scraped - moment) % self._interval + LANDING_SECONDS
         return min(max(due - time.time(), 0), self._interval + LANDING_SECONDS)
 
-    async def _look(self, timeout: float) -> None:
-        found = await self._series(selector("up", self._pod), 2 * SCRAPE_SECONDS, timeout)
-        moments = sorted(moment for series in found for moment in _successes(series))
+    async def _look(self, timeout: float, since: float | None) -> None:
+        names, seconds = (f"up|{READ}|{HOST_MEMORY}", time.time() - since + 1) if since else ("up", 2 * SCRAPE_SECONDS)
+        self._found = await self._series(selector(names, self._pod), seconds, timeout)
+        targets = [series for series in self._found if series.labels["__name__"] == "up"]
+        moments = sorted(moment for series in targets for moment in _successes(series))
         self._scraped = max([self._scraped, *moments])
-        self._interval = min((later - earlier for earlier, later in pairwise(moments)), default=0)
+        self._interval = min((later - earlier for earlier, later in pairwise(moments)), default=self._interval)
 
     async def _series(self, query: str, seconds: float, timeout: float) -> list[Series]:
         if self._prometheus is None:
@@ -148,6 +159,10 @@ def bracket(found: Sequence[Series], started: float, ended: float) -> list[Sampl
         for moment, value in series.points
         if first <= moment <= last and math.isfinite(value)
     ]
+
+
+def _is_host_memory(series: Series) -> bool:
+    return series.labels["__name__"] == HOST_MEMORY
 
 
 def _successes(target: Series) -> list[float]:

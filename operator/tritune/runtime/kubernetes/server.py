@@ -5,22 +5,27 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
+from typing import NamedTuple
 
 import aiohttp
 
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
+from tritune.loadgen import shared_memory
 from tritune.loadgen.generator import LoadCall, LoadOutput
+from tritune.runtime.agent.client import LoadAgent
+from tritune.runtime.agent.orders import Outcome
 from tritune.runtime.kubernetes import pod_state
+from tritune.runtime.kubernetes.agent import AgentJob, AgentSidecar
 from tritune.runtime.kubernetes.api.client import Json, KubeClient, Refused, path_of
 from tritune.runtime.kubernetes.api.quantities import amount_of
 from tritune.runtime.kubernetes.cpus import CpuWatch
-from tritune.runtime.kubernetes.generator import Loads
 from tritune.runtime.kubernetes.launcher import Launcher, LogGone, Stuck
 from tritune.runtime.kubernetes.manifests.config_files import folder_of, key_of
 from tritune.runtime.kubernetes.manifests.gpus import PRODUCT, gpu_count, held_gpus, sharing_warnings
 from tritune.runtime.kubernetes.manifests.machines import machine_of
-from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, PORTS, server_args
+from tritune.runtime.kubernetes.manifests.pod import PORTS, host_of
+from tritune.runtime.kubernetes.manifests.server_pod import CONTAINER, server_args
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.pod_state import LOAD_ROLE, SERVER_ROLE
 from tritune.runtime.kubernetes.quota import Holding
@@ -28,6 +33,7 @@ from tritune.runtime.kubernetes.scrapes import NoSamples, Scrapes
 from tritune.triton import config_paths
 from tritune.triton.control import Control
 from tritune.triton.llm.folder import ModelFolder
+from tritune.tuning.measurement.contention import Periods, throttled
 from tritune.tuning.runtime import Ending, Observed, ServerEnded, ServerRequest
 
 # A pod's status tells of a dead process this much later at most.
@@ -39,6 +45,11 @@ MAX_LOG_LINES = 2000
 MAX_LOG_CHARACTERS = 256 * 1024
 
 
+class Keys(NamedTuple):
+    server: str
+    agent: str
+
+
 class PodServer:
     def __init__(
         self,
@@ -46,7 +57,7 @@ class PodServer:
         site: Site,
         request: ServerRequest,
         pod: Json,
-        key: str,
+        keys: Keys,
         scrapes: Scrapes,
         config_files: Mapping[str, str],
         stuck: Stuck | None,
@@ -56,14 +67,14 @@ class PodServer:
         self._config_files = config_files
         self._cpus = CpuWatch(pod["spec"]["nodeName"], pod["metadata"]["name"])
         self._gpus = held_gpus(site.spec.server.resources, site.defaults.gpu_resource)
-        self._address: str = pod["status"].get("podIP", "")
+        self._host = host = host_of(pod)
         self._quiet_since = time.time()
-        host = f"[{self._address}]" if ":" in self._address else self._address
         self.http, self.grpc = f"{host}:{PORTS['http']}", f"{host}:{PORTS['grpc']}"
-        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck, holding, self.http)
-        self._loads = Loads(client, site, self._launcher, pod, self.ending, key)
+        self._launcher = Launcher(client, site.owner, LOAD_ROLE, request.waiting, stuck, holding)
+        self._job = LoadAgent(AgentJob(client, site, self._launcher, pod, self.ending), keys.agent)
+        self._sidecar = LoadAgent(AgentSidecar(client, site, self._launcher, pod), keys.agent)
         self._has_listened = False
-        self._key, self.control = key, Control(self.grpc, key)
+        self._key, self.control = keys.server, Control(self.grpc, keys.server)
         self.warnings: Sequence[Note] = ()
         self.facts = ServerFacts(
             image=site.server_image,
@@ -119,14 +130,13 @@ class PodServer:
         return machine_of(labels)
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
-        outputs = await self._loads.run(calls, deadline)
-        self._quiet_since = max(output.ended for output in outputs)
+        outputs = await self._agent(calls).generate(calls, deadline)
+        self._note_load(outputs)
         return outputs
 
     async def observe(
         self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
     ) -> tuple[Sequence[LoadOutput], Observed]:
-        outputs: Sequence[LoadOutput] = ()
         try:
             # Without a scrape since the last load, the first sample would leave some of that load in this one's count.
             await self._scrapes.after(self._quiet_since)
@@ -134,23 +144,29 @@ class PodServer:
         except NoSamples as gap:
             observed = Observed(gap=str(gap))
         started = ended = time.time()
-        quiet_since = self._quiet_since
+        outcome = Outcome()
         if calls:
-            outputs = await self.generate(calls, deadline=deadline)
-            started, ended = min(output.started for output in outputs), self._quiet_since
+            outcome = await self._agent(calls).run(calls, deadline)
+            started, ended = self._note_load(outcome.outputs)
         # Prometheus is not to blame for missing a server that has died.
-        if observed.gap is None and not await self._listens():
-            return outputs, Observed(gap="The server stopped answering.")
+        if (
+            observed.gap is None
+            and any(output.exit_code != 0 for output in outcome.outputs)
+            and not await self._listens()
+        ):
+            return outcome.outputs, Observed(gap="The server stopped answering.")
         if observed.gap is None:
             try:
                 observed = await self._scrapes.between(started, ended)
             except NoSamples as gap:
-                observed = Observed(gap=str(gap))
-        memory, cpus = await asyncio.gather(
-            self._scrapes.host_memory(started, wait=need_host_memory), self._scrapes.cpus()
-        )
-        contention = [*self._cpus.notes(cpus, quiet_since, started, ended), *self._loads.throttling] if calls else []
-        return outputs, Observed([*observed.samples, *memory], observed.gap, contention)
+                observed = Observed(gap=str(gap) if await self._listens() else "The server stopped answering.")
+        memory = await self._scrapes.host_memory(started, wait=need_host_memory)
+        before, after = map(Periods.parse, outcome.cpu_stats)
+        contention = [
+            *(self._cpus.notes(await self._scrapes.cpus()) if calls else ()),
+            *throttled(LOAD_ROLE.title, after - before, fix="Raise the CPU limit in spec.load.resources."),
+        ]
+        return outcome.outputs, Observed([*observed.samples, *memory], observed.gap, contention)
 
     async def config_file(self, model: str, path: str = config_paths.DEFAULT) -> str | None:
         return self._config_files.get(key_of(model, path))
@@ -189,6 +205,15 @@ class PodServer:
                         await self._client.delete(owner.path("pods", name))
         return False
 
+    def _note_load(self, outputs: Sequence[LoadOutput]) -> tuple[float, float]:
+        started, self._quiet_since = min(each.started for each in outputs), max(each.ended for each in outputs)
+        self._cpus.note_load(started, self._quiet_since)
+        return started, self._quiet_since
+
+    def _agent(self, calls: Sequence[LoadCall]) -> LoadAgent:
+        beside = shared_memory.is_for_all(self._site.spec) or any(call.shared_memory for call in calls)
+        return self._sidecar if beside else self._job
+
     async def _ending_in_status(self) -> Ending | None:
         pod = await self._client.get(self._site.owner.path("pods", self._pod["metadata"]["name"]))
         self._pod = pod_state.require_present(pod, SERVER_ROLE)
@@ -196,7 +221,7 @@ class PodServer:
 
     async def _listens(self) -> bool:
         """Triton opens its HTTP port after its gRPC port. A proxy in front accepts connections without it."""
-        if not self._address:  # it ended so soon that its address was never reported
+        if not self._host:
             return False
         url, timeout = f"http://{self.http}/v2/health/live", aiohttp.ClientTimeout(sock_connect=2, sock_read=2)
         try:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tritune.api.results import Note
 from tritune.api.spec import Spec
-from tritune.runtime.local import processes
-from tritune.runtime.local.toolchain import Program
+from tritune.runtime import processes
+from tritune.runtime.processes import Program
 from tritune.triton.storage import wanted
 from tritune.tuning.records.steps import doing
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tritune.api.metrics import Metric
@@ -10,10 +10,12 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.api.spec import Spec
 from tritune.loadgen import shared_memory
+from tritune.runtime.agent.orders import AgentSettings
+from tritune.runtime.local.agent import local_agent
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote_server import RemoteServer
-from tritune.runtime.local.server import SCRAPE_SECONDS, DirectServer, RenderedInputs
-from tritune.runtime.local.toolchain import Program
+from tritune.runtime.local.server import SCRAPE_SECONDS, DirectServer
+from tritune.runtime.processes import Program
 from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerRequest
 
@@ -48,25 +50,32 @@ class RemoteRuntime:
             raise Failure(Reason.METRIC_UNAVAILABLE, message)
         self._spec, self._remote = spec, remote
         self.facts = ServerFacts(load_image=triton.perf_analyzer.command[0], node=triton.grpc)
-        self._server = DirectServer(
-            facts=self.facts,
-            grpc=triton.grpc,
-            control=Control(triton.grpc, key=""),
-            http=triton.http or "",
-            metrics_url=triton.metrics_url,
+        self._triton, self._repository = triton, folders.repository
+        self._agent = AgentSettings(
             scratch=scratch,
-            repository=folders.repository,
+            rendered=scratch,
+            input_files=folders.input_files,
             perf_analyzer=triton.perf_analyzer,
-            inputs=RenderedInputs(folders.input_files, scratch),
+            addresses=(triton.grpc, triton.http or ""),
         )
 
     @asynccontextmanager
     async def server(self, request: ServerRequest) -> AsyncIterator[DirectServer]:
-        others = await self._remote.unload_job_models()
-        gpus = sum(sample.name == "nv_gpu_memory_total_bytes" for sample in (await self._server.scrape()).samples)
-        yield replace(
-            self._server, facts=self.facts.model_copy(update={"gpus": gpus}), warnings=[*self._warnings(others)]
-        )
+        async with local_agent(self._agent) as agent:
+            others, triton = await self._remote.unload_job_models(), self._triton
+            server = DirectServer(
+                facts=self.facts,
+                grpc=triton.grpc,
+                control=Control(triton.grpc, key=""),
+                http=triton.http or "",
+                metrics_url=triton.metrics_url,
+                repository=self._repository,
+                agent=agent,
+                warnings=[*self._warnings(others)],
+            )
+            gpus = sum(sample.name == "nv_gpu_memory_total_bytes" for sample in (await server.scrape()).samples)
+            server.facts = self.facts.model_copy(update={"gpus": gpus})
+            yield server
 
     def _warnings(self, others: list[str]) -> Iterator[Note]:
         if others:

@@ -12,7 +12,7 @@ from tritune.api.job import ProfileJob, digest
 from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.api.status import Phase, Status
-from tritune.runtime.local import sweeper
+from tritune.runtime import sweeper
 from tritune.runtime.local.folders import Folders
 from tritune.runtime.local.remote import RemoteRuntime, RunningTriton
 from tritune.runtime.local.remote_server import RemoteServer

@@ -16,12 +16,15 @@ from tritune.api.reasons import Failure, Reason
 from tritune.api.results import ServerFacts
 from tritune.api.spec import Spec
 from tritune.loadgen import shared_memory
-from tritune.runtime.local import gpus, processes, sweeper
+from tritune.runtime import processes, sweeper
+from tritune.runtime.agent.orders import AgentSettings
+from tritune.runtime.local import gpus
+from tritune.runtime.local.agent import local_agent
 from tritune.runtime.local.download import Download
 from tritune.runtime.local.folders import Folders
-from tritune.runtime.local.generator import SHARED_MEMORY, with_key
-from tritune.runtime.local.server import LOOPBACK, SCRAPE_SECONDS, LocalServer, RenderedInputs
+from tritune.runtime.local.server import SCRAPE_SECONDS, LocalServer
 from tritune.runtime.local.toolchain import Toolchain
+from tritune.runtime.processes import LOOPBACK, SHARED_MEMORY
 from tritune.triton.control import Control
 from tritune.tuning.runtime import ServerEnded, ServerRequest
 
@@ -44,7 +47,6 @@ class LocalRuntime:
             gpus=len(products),
             gpu_product=", ".join(sorted(set(products))) or None,
         )
-        self._inputs = RenderedInputs(folders.input_files, scratch)
         self._download = Download(spec, scratch, self._env)
         self._repository = spec.repository.uri or str(folders.repository)
         # The Python backend hands a model's path to a shell, unquoted, and reads it as ASCII.
@@ -56,7 +58,6 @@ class LocalRuntime:
     async def server(self, request: ServerRequest) -> AsyncIterator[LocalServer]:
         copy = await self._download.folder()
         key, region = secrets.token_hex(16), f"tritune_{secrets.token_hex(6)}_"
-        analyzer = self._toolchain.perf_analyzer
         http, grpc, metrics = _free_ports(3)
         args = (
             f"--model-repository={self._repository}",
@@ -79,7 +80,17 @@ class LocalRuntime:
                 *args[1:],
                 *(lock + key for lock in request.locks),
             )
-            async with processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process:
+            settings = AgentSettings(
+                scratch=Path(folder),
+                rendered=self._scratch,
+                input_files=self._folders.input_files,
+                perf_analyzer=self._toolchain.perf_analyzer,
+                addresses=(f"{LOOPBACK}:{grpc}",),
+            )
+            async with (
+                processes.running(self._toolchain.tritonserver, locked, log=log, env=env) as process,
+                local_agent(settings, key if shared_memory.users_of(self._spec) else None) as agent,
+            ):
                 server = LocalServer(
                     process=process,
                     facts=self.facts.model_copy(update={"args": args, "node": socket.gethostname(), "cpus": _cpus()}),
@@ -88,11 +99,9 @@ class LocalRuntime:
                     metrics_url=f"http://{LOOPBACK}:{metrics}/metrics",
                     control=Control(f"{LOOPBACK}:{grpc}", key),
                     log_file=log,
-                    scratch=Path(folder),
                     repository=copy or self._folders.repository,
                     warnings=self._download.warnings,
-                    perf_analyzer=with_key(analyzer, key) if shared_memory.users_of(self._spec) else analyzer,
-                    inputs=self._inputs,
+                    agent=agent,
                 )
                 await self._until_listening(server)
                 yield server

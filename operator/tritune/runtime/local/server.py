@@ -1,10 +1,10 @@
-"""A Triton that this machine reaches, and the perf_analyzer processes that call it."""
+"""A Triton that this machine reaches, and its load agent."""
 
 import asyncio
 import errno
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -12,37 +12,17 @@ import aiohttp
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note, ServerFacts
 from tritune.loadgen.generator import LoadCall, LoadOutput
-from tritune.runtime.local import processes
+from tritune.runtime import processes
+from tritune.runtime.agent.client import LoadAgent
 from tritune.runtime.local.cpus import CpuUse
 from tritune.runtime.local.folders import files_in
-from tritune.runtime.local.generator import Generators
-from tritune.runtime.local.toolchain import Program
 from tritune.triton import config_paths
 from tritune.triton.control import Control
-from tritune.triton.inputs.plan import InputPlan
-from tritune.triton.inputs.render import render
 from tritune.triton.llm import folder
 from tritune.triton.samples import HOST_MEMORY, Sample, parse_samples
 from tritune.tuning.runtime import Ending, Observed
 
-LOOPBACK = "127.0.0.1"
 SCRAPE_SECONDS = 0.5
-
-
-@dataclass
-class RenderedInputs:
-    """Renders each plan once."""
-
-    input_files: Path
-    scratch: Path
-    _paths: dict[InputPlan, Path] = field(default_factory=dict)
-
-    async def of(self, plan: InputPlan) -> Path:
-        if plan not in self._paths:
-            path = self.scratch / f"inputs-{len(self._paths)}.json"
-            await asyncio.to_thread(render, plan, path, self.input_files)
-            self._paths[plan] = path
-        return self._paths[plan]
 
 
 @dataclass(kw_only=True)
@@ -54,15 +34,12 @@ class DirectServer:
     grpc: str
     metrics_url: str | None
     control: Control
-    scratch: Path
     repository: Path | None
-    perf_analyzer: Program
-    inputs: RenderedInputs
+    agent: LoadAgent
     warnings: Sequence[Note] = ()
 
     async def generate(self, calls: Sequence[LoadCall], *, deadline: float) -> Sequence[LoadOutput]:
-        inputs = [await self.inputs.of(call.inputs) for call in calls]
-        return await Generators(self.perf_analyzer, self.scratch, (self.grpc, self.http)).run(calls, inputs, deadline)
+        return await self.agent.generate(calls, deadline)
 
     async def observe(
         self, calls: Sequence[LoadCall], *, deadline: float, need_host_memory: bool
@@ -77,7 +54,7 @@ class DirectServer:
 
         watcher = asyncio.create_task(watch())
         try:
-            outputs = await self.generate(calls, deadline=deadline)
+            outputs = (await self.agent.run(calls, deadline)).outputs if calls else ()
         finally:
             watcher.cancel()
         after = await self.scrape()

@@ -13,6 +13,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
+from tritune.runtime.processes import Program
+
 _WHEELS = ("nvidia-pytriton==0.7.0", "tritonclient==2.51.0")
 _SERVER = Path("pytriton/tritonserver")
 _LIBRARIES = Path("nvidia_pytriton.libs")
@@ -26,14 +28,6 @@ _DESCRIBE_PYTHON = "import sysconfig as s; print(s.get_python_version()); print(
 _USE_OWN = "Or put tritonserver and perf_analyzer on PATH, or name them with --tritonserver and --perf-analyzer."
 
 Say = Callable[[str], None]
-
-
-@dataclass(frozen=True)
-class Program:
-    """The start of an argv, and the variables to set over os.environ when running it."""
-
-    command: tuple[str, ...]
-    env: Mapping[str, str]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Renders a plan where the files are. On a cluster this is the load's init container."""
+"""Renders a plan where the files are."""
 
 import argparse
 import sys

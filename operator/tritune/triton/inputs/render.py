@@ -227,3 +227,9 @@ def _write(file: BinaryIO, sequences: Iterable[Iterable[Request]], plan: InputPl
             file.write(b"}")
         file.write(b"]" * plan.sequence)
     file.write(b"\n]}\n")
+
+
+def steps_in(rendered: Path) -> int:
+    """`_write` gives each a line, between a first and a last one."""
+    with rendered.open("rb") as file:
+        return max(sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(2**20), b"")) - 2, 1)

@@ -1,7 +1,11 @@
-"""How much memory and CPU perf_analyzer needs for one model.
+"""How many requests one run of perf_analyzer may send to a model, and stay within its memory.
 
-It keeps a copy of each request's tensors until the request's window ends. What that comes to depends on its release
-and on the answers, so it is learned from the runs so far.
+It keeps a copy of every request's tensors, and has more of each request in flight:
+
+    memory = its inputs + cost * (requests + 2 * requests in flight)
+
+The cost is about a request's size in release 24.10, and twice that in later ones. So it is taken as twice the size of
+the inputs, until a run has held enough to show it. That also finds large answers.
 """
 
 import math
@@ -10,85 +14,86 @@ from dataclasses import dataclass, field
 from tritune.api.metrics import MEBIBYTE
 from tritune.api.pods import Resources
 from tritune.api.results import Traffic
-from tritune.loadgen.generator import Needs, Windows
-from tritune.tuning.measurement.windows import Timing
+from tritune.loadgen.generator import AGENT_MEMORY, GENERATOR_MEMORY, InputSize, LoadCall, LoadOutput
 
-MOST_MEMORY = 16 * 1024 * MEBIBYTE
-"""Unless the job gives a limit."""
-PLANNED_SHARE = 0.6
-"""Of what the limit leaves for requests. The next config may well be faster than was expected."""
+PLANNED_SHARE = 0.8
+"""Of what the limit leaves for requests."""
 _BARE = 48 * MEBIBYTE
-_CPU_SECONDS_A_REQUEST, _CPU_SECONDS_A_BYTE = 1e-4, 0.5e-9
-_LEAST = Needs()
+_RECORD_BYTES = 1024
+_THREAD_BYTES = 256 * 1024
+_IN_FLIGHT = 2
 
 
 @dataclass
 class Footprint:
-    limit: int = _LEAST.memory_limit
-    is_fixed: bool = False
-    """Whether the job gave the limit."""
-    _base: int = field(default=_BARE, init=False)
-    """With the inputs read, before any request."""
-    _per_row: float = field(default=0, init=False)
-    _most_rows: float = field(default=0, init=False)
+    limit: int = GENERATOR_MEMORY
+    _inputs: InputSize = field(default=InputSize(), init=False)
+    _assumed: float = field(default=_RECORD_BYTES, init=False)
+    _guessed: float = field(default=0, init=False)
+    _seen: float = field(default=0, init=False)
+    """The cost of one row: from the inputs, from a small or a killed run, and from runs that showed it."""
 
     @classmethod
     def within(cls, resources: Resources | None, models: int) -> "Footprint":
         """For one of that many models whose loads run together."""
         if given := resources and (resources.limits or {}).get("memory"):
-            return cls(round(0.9 * _bytes(given) / models), is_fixed=True)
+            return cls(round(max(0.95 * _bytes(given) - AGENT_MEMORY, 0.4 * _bytes(given)) / models))
         asked = resources and (resources.requests or {}).get("memory")
-        return cls(max(_LEAST.memory_limit, round(_bytes(asked or 0) / models)))
+        return cls(max(GENERATOR_MEMORY, round(_bytes(asked or 0) / models)))
 
-    def needs(self, traffic: Traffic, timing: Timing, windows: Windows) -> Needs:
-        rate, memory = _rate(traffic, timing), self._expected(traffic, timing, windows)
-        cpus = rate * (_CPU_SECONDS_A_REQUEST + _CPU_SECONDS_A_BYTE * self._per_row * traffic.client_batch_size)
-        wanted = round(self._base + (memory - self._base) / PLANNED_SHARE)
-        limit = self.limit if self.is_fixed else max(self.limit, min(wanted, MOST_MEMORY))
-        return Needs(max(_LEAST.cpus, cpus), min(max(_LEAST.memory, round(1.25 * memory)), limit), limit)
+    @property
+    def is_known(self) -> bool:
+        return bool(self._seen)
 
-    def longest_window(self, traffic: Traffic, timing: Timing) -> float:
-        """In seconds. It may be negative."""
-        if not (self._per_row and (rate := _rate(traffic, timing))):
-            return math.inf
-        requests = PLANNED_SHARE * (self.limit - self._base) / self._per_row / traffic.client_batch_size
-        return (requests - _in_flight(traffic, timing)) / rate
+    def settle(self) -> None:
+        """A run that was to show the cost has been made. If it could not, the assumed one stands."""
+        self._seen = self._cost
 
-    def learn_base(self, peak: int | None) -> None:
-        """From a run of a few requests, before any longer one."""
-        if peak and not self._most_rows:
-            self._base = peak
-            if not self.is_fixed:  # large inputs must leave room for requests
-                self.limit = max(self.limit, min(2 * peak, MOST_MEMORY))
+    def most_requests(self, traffic: Traffic, in_flight: float) -> int:
+        """At worst, all of them are in flight."""
+        room = self._room(traffic)
+        return math.floor(max(room - _IN_FLIGHT * in_flight, room / (1 + _IN_FLIGHT)))
 
-    def learn(self, peak: int | None, traffic: Traffic, timing: Timing, windows: Windows) -> None:
-        """The run with the most rows says the most, since threads and buffers count for least in it."""
-        rows = _rows(traffic, timing, windows)
-        if peak and rows and (rows >= self._most_rows or peak > 1.25 * self._expected(traffic, timing, windows)):
-            self._per_row, self._most_rows = max(0, peak - self._base) / rows, rows
+    def most_concurrency(self, traffic: Traffic, rounds: int) -> int:
+        return math.floor(self._room(traffic) / (rounds + _IN_FLIGHT))
 
-    def outgrew(self, needs: Needs) -> bool:
-        """Doubles the limit that a run was killed at. Returns whether it could."""
-        if self.is_fixed or needs.memory_limit >= max(self.limit, MOST_MEMORY):
-            return False
-        self.limit = min(2 * needs.memory_limit, MOST_MEMORY)
-        return True
+    def note_inputs(self, call: LoadCall, output: LoadOutput) -> None:
+        self._inputs = max(self._inputs, output.inputs)
+        if not (call.shared_memory or call.module):
+            row = 0.75 * output.inputs.bytes / output.inputs.steps  # of base64
+            self._assumed = max(self._assumed, 2 * row + _RECORD_BYTES)
 
-    def _expected(self, traffic: Traffic, timing: Timing, windows: Windows) -> float:
-        return self._base + self._per_row * _rows(traffic, timing, windows)
+    def learn(self, peak: int | None, traffic: Traffic, requests: float, in_flight: float, *, is_exact: bool) -> None:
+        """From a run that held about so many at its peak. Only an exact count may lower the cost."""
+        held, rows = (
+            (peak or 0) - _BARE - self._inputs.bytes,
+            (requests + _IN_FLIGHT * in_flight) * traffic.client_batch_size,
+        )
+        # Reading the inputs takes twice their size for a moment.
+        doubt = self._inputs.bytes + _BARE + _THREAD_BYTES * in_flight
+        if held > doubt + self._free / 4:
+            self._seen = max(held / rows, self._seen if is_exact else self._cost)
+        elif held > doubt:
+            self._guessed = max(held / rows, 0 if is_exact else self._guessed)
+        elif peak and is_exact:
+            self._guessed = min(self._guessed, doubt / rows)
 
+    def outgrew(self, traffic: Traffic, requests: float, in_flight: float) -> None:
+        """A run was killed after about so many, so the next may hold half as many at most."""
+        cost = self._free / (requests + _IN_FLIGHT * min(in_flight, requests)) / traffic.client_batch_size
+        self._guessed, self._seen = 2 * max(PLANNED_SHARE * cost, self._cost), 0
 
-def _rate(traffic: Traffic, timing: Timing) -> float:
-    """Requests a second, or 0 while that is not known."""
-    return traffic.request_rate or (1 / timing.request_gap if timing.request_gap else 0)
+    @property
+    def _cost(self) -> float:
+        return self._seen or max(self._assumed, self._guessed)
 
+    @property
+    def _free(self) -> int:
+        return max(self.limit - _BARE - self._inputs.bytes, 0)
 
-def _in_flight(traffic: Traffic, timing: Timing) -> float:
-    return traffic.concurrency or _rate(traffic, timing) * timing.latency
-
-
-def _rows(traffic: Traffic, timing: Timing, windows: Windows) -> float:
-    return traffic.client_batch_size * (_rate(traffic, timing) * windows.seconds_each + _in_flight(traffic, timing))
+    def _room(self, traffic: Traffic) -> float:
+        """In requests that are held."""
+        return PLANNED_SHARE * self._free / self._cost / traffic.client_batch_size
 
 
 def _bytes(quantity: int | str) -> float:

@@ -51,7 +51,7 @@ class Measurer:
         """`resources` are the load generator's."""
         self._session, self._workload = session, workload
         self.warm_up = WarmUp(session, workload, lambda point: self._sender.warm(point))
-        self._sender: Sender = Sender(session, workload, resources, self.warm_up.prepare)
+        self._sender: Sender = Sender(session, workload, resources)
         self._gpu_seconds = sizes.seconds_for_gpu_means(workload)
         self._contended: Counter[str] = Counter()
 
@@ -67,8 +67,10 @@ class Measurer:
         A `purpose` tells the user why a measurement is made that the search did not ask for.
         """
         workload = self._workload
+        self._sender.require_room(point)
         await self.warm_up.prepare(point)
         timings = [sizes.expected_timing(workload.problem, history, point, index) for index in range(len(point.load))]
+        is_asked = any(client.settings.window_milliseconds for client in workload.clients.values())
         began, generator_seconds, second_chance = clock(), 0.0, True
         what, unusual = slowness.what(point), purpose
         for _ in range(MOST_TRIES):
@@ -79,19 +81,21 @@ class Measurer:
             why = unusual or slowness.why(workload, point, timings, effort, windows[0], soak)
             seconds = windows[0].seconds + max(timing.latency for timing in timings)
             with doing(what, why, seconds=seconds, late=slowness.LATE):
-                readings, observed = await self._sender.read(point, windows, timings, self._gpu_seconds)
+                readings, observed = await self._sender.read(
+                    point, windows, timings, windows[0].seconds if is_asked else least
+                )
             generator_seconds += max(each.generator_seconds for each in readings)
             timings = [each.timing for each in readings]
             wanted = sizes.plan(
                 workload, point.load, timings, effort, least, soak=soak > 0, reload=self._session.load_seconds
             )[0]
-            if not all(each.mean_run.readings for each in readings) or windows[0].is_far_short_of(wanted):
+            if not all(each.report.readings for each in readings) or windows[0].is_far_short_of(wanted):
                 why = slowness.why(workload, point, timings, effort, wanted, soak)
                 unusual = f"it is made again with longer windows, since {why}"
                 continue
             for each in readings:
                 clumping = workload.clients[each.traffic.name].pattern.clumping
-                backlog.require_achieved(each.traffic, each.mean_run, each.windows, clumping)
+                backlog.require_achieved(each.traffic, each.report, each.windows, clumping)
             models, warnings = self._figures(readings, observed, by_window=soak > 0)
             self._require_applied(point, readings)
             lacking = self._lacking(models)
@@ -134,6 +138,10 @@ class Measurer:
         self._contended.update({note.reason for note in contention})
         await self._session.progress.warn(note for note in contention if self._contended[note.reason] >= LASTING)
 
+    def fitted(self, point: Point) -> Point:
+        """With no more requests at once than the generator can hold for `stress`."""
+        return self._sender.fitted(point)
+
     async def stress(self, point: Point) -> Measured:
         """Gives no figures."""
         await self.warm_up.prepare(point)
@@ -149,6 +157,7 @@ class Measurer:
         for each in readings:
             traffic, report, client = each.traffic, each.report, self._workload.clients[each.traffic.name]
             timing, seconds, activity = each.timing, each.seconds, each.activity
+            most = self._sender.most_concurrency(traffic)
             members = [
                 MemberFigures(name=name, metrics=to_figures(figures))
                 for name in (*client.members, traffic.name)
@@ -164,14 +173,15 @@ class Measurer:
                     requests=report.requests,
                     seconds=round(seconds, 2),
                     runs=len(each.runs) if len(each.runs) > 1 else None,
+                    most_concurrency=most,
                     noise=quality_checks.noise(report, timing, seconds),
                     windows=each.by_window() if by_window else None,
-                    argv=printable(each.runs[-1].call.argv),
+                    argv=printable(each.runs[0].call.argv),
                 )
             )
             limit = sizes.stability_percent(client, timing, each.windows)
             warnings += quality_checks.of_a_reading(report, traffic, activity, client.members, stability_percent=limit)
-            warnings += report.doubts
+            warnings += (*report.doubts, *quality_checks.of_the_highest_load(traffic, most))
         return tuple(models), tuple(warnings)
 
     def _lacking(self, models: Sequence[ModelMeasurement]) -> set[Metric]:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import TypeVar
 
-from tritune.api.metrics import MEBIBYTE
 from tritune.api.reasons import Failure
-from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MODULE, REPORT_FILE, LoadCall, Needs
+from tritune.loadgen.generator import INPUT_FILE, KILLED, PROBE_MEMORY, PROBE_MODULE, REPORT_FILE, LoadCall
 from tritune.loadgen.probe.task import Purpose, Task
 from tritune.search.problem import Candidate, Target
 from tritune.triton.config import ModelConfig
@@ -17,8 +16,6 @@ from tritune.tuning.runtime import Server
 from tritune.tuning.workload import Workload
 
 Report = TypeVar("Report")
-# It holds all the inputs as Python's objects.
-_NEEDS = Needs(memory=192 * MEBIBYTE, memory_limit=4096 * MEBIBYTE)
 _CORRELATION_ID, _STRING = 3, 13  # CONTROL_SEQUENCE_CORRID and TYPE_STRING
 
 
@@ -75,7 +72,7 @@ async def run_probe(
             (json.dumps(asdict(task)), INPUT_FILE, REPORT_FILE),
             workload.clients[task.model].probe_inputs,
             PROBE_MODULE,
-            needs=_NEEDS,
+            memory_limit=PROBE_MEMORY,
         )
         for task in tasks
     ]

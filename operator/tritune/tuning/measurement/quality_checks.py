@@ -16,6 +16,7 @@ PASSING = (Reason.COUNT_MISMATCH, Reason.FAILED_REQUESTS)
 # A client that keeps fewer of its requests in flight than this spends the rest of the time on itself.
 _BUSY_SHARE = 0.7
 _IDLE_GPU_PERCENT = 10
+_NEARLY = 0.9
 
 
 def noise(report: Report, timing: Timing, seconds: float) -> float:
@@ -55,6 +56,13 @@ def of_a_reading(
     if hits := sum(activity.cache_hits(name) for name in (traffic.name, *members)):
         cached = f"{hits} answers came from the response cache, since the inputs repeat"
         yield note(Reason.CACHE_HITS, f"{cached}. To measure the model, take the cache out of spec.server.args.")
+
+
+def of_the_highest_load(traffic: Traffic, most_concurrency: int | None) -> Iterator[Note]:
+    if most_concurrency and traffic.concurrency >= _NEARLY * most_concurrency:
+        held = f"{traffic.name!r} at {traffic.in_words}: perf_analyzer's memory holds no higher load"
+        message = f"{held}, so the server may do more. Raise the memory limit in spec.load.resources."
+        yield Note(reason=Reason.CLIENT_LIMITED, message=message)
 
 
 def of_absent_figures(gaps: Mapping[Metric, str]) -> Iterator[Note]:

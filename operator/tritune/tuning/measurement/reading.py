@@ -1,7 +1,7 @@
 """What one model did under one load, in one run of the generator or in several after one another."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from tritune.api.metrics import Metric, to_figures
 from tritune.api.results import Traffic
 from tritune.loadgen import merging
 from tritune.loadgen.generator import MERGED_WINDOWS, LoadCall, LoadOutput, Report, Windows
-from tritune.triton.figures import Activity
+from tritune.triton.figures import Activity, gpu_means
 from tritune.triton.samples import Sample
 from tritune.tuning.measurement.windows import Timing, without_the_start
 
@@ -22,23 +22,35 @@ class Run:
     output: LoadOutput
     report: Report
     samples: Sequence[Sample]
+    windows: Windows
+    began: float
+    ended: float
+    """Of its load, as far as that is known, in seconds since the epoch."""
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.began if self.call.tally else self.windows.seconds
 
     @cached_property
     def activity(self) -> Activity:
-        return Activity(self.samples, self.output.started, self.output.ended)
+        return Activity(self.samples, self.began, self.ended)
 
 
 @dataclass(frozen=True)
 class Reading:
     traffic: Traffic
-    windows: Windows
-    """Of each run."""
     runs: Sequence[Run]
-    """One that has no readings stands alone."""
+    """Only counted ones come in numbers."""
 
     @property
     def seconds(self) -> float:
-        return len(self.runs) * self.windows.seconds
+        return sum(run.seconds for run in self.runs)
+
+    @cached_property
+    def windows(self) -> Windows:
+        """As if it had been one run."""
+        first = self.runs[0]
+        return first.windows.lasting(self.seconds) if first.call.tally else first.windows
 
     @property
     def generator_seconds(self) -> float:
@@ -46,20 +58,17 @@ class Reading:
 
     @cached_property
     def timing(self) -> Timing:
-        return Timing.seen(self.mean_run, self.runs[0].output, self.traffic, self.windows)
-
-    @cached_property
-    def mean_run(self) -> Report:
-        reports = [run.report for run in self.runs]
-        if len(reports) == 1:
-            return reports[0]
-        return replace(merging.merged(reports, None), windows=merging.windows_of_a_mean_run(reports))
+        return Timing.seen(self._whole, self.runs[0].output, self.traffic, self.windows)
 
     @cached_property
     def report(self) -> Report:
         """The figures to keep."""
-        reports = [without_the_start(run.report, self.windows, self.timing) for run in self.runs]
-        return merging.merged(reports, self.windows.percentile)
+        return without_the_start(self._whole, self.windows, self.timing) if self._whole.readings else self._whole
+
+    @cached_property
+    def _whole(self) -> Report:
+        reports, seconds = [run.report for run in self.runs], [run.seconds for run in self.runs]
+        return merging.merged(reports, seconds, self.windows.percentile)
 
     @cached_property
     def activity(self) -> Activity:
@@ -67,7 +76,9 @@ class Reading:
         return Activity(self._samples, self.runs[0].output.started, self.runs[-1].output.ended)
 
     def of_server(self) -> dict[Metric, float]:
-        return _combined(run.activity.of_server() for run in self.runs)
+        """A run may be too short for a GPU's means, so those are taken over the loads of all."""
+        means = gpu_means([run.activity for run in self.runs]) if len(self.runs) > 1 else {}
+        return _combined(run.activity.of_server() for run in self.runs) | means
 
     def of_model(self, name: str) -> dict[Metric, float]:
         return _combined(run.activity.of_model(name) for run in self.runs)

@@ -81,6 +81,7 @@ class Observations:
             members={part.name: to_readings(part.metrics) for model in entry.models for part in model.members or ()},
             batch_times={times.name: times.milliseconds for times in entry.batch_times or ()},
             worst_p99=tuple(_worst_p99(model.windows) for model in entry.models if model.windows),
+            most_concurrency=tuple(model.most_concurrency for model in entry.models),
             noise=max(model.noise or 0 for model in entry.models),
         )
 
@@ -119,4 +120,4 @@ class Observations:
         """The failure of an earlier run may have been its day's, or have a reason from a later release."""
         if entry.failure is None or entry.run == self.run:
             return entry.failure is None or entry.failure.reason in set(Reason)
-        return entry.failure.reason in CERTAIN - {Reason.TOO_MANY_ATTEMPTS}
+        return entry.failure.reason in CERTAIN - {Reason.TOO_MANY_ATTEMPTS, Reason.CLIENT_LIMITED}

@@ -60,7 +60,7 @@ def _doubts(trials: TrialHistory, published: Sequence[Candidate]) -> Iterable[No
         for candidate in published
         for entry in trials.of(candidate)
         for note in entry.warnings or ()
-        if _is_published(entry) or note.reason in _FAILURES
+        if _is_published(entry) or note.reason in _FAILURES or (entry.failure and note.reason == entry.failure.reason)
     }
     # The winner has a figure if any of its readings has.
     readings = (entry for entry in trials.of(published[0]) if _is_published(entry) and not entry.failure)

@@ -18,13 +18,17 @@ LEAST_CONCURRENCY = 16
 async def check_overload(context: Context, winner: Point) -> Finding:
     if pace_limits(context.workload.problem):
         return await check_pace(context, winner)
-    point = overloaded(context.workload.problem, winner)
+    wanted = overloaded(context.workload.problem, winner)
+    point = context.measurer.fitted(wanted)
     entry = await context.stress(point)
     if context.is_ruled_out(point.candidate):
         raise RuledOut
     load = ", ".join(f"{t.concurrency}{f' to {t.name}' * (len(point.load) > 1)}" for t in point.load)
     if entry.failure is None:
-        return passed(f"No request failed with {load} in flight, which fills every batch and leaves a queue.")
+        which = (
+            "fills every batch and leaves a queue" if point == wanted else "is all that perf_analyzer's memory holds"
+        )
+        return passed(f"No request failed with {load} in flight, which {which}.")
     message = f"With {load} requests in flight it fails: {entry.failure.message}"
     if entry.failure.reason not in context.trials.observations().baselines_failures:
         return Finding("Skipped", message)  # the generator's own failure

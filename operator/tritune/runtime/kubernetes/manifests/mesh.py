@@ -17,25 +17,6 @@ ANNOTATIONS = {
     "consul.hashicorp.com/connect-inject": "false",
     "appmesh.k8s.aws/sidecarInjectorWebhook": "disabled",
 }
-PROXY_SECONDS = 60
-
-# A proxy accepts a connection before it can pass it on, so only an answer counts. The kubelet leaves these $ alone.
-_ASK = (
-    'exec 3<>"/dev/tcp/$1/$2" && printf "GET /v2/health/live HTTP/1.1\\r\\nHost: %s\\r\\n\\r\\n" "$3" >&3'
-    ' && read -r -t 2 _ status _ <&3 && [ "$status" = 200 ]'
-)
-_UNTIL = f'until ({_ASK}) || [ "$SECONDS" -ge {PROXY_SECONDS} ]; do sleep 0.2; done'
-_WAIT = f"""\
-if command -v bash >/dev/null; then bash -c '{_UNTIL}' bash "$1" "$2" "$3" 2>/dev/null; else sleep 5; fi
-shift 3
-exec "$@"
-"""
-
-
-def once_reachable(server: str, command: list[str]) -> list[str]:
-    """A container's command, held back until Triton's HTTP port at host:port answers it."""
-    host, _, port = server.rpartition(":")
-    return ["sh", "-c", _WAIT, "sh", host.strip("[]"), port, server, *command]
 
 
 def sidecars(pod: Json, ours: Collection[str]) -> list[str]:

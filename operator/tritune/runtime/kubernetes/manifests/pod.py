@@ -12,6 +12,8 @@ from tritune.runtime.kubernetes.manifests import mesh
 # Nothing here has anything to save. With 0 the pod would be forgotten while it still holds its GPU.
 GRACE_SECONDS = 1
 COPY_CONTAINER = "copy"
+PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+"""Triton's."""
 # A container that asks for no GPU would otherwise see all of its node's.
 NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 HOME = {"name": "HOME", "value": "/tmp"}
@@ -26,6 +28,12 @@ ANNOTATIONS = mesh.ANNOTATIONS | {
 def literal(text: str) -> str:
     """The kubelet expands $(NAME) in commands, arguments and variables, and turns $$ into $."""
     return text.replace("$", "$$")
+
+
+def host_of(running: Json) -> str:
+    """As in a URL. Empty if it ended so soon that its address was never reported."""
+    address: str = running["status"].get("podIP", "")
+    return f"[{address}]" if ":" in address else address
 
 
 def present(fields: Json) -> Json:

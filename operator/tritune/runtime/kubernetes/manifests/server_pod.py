@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from tritune.api.pods import Variable, Volume
 from tritune.api.spec import Spec
+from tritune.runtime.agent.orders import SERVER_KEY_VARIABLE
 from tritune.runtime.kubernetes.api.children import SERVER, Owner
 from tritune.runtime.kubernetes.api.client import Json
-from tritune.runtime.kubernetes.manifests import config_files, entrypoint, file_access, machines, pod
-from tritune.runtime.kubernetes.manifests.generator_sidecar import sidecars
+from tritune.runtime.kubernetes.manifests import agent, config_files, entrypoint, file_access, machines, pod
 from tritune.runtime.kubernetes.manifests.gpus import held_gpus, without_gpus
+from tritune.runtime.kubernetes.manifests.pod import PORTS
 from tritune.runtime.kubernetes.manifests.site import Site
 from tritune.runtime.kubernetes.manifests.startup import Startup
 from tritune.triton.server_flags import listen_on
@@ -16,16 +17,14 @@ from tritune.triton.storage import wanted
 from tritune.tuning.runtime import ServerRequest
 
 CONTAINER = "triton"
-PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 REPOSITORY = "/models"
 DOWNLOAD_CONTAINER = "download"
 # Where Triton would put them too, so a /tmp that the job has made large enough still serves.
 DOWNLOADS = "/tmp/tritune-models"
 CACHE = f"{pod.HOME['value']}/.cache"
 CREDENTIALS = "/var/run/tritune/credentials"
-KEY_VARIABLE = "TRITUNE_KEY"
 KEY_ENTRY = "key"
-_NOT_FOR_DOWNLOADS = ("PATH", "PYTHON", "LD_", "NVIDIA_", KEY_VARIABLE)
+_NOT_FOR_DOWNLOADS = ("PATH", "PYTHON", "LD_", "NVIDIA_", SERVER_KEY_VARIABLE)
 # How long a GPU can be held if the operator is gone for good. A longer search goes on with a new server.
 BASE_LIFETIME_SECONDS = 2 * 3600
 
@@ -51,7 +50,7 @@ def server_pod(
     copy = DOWNLOADS if startup.downloads else None
     flags = [
         *pod.command(server_args(spec, request, copy), [listen_on("::")] * startup.ipv6, entrypoint.MARK),
-        *(f"{pod.literal(lock)}$({KEY_VARIABLE})" for lock in request.locks),
+        *(f"{pod.literal(lock)}$({SERVER_KEY_VARIABLE})" for lock in request.locks),
     ]
     gpus = held_gpus(server.resources, site.defaults.gpu_resource)
     resources = without_gpus(server.resources, site.defaults.gpu_resource)
@@ -85,7 +84,7 @@ def server_pod(
             volumeMounts=main["volumeMounts"],
         )
         volumes.init_containers.append(printer)
-    beside = sidecars(site, main, volumes)
+    beside = agent.sidecars(name, site, main, volumes)
     body = pod.pod_spec(main, volumes, server, server, seconds=_lifetime(spec))
     body["containers"] += beside
     if gpus:
@@ -102,14 +101,14 @@ def server_pod(
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod.present(body)}
 
 
-def key_secret(owner: Owner, server: Json, key: str) -> Json:
+def key_secret(owner: Owner, server: Json, key: str, agent_key: str) -> Json:
     metadata = owner.metadata_under(server, server["metadata"]["name"], "server")
     return {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": metadata,
         "immutable": True,
-        "stringData": {KEY_ENTRY: key},
+        "stringData": {KEY_ENTRY: key, agent.KEY_ENTRY: agent_key},
     }
 
 
@@ -141,7 +140,7 @@ def _variables(name: str, spec: Spec, *, has_gpu: bool) -> list[Json]:
     if credentials and credentials.file_key:
         variables.append({"name": "GOOGLE_APPLICATION_CREDENTIALS", "value": f"{CREDENTIALS}/{credentials.file_key}"})
     variables += map(_variable, spec.server.env or ())
-    variables.append({"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": KEY_ENTRY}}})
+    variables.append({"name": SERVER_KEY_VARIABLE, "valueFrom": {"secretKeyRef": {"name": name, "key": KEY_ENTRY}}})
     if not has_gpu:
         variables.append(pod.NO_GPU)
     return list({variable["name"]: variable for variable in variables}.values())

@@ -52,21 +52,25 @@ def guarding_path(path: Path, *, as_prefix: bool = False) -> AbstractContextMana
     return _guarding("prefix" if as_prefix else "path", str(path.absolute()))
 
 
+def guard_this_group() -> None:
+    """For a new child, before its program starts: its parent could die before it has learnt the child's id."""
+    _tell("group", str(os.getpid()), is_held=True)
+
+
 @contextmanager
 def _guarding(kind: str, name: str) -> Iterator[None]:
-    pipe = _pipe.get()
-
-    def tell(is_held: bool) -> None:
-        # A run is worth more than its sweeper.
-        with suppress(OSError, ValueError):
-            if pipe:
-                pipe.write(json.dumps([kind, name, is_held]).encode() + b"\n")
-
-    tell(True)
+    _tell(kind, name, is_held=True)
     try:
         yield
     finally:
-        tell(False)
+        _tell(kind, name, is_held=False)
+
+
+def _tell(kind: str, name: str, *, is_held: bool) -> None:
+    # A run is worth more than its sweeper.
+    with suppress(OSError, ValueError):
+        if pipe := _pipe.get():
+            pipe.write(json.dumps([kind, name, is_held]).encode() + b"\n")
 
 
 def _sweep() -> None:
