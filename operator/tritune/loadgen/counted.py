@@ -32,7 +32,7 @@ def of_a_run(
     report: Report, answered: Sequence[Answered], traffic: Traffic, windows: Windows, gaps: Sequence[int]
 ) -> CountedRun | None:
     """`gaps` are those of a rate's schedule. None if the server's count does not show a stretch of full load."""
-    if not answered:
+    if not (answered and report.readings):
         return None
     first, sent = answered[0], windows.lead_in + windows.requests
     began = first.time - first.seconds / first.requests

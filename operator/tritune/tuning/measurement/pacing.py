@@ -1,0 +1,120 @@
+"""Sizing the runs of a measurement to the generator's memory.
+
+A load whose requests are sure to fit is one run of three windows. Any other is sent in runs of a fixed number of
+requests, which fit however fast the server turns out to be.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tritune.api.metrics import MEBIBYTE
+from tritune.api.reasons import Reason
+from tritune.api.results import Note, Traffic
+from tritune.loadgen.counted import ROUNDS
+from tritune.loadgen.generator import MERGED_WINDOWS, LoadOutput, Report, Windows
+from tritune.tuning.blame import Step, StepFailure
+from tritune.tuning.measurement import backlog
+from tritune.tuning.measurement.footprint import Footprint
+from tritune.tuning.measurement.windows import Timing
+
+UNKNOWN_RATE = 5000
+"""Requests a second that must fit, before any has been seen."""
+FIRST_RUN_SECONDS = 3
+"""Its pace is only a guess, and may be several times too high."""
+FEWEST_ROUNDS = ROUNDS - 1
+"""A search plans for a round more, since what a request is known to cost may rise."""
+MORE_MEMORY = "Raise the memory limit in spec.load.resources, or use smaller inputs."
+
+
+@dataclass
+class Pace:
+    """What the next run of one model's load is sized by."""
+
+    traffic: Traffic
+    footprint: Footprint
+    timing: Timing = field(default_factory=Timing)
+    unanswered: int | None = None
+    """Under a rate, at the end of the last run."""
+
+    @property
+    def rate(self) -> float:
+        """Requests a second, or 0 while that is not known."""
+        return self.traffic.request_rate or (1 / self.timing.request_gap if self.timing.request_gap else 0)
+
+    @property
+    def in_flight(self) -> float:
+        """Until a rate has been seen to be served, any number may pile up."""
+        if self.traffic.concurrency or self.unanswered is None:
+            return self.traffic.concurrency or math.inf
+        return 2 * max(self.unanswered, self.rate * self.timing.latency)
+
+    @property
+    def most_requests(self) -> int:
+        return max(self.footprint.most_requests(self.traffic, self.in_flight), 1)
+
+    @property
+    def fewest_requests(self) -> int:
+        return min(ROUNDS * max(self.traffic.concurrency, 1), self.most_requests)
+
+    def seconds_for(self, requests: int) -> float:
+        return requests / self.rate if self.rate else 0
+
+    def fits(self, seconds: float) -> bool:
+        return (self.rate or UNKNOWN_RATE) * seconds <= self.most_requests
+
+    def fitted(self, rounds: int) -> "Pace":
+        """With no higher a concurrency than fits, for so many rounds of requests."""
+        most = max(self.footprint.most_concurrency(self.traffic, rounds), 1)
+        return Pace(self.traffic.closed(most), self.footprint, self.timing) if self.traffic.concurrency > most else self
+
+    def require_room(self) -> None:
+        most = self.footprint.most_concurrency(self.traffic, FEWEST_ROUNDS)
+        if self.footprint.is_known and max(self.traffic.concurrency, 1) > most:
+            raise self.beyond_its_memory(f"a concurrency of {most} at most")
+
+    def counted(self, planned: Windows, seconds: float) -> Windows:
+        """What the last run left waiting is sent again at once, so that a queue builds as under one long load."""
+        if (waiting := self.unanswered or 0) > self.most_requests / 2:
+            # Even a server that keeps up has a batch running and one waiting.
+            if waiting > ROUNDS * 2 * self.rate * self.timing.burst:
+                raise backlog.not_achieved(self.traffic, f"{waiting} requests piled up.")
+            raise self.beyond_its_memory(f"no queue of {waiting} requests")
+        count = min(max(math.ceil(self.rate * seconds), self.fewest_requests), self.most_requests - waiting)
+        return replace(planned.lasting(self.seconds_for(count)), requests=count, lead_in=waiting)
+
+    def burst(self, planned: Windows) -> Windows:
+        return planned if self.fits(planned.seconds_each) else replace(planned, requests=self.fewest_requests)
+
+    def learn(self, windows: Windows, output: LoadOutput, report: Report) -> None:
+        self.timing = Timing.of(report.readings, self.traffic)
+        held = windows.lead_in + windows.requests or (report.requests or 0) / MERGED_WINDOWS + 1
+        in_flight = self.traffic.concurrency or 2 * self.timing.latency / self.timing.request_gap
+        self.footprint.learn(output.peak_memory, self.traffic, held, in_flight, is_exact=bool(windows.requests))
+
+    def was_killed(self, windows: Windows, output: LoadOutput) -> None:
+        planned = windows.lead_in + windows.requests or (self.rate or UNKNOWN_RATE) * windows.seconds
+        by_then = self.rate * (output.ended - output.started) or planned
+        self.footprint.outgrew(self.traffic, max(min(planned, by_then), 1), self.in_flight)
+
+    def beyond_its_memory(self, holds: str) -> StepFailure:
+        """It is the load's failure, and a doubt about whatever wins without that load."""
+        load = f"{self.traffic.name!r} was not measured at {self.traffic.in_words}"
+        message = f"{load}: perf_analyzer's {self.footprint.limit // MEBIBYTE} MiB hold {holds}. {MORE_MEMORY}"
+        return StepFailure(
+            Reason.CLIENT_LIMITED, message, Step.MEASURING, (Note(reason=Reason.CLIENT_LIMITED, message=message),)
+        )
+
+
+def next_run(paces: Sequence[Pace], planned: Sequence[Windows], seconds: float, *, is_first: bool) -> list[Windows]:
+    """For each model, towards so many seconds that remain of the planned windows."""
+    if (llm := planned[0]).requests:  # its requests are always counted
+        return [replace(llm, requests=max(min(llm.requests, paces[0].most_requests - llm.lead_in), 1))]
+    # A window's requests are let go at its end, so a server may be three times as fast as expected.
+    if is_first and all(pace.fits(seconds) for pace in paces):
+        return list(planned)
+    # All last equally long, or one would have the server to itself.
+    longest = min(pace.seconds_for(pace.most_requests) for pace in paces)
+    shortest = max(pace.seconds_for(pace.fewest_requests) for pace in paces)
+    seconds = max(min(seconds, longest, FIRST_RUN_SECONDS if is_first else math.inf), shortest)
+    return [pace.counted(own, seconds) for pace, own in zip(paces, planned, strict=True)]
