@@ -37,6 +37,8 @@ from tritune.runtime.kubernetes.api.client import Json, KubeClient, path_of
 MOST_WRITES_A_SECOND, FEWEST_SERVERS_A_CORE = 1.5, 100
 JOBS = path_of("profilejobs", "team")
 STAGGER_SECONDS = 0.1
+MOST_LAG_SECONDS = 0.03
+"""A measurement makes about ten calls in turn, so this stretches it by a tenth."""
 
 
 def job(number: int) -> Json:
@@ -95,6 +97,12 @@ def report(jobs: int, measurements: int, cpu: float, requests: Counter[str], tri
     print(f"{jobs} jobs, {measurements} measurements of {load:.2f} s, one every {seconds / measurements:.2f} s")
     print("for each measurement:", ", ".join(f"{what} {n / measurements:.2f}" for what, n in requests.most_common(8)))
     print(f"                      {writes / measurements:.2f} writes, {1000 * cpu / measurements:.1f} ms of CPU")
+    if (lag := statistics.mean(tritons.lags)) > MOST_LAG_SECONDS:
+        # Servers that wait would flatter both figures.
+        print(
+            f"A call waited {1000 * lag:.0f} ms, so the servers were not kept busy. Use fewer jobs or a quiet machine."
+        )
+        return False
     print(f"API writes a second for a busy server: {writes / seconds:.2f}")
     print(f"busy servers for one core:             {seconds / cpu:.0f}")
     met = writes / seconds <= MOST_WRITES_A_SECOND and seconds / cpu >= FEWEST_SERVERS_A_CORE

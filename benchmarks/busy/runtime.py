@@ -31,6 +31,8 @@ class Tritons:
     server_seconds: float = 0
     load_seconds: list[float] = field(default_factory=list)
     """Of each measurement."""
+    lags: list[float] = field(default_factory=list)
+    """The seconds that each call took which asked for nothing."""
 
     async def call(self, pod: str, method: str, *arguments: Any, **keywords: Any) -> Any:
         async with self.session.post("http://world/", data=pickle.dumps((pod, method, arguments, keywords))) as answer:
@@ -67,6 +69,7 @@ class _Server:
         started, outputs = time.time(), await self.generate(calls, deadline=deadline)
         self._tritons.load_seconds += (output.ended - output.started for output in outputs)
         await self._call("live")
+        self._tritons.lags.append(time.time() - self._quiet_since)
         observed = await self._scrapes.between(started, self._quiet_since)
         memory, _ = await asyncio.gather(self._scrapes.host_memory(started, wait=False), self._scrapes.cpus())
         return outputs, Observed([*observed.samples, *memory])
