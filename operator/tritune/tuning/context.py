@@ -130,6 +130,7 @@ class Context:
         is_own = point.candidate == self.workload.problem.baseline
         with doing(f"Trying {'your own config' if is_own else in_words(point.candidate)}"):
             await self.runner.run(point, stage, check, work)
+        self.record_spending()
         if stage not in AFTER_THE_VERDICT:
             await self._see_if_the_baseline_fails_too(point.candidate)
 
