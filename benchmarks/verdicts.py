@@ -5,9 +5,10 @@ import math
 import random
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -23,11 +24,13 @@ from tritune.api.status import Interval, ModelResult, Status
 from tritune.triton import config as configs
 
 TROUBLES = ("none", "rare errors", "large batches fail", "pauses", "leak", "first-time cost", "failed call")
+NOISES = ("none", "long bursts", "each measurement", "short bursts")
 BATCHES, INSTANCES = (1, 2, 4, 8, 16), (1, 2)
 LARGEST_SAFE_BATCH = 4
 """Of the models that fail or leak in large batches."""
 WORTH_HAVING = 1.1
 TOLERANCE = 1.05
+LARGE_GAIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Scenario:
     seed: int
     model: Model
     trouble: str
-    has_neighbour: bool
+    noise: str
     limit_ms: float | None
 
     @classmethod
@@ -55,49 +58,104 @@ class Scenario:
         }
         model = Model(config("m"), single_ms * (1 - item_share), single_ms * item_share, cores)
         limit = round(single_ms * rng.uniform(3, 12)) if rng.random() < 0.5 else None
-        return cls(seed, replace(model, **changes.get(trouble, {})), trouble, seed % 2 == 1, limit)
+        noise = NOISES[seed % 2 + seed // (2 * len(TROUBLES)) % 2 * 2]
+        return cls(seed, replace(model, **changes.get(trouble, {})), trouble, noise, limit)
 
     def run(self, store: MemoryStore | None = None) -> Status:
         failing = random.Random(self.seed).randrange(250) if self.trouble == "failed call" else None
-        runtime = SimulatedRuntime({"m": self.model}, Faults(lambda number, _: number == failing), self._machine())
+        machine = Machine(self.seed, self.noise)
+
+        def fails(number: int, name: str) -> bool:
+            machine.hear_of(name)
+            return number == failing
+
+        runtime = SimulatedRuntime({"m": self.model}, Faults(fails), machine)
         space = {"maxBatchSize": {"min": 1, "max": BATCHES[-1]}, "instanceCount": {"min": 1, "max": INSTANCES[-1]}}
         limits = [{"metric": "latencyP99", "max": f"{self.limit_ms}ms"}] if self.limit_ms else []
         limits += [{"metric": "hostMemory", "max": "4Gi"}] * (self.trouble == "leak")
         search = {"seed": self.seed}
         return tune(runtime, store, models=[{"name": "m", "space": space}], constraints=limits, search=search)
 
-    def _machine(self) -> Callable[[float], float]:
-        """Every batch is off by 3 %, and every two seconds by 2 %. A neighbour comes for 10 to 40 s a minute."""
-        rng = random.Random(-self.seed)
-        spans = (rng.uniform(*span) for _ in range(400) for span in ((20, 80), (10, 40)))
-        edges, factors = list(accumulate(spans, initial=-rng.uniform(0, 200))), [rng.uniform(2, 3) for _ in range(900)]
-        drift = [rng.lognormvariate(0, 0.02) for _ in range(997)]
-
-        def slowdown(moment: float) -> float:
-            span = bisect(edges, moment)
-            burst = factors[span] if self.has_neighbour and span % 2 == 0 else 1
-            return burst * drift[int(moment / 2) % len(drift)] * rng.lognormvariate(0, 0.03)
-
-        return slowdown
-
     def truth(self, settings: Settings, concurrency: int, seconds: float = 120) -> tuple[float, float]:
-        """Throughput and p99 with no neighbour, once warm."""
-        quiet = replace(self, has_neighbour=False)._machine()
-        loaded = Loaded(replace(self.model, first_time_ms=0), settings, quiet)
-        sent = [place * SENDING for place in range(concurrency)]
-        batches = [b for b in loaded.serve(sent, 1, again_until=seconds + 3) if 3 <= b.ended < seconds + 3]
-        latencies = [1000 * (batch.ended + ROUND_TRIP - moment) for batch in batches for moment in batch.sent]
-        return len(latencies) / seconds, float(np.percentile(latencies, 99))
+        """Throughput and p99 with no other work, once warm."""
+        return _serve(replace(self.model, first_time_ms=0), settings, concurrency, seconds, self.seed)
 
     def is_safe(self, settings: Settings) -> bool:
         is_large = settings.dynamic_batching and settings.batch_limit > LARGEST_SAFE_BATCH
         return not (is_large and self.trouble in ("large batches fail", "leak"))
 
-    def best(self, candidates: list[Settings], margin: float) -> float:
-        """The highest true throughput inside the limit divided by `margin`, or 0."""
-        loads = ((each, c) for each in candidates for c in (1, 2, 4, 8, 16, 32, 64))
-        seen = (self.truth(each, c, 40) for each, c in loads if c <= 2 * each.batch_limit * each.instance_count)
-        return max((rate for rate, p99 in seen if p99 * margin <= (self.limit_ms or math.inf)), default=0)
+    def reaches(self, candidates: list[Settings], rate: float) -> bool:
+        """Whether one of them truly serves more than this rate, with the tolerance to spare under the limit."""
+        limit, steady = (
+            (self.limit_ms or math.inf) / TOLERANCE,
+            replace(self.model, first_time_ms=0, pause=(math.inf, 0)),
+        )
+        for each in reversed(candidates):
+            for load in (c for c in (1, 2, 4, 8, 16, 32, 64) if c <= 2 * each.batch_limit * each.instance_count):
+                # A few seconds without pauses rule out most points.
+                served, p99 = _serve(steady, each, load, 4, self.seed)
+                if served * 1.05 + load / 4 > rate and p99 < 1.15 * limit:
+                    served, p99 = self.truth(each, load, 40)
+                    if served > rate and p99 <= limit:
+                        return True
+        return False
+
+    @property
+    def own(self) -> Settings:
+        return configs.settings_of(configs.parse(self.model.config))
+
+    @property
+    def safe(self) -> list[Settings]:
+        grid = (
+            {"max_batch_size": b, "instance_count": n, "dynamic_batching": True} for b in BATCHES for n in INSTANCES
+        )
+        own = self.own
+        return [each for change in grid if self.is_safe(each := own.model_copy(update=change))]
+
+
+class Machine:
+    """The factor by which a batch that begins at a moment is stretched.
+
+    Every batch is off by 3 %, and every two seconds by 2 %. Other work adds one of NOISES.
+    """
+
+    def __init__(self, seed: int, noise: str = "none") -> None:
+        self._rng = rng = random.Random(-seed)
+        self._noise, self._held, self._edges, self._factors = noise, 1.0, list[float](), list[float]()
+        if noise == "long bursts":
+            spans = (rng.uniform(*span) for _ in range(400) for span in ((20, 80), (10, 40)))
+            self._edges = list(accumulate(spans, initial=-rng.uniform(0, 200)))
+            self._factors = [rng.uniform(2, 3) for _ in range(900)]
+        elif noise == "short bursts":
+            spans = (span for _ in range(2000) for span in (rng.expovariate(1 / 3), rng.uniform(0.1, 1)))
+            self._edges = list(accumulate(spans, initial=0))
+            self._factors = [rng.uniform(1.5, 2.5) for _ in range(4002)]
+        self._drift, self._jitter = _quiet_noise(seed)
+        self._batches = 0
+
+    def hear_of(self, call: str) -> None:
+        if self._noise == "each measurement" and call == "generate":
+            self._held = self._rng.uniform(1, 2)
+
+    def __call__(self, moment: float) -> float:
+        span, self._batches = bisect(self._edges, moment), self._batches + 1
+        burst = self._factors[span] if span and span % 2 == 0 else self._held
+        return burst * self._drift[int(moment / 2) % 997] * self._jitter[self._batches % 50_021]
+
+
+@lru_cache(maxsize=1)
+def _quiet_noise(seed: int) -> tuple[list[float], list[float]]:
+    rng = np.random.default_rng(seed)
+    return rng.lognormal(0, 0.02, 997).tolist(), rng.lognormal(0, 0.03, 50_021).tolist()
+
+
+@lru_cache(maxsize=256)
+def _serve(model: Model, settings: Settings, concurrency: int, seconds: float, seed: int) -> tuple[float, float]:
+    sent, start = [place * SENDING for place in range(concurrency)], min(3, seconds / 4)
+    batches = Loaded(model, settings, Machine(seed)).serve(sent, 1, again_until=start + seconds)
+    within = (batch for batch in batches if start <= batch.ended < start + seconds)
+    latencies = [1000 * (batch.ended + ROUND_TRIP - moment) for batch in within for moment in batch.sent]
+    return len(latencies) / seconds, float(np.percentile(latencies or [math.inf], 99, method="nearest"))
 
 
 def _settings(result: ModelResult) -> Settings:
@@ -105,13 +163,11 @@ def _settings(result: ModelResult) -> Settings:
 
 
 def mistake(scenario: Scenario, status: Status) -> str | None:
-    own = configs.settings_of(configs.parse(scenario.model.config))
-    changes = ({"max_batch_size": b, "instance_count": n, "dynamic_batching": True} for b in BATCHES for n in INSTANCES)
-    safe = [each for change in changes if scenario.is_safe(each := own.model_copy(update=change))]
+    own, safe = scenario.own, scenario.safe
     if status.reason == "Inconclusive":
         return None
     if status.reason == "ConstraintsNotMet":
-        return "a config keeps the limit" if scenario.best([own, *safe], TOLERANCE) else None
+        return "a config keeps the limit" if scenario.reaches([own, *safe], 0) else None
     if status.best is None or status.reason not in ("Improved", "KeptBaseline"):
         return f"it failed: {status.reason}"
     (best,) = status.best.models
@@ -121,8 +177,8 @@ def mistake(scenario: Scenario, status: Status) -> str | None:
     if p99 > TOLERANCE * (scenario.limit_ms or math.inf):
         return "it breaks the limit"
     if status.reason == "Improved":
-        return "it is no better" if rate <= scenario.best([own], TOLERANCE) else None
-    return "it missed a gain" if scenario.best(safe, TOLERANCE) > WORTH_HAVING * rate else None
+        return "it is no better" if scenario.reaches([own], rate * (1 - 1e-9)) else None
+    return "it missed a gain" if scenario.reaches(safe, WORTH_HAVING * rate) else None
 
 
 def intervals(scenario: Scenario, status: Status) -> Iterator[tuple[str, bool]]:
@@ -142,11 +198,14 @@ def play(seed: int) -> Counter[str]:
     scenario = Scenario.of(seed)
     status = scenario.run()
     wrong = mistake(scenario, status)
-    if wrong or status.reason == "Inconclusive":
-        neighbour = "a neighbour" if scenario.has_neighbour else "no neighbour"
-        print(f"seed {seed} ({scenario.trouble}, {neighbour}): {status.reason}. {wrong or ''}", flush=True)
-    counts = Counter({"runs": 1, "wrong": int(bool(wrong)), "inconclusive": int(status.reason == "Inconclusive")})
-    counts["seconds"] = round(status.spent.seconds) if status.spent else 0
+    has_large_gain = scenario.reaches(scenario.safe, LARGE_GAIN * scenario.truth(scenario.own, 2, 40)[0])
+    is_inconclusive = status.reason == "Inconclusive"
+    if wrong or (is_inconclusive and has_large_gain):
+        print(f"seed {seed} ({scenario.trouble}; noise: {scenario.noise}): {status.reason}. {wrong or ''}", flush=True)
+    counts = Counter({"runs": 1, "wrong": int(bool(wrong)), "inconclusive": int(is_inconclusive)})
+    counts.update({"large gains": int(has_large_gain), "large gains lost": int(has_large_gain and is_inconclusive)})
+    if status.spent:
+        counts.update(seconds=round(status.spent.seconds), measurements=status.spent.measurements)
     for name, holds in intervals(scenario, status):
         counts.update({f"{name} intervals": 1, f"{name} held": int(holds)})
     return counts
@@ -161,15 +220,17 @@ def main() -> None:
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)
     with ProcessPoolExecutor(arguments.processes) as pool:
         played = dict(zip(seeds, pool.map(play, seeds), strict=True))
-    for title, parities in (("no neighbour", {0}), ("a neighbour", {1}), ("all", {0, 1})):
-        total = sum((counts for seed, counts in played.items() if seed % 2 in parities), Counter[str]())
-        shares = (f"{key} {total[key] / total['runs']:.1%}" for key in ("wrong", "inconclusive"))
+    for title in (*NOISES, "all"):
+        own = (counts for seed, counts in played.items() if title in ("all", Scenario.of(seed).noise))
+        if not (runs := (total := sum(own, Counter[str]()))["runs"]):
+            continue
+        shares = (f"{key} {total[key] / runs:.1%}" for key in ("wrong", "inconclusive"))
         held = (
             f"{n} {total[f'{n} held'] / max(total[f'{n} intervals'], 1):.1%}" for n in ("gain", "throughput", "p99")
         )
-        print(
-            f"{title}: {total['runs']} runs of {total['seconds'] / total['runs']:.0f} s;", ", ".join(shares), end="; "
-        )
+        cost = f"{total['measurements'] / runs:.1f} measurements and {total['seconds'] / runs:.0f} s"
+        print(f"{title}: {runs} runs of {cost};", ", ".join(shares), end="; ")
+        print(f"inconclusive in {total['large gains lost']} of {total['large gains']} with a large gain", end="; ")
         print("intervals that hold the truth:", ", ".join(held))
 
 

@@ -16,7 +16,6 @@ from tritune.search.driver import next_step
 from tritune.search.evidence import Evidence, curve, top
 from tritune.search.problem import Axis, Point, Problem
 from tritune.search.ranking import meets_constraints
-from tritune.search.rounds import current_round
 from tritune.search.steps import Confirm, Measure, Observation, Verdict
 from tritune.search.strategies.brute import Brute
 
@@ -114,7 +113,6 @@ def test_any_search_is_legal_ends_and_resumes(strategy, seed):
         assert not any(e.failed == "config" and e.point.candidate == point.candidate for e in before)
         assert not any(e.failed and e.point == point for e in before)
         if isinstance(step, Measure):
-            assert not any(each.confirming for each in current_round(before, may_measure=True))
             assert remaining or point == Point(problem.baseline, space.lowest_load(problem))
     if steps and not earlier and space.is_legal(problem, problem.baseline):
         assert steps[0][0] == Measure(Point(problem.baseline, space.lowest_load(problem)))

@@ -1,15 +1,25 @@
 """Which point is put up for confirmation, and which takes its place when it breaks a constraint."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from tritune.api.metrics import GROWS_WITH_LOAD, Metric
+from tritune.api.metrics import GROWS_WITH_LOAD, Metric, Readings
 from tritune.search import space
-from tritune.search.evidence import averaged
+from tritune.search.confirmed import Confirmed, Standing
+from tritune.search.evidence import Evidence
 from tritune.search.problem import OptionType, Point, Problem, Target
-from tritune.search.ranking import MUCH_LESS_LOAD, PRICE_OF_SAFETY, Rank, bounds, limits_the_load, rank_key
+from tritune.search.ranking import (
+    MUCH_LESS_LOAD,
+    PRICE_OF_SAFETY,
+    SMALLEST_GAIN,
+    Rank,
+    beats,
+    bounds,
+    limits_the_load,
+    rank_key,
+)
 from tritune.search.steps import Observation
 
 BACK_OFF = 0.03
@@ -21,6 +31,9 @@ LONGEST_DROP = math.log(1.6)
 """A stall leaves the p99 at once when it hits under 1 % of the requests, so its size does not say how far to go."""
 STEEPER_UNDER_A_RATE = 2.5
 """Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
+BELOW_A_BACKLOG = 0.87
+NEAR_MISSES, MAX_MISSES = 3, 8
+"""After the first number, only points with more room than the last miss come next, and that margin doubles."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,8 @@ class Contender:
     memory: float = 0
     overloads: bool = False
     """Whether it is an LLM's config that breaks an inter-token limit under overload."""
+    room: float = 0
+    """The log of the factor by which it is expected to keep its tightest bound."""
 
     @property
     def safe_rank(self) -> Rank:
@@ -42,7 +57,8 @@ class Contender:
     def of(cls, problem: Problem, estimate: Observation, tie: float) -> "Contender":
         figures = estimate.readings[0]
         memory = figures.get(Metric.GPU_MEMORY) or figures.get(Metric.HOST_MEMORY, 0)
-        return cls(estimate.point, rank_key(problem, estimate.readings), tie, memory)
+        room = min((bound.room(estimate.readings) for bound in bounds(problem)), default=0)
+        return cls(estimate.point, rank_key(problem, estimate.readings), tie, memory, room=room)
 
 
 def favourite(problem: Problem, contenders: Sequence[Contender]) -> Contender:
@@ -71,11 +87,51 @@ def _load(contender: Contender) -> float:
     return sum(traffic.level * traffic.client_batch_size for traffic in contender.point.load)
 
 
-def successors(
-    problem: Problem, contenders: Sequence[Contender], fallen: Contender, confirms: Sequence[Observation], falls: int
+def line_up(
+    evidence: Evidence,
+    contenders: list[Contender],
+    confirmed: Callable[[Point], Confirmed],
+    to_beat: Contender | None = None,
+) -> tuple[Contender | None, list[Confirmed]]:
+    """The first contender that no confirming reading has struck out, and those that broke a constraint before it.
+
+    The more that miss, the more room the next must have, so the line ends with the safest one that still gains.
+    """
+    problem, misses, tried, room = evidence.problem, list[Confirmed](), set[Point](), -math.inf
+    while contenders and len(tried) < MAX_MISSES:
+        keeping = [c for c in contenders if c.rank.keeps_constraints]
+        gaining = [c for c in keeping if to_beat is None or beats(c.rank, to_beat.rank, SMALLEST_GAIN)]
+        least = min(room, max((c.room for c in gaining), default=-math.inf))
+        contender = favourite(problem, [c for c in contenders if c.room >= least])
+        if misses and not keeping:
+            break
+        tried.add(point := contender.point)
+        if evidence.has_failed(point):
+            contenders = contenders + [_lowered(problem, contender, BELOW_A_BACKLOG)] * problem.has_several_rates
+        elif (miss := confirmed(point)).standing is Standing.BREAKS:
+            worst = miss.at_worst()
+            contenders = _successors(problem, contenders, contender, worst, len(misses))
+            misses.append(miss)
+            if _is_wide(problem, worst):
+                room = max(room, contender.room + LONGEST_DROP)
+            elif len(misses) >= NEAR_MISSES:
+                room = max(room, contender.room + BACK_OFF * 2 ** (len(misses) - 1))
+        else:
+            return contender, misses
+        has_failed = evidence.has_failed(point)
+        contenders = [c for c in contenders if not (c.point in tried or (has_failed and evidence.has_failed(c.point)))]
+    return None, misses
+
+
+def _is_wide(problem: Problem, readings: Sequence[Readings]) -> bool:
+    """After a miss as wide as a stall's, the loads just below have no better chance."""
+    return not problem.is_open_loop and any(bound.room(readings) < -WIDE_MISS for bound in bounds(problem))
+
+
+def _successors(
+    problem: Problem, contenders: Sequence[Contender], fallen: Contender, readings: Sequence[Readings], falls: int
 ) -> list[Contender]:
-    """Who is left once `confirms` have broken a constraint, and the same config at a lower load if that may help."""
-    readings = averaged(confirms).readings
+    """Who is left once `readings` have broken a constraint, and the same config at a lower load if that may help."""
     broken = [bound for bound in bounds(problem) if bound.violation(readings)]
     left = [contender for contender in contenders if contender.point != fallen.point]
     if not all(bound.is_upper and bound.metric in GROWS_WITH_LOAD for bound in broken):
@@ -91,22 +147,19 @@ def successors(
     point = Point(fallen.point.candidate, tuple(load))
     if all(target.share and target.rates for target in problem.targets):  # their rates keep their proportions
         share = min(now.level / before.level for now, before in zip(load, fallen.point.load, strict=True))
-        point = lowered(problem, fallen, share, ()).point
-    # After a miss as wide as a stall's, the loads just below have no better chance.
-    is_wide = not problem.is_open_loop and any(bound.room(readings) < -WIDE_MISS for bound in broken)
-    lowest_lost = point if is_wide else fallen.point
+        point = _lowered(problem, fallen, share).point
+    lowest_lost = point if _is_wide(problem, readings) else fallen.point
     left = [each for each in left if each.point == point or not _is_above(each.point, lowest_lost)]
     if point == fallen.point or any(contender.point == point for contender in left):
         return left
-    return [*left, replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, left)))]
+    return [*left, _moved(fallen, point, left)]
 
 
-def lowered(problem: Problem, fallen: Contender, share: float, others: Sequence[Contender]) -> Contender:
+def _lowered(problem: Problem, fallen: Contender, share: float) -> Contender:
     """The same config at that share of the load, or at its lowest."""
     pairs = zip(problem.targets, fallen.point.load, strict=True)
-    point = Point(fallen.point.candidate, tuple(t.at(_at_most(target, t.level * share)) for target, t in pairs))
-    others = [other for other in others if other.point not in (point, fallen.point)]
-    return replace(fallen, point=point, rank=fallen.rank._replace(score=_expected(point, fallen, others)))
+    load = tuple(traffic.at(_at_most(target, traffic.level * share)) for target, traffic in pairs)
+    return _moved(fallen, Point(fallen.point.candidate, load), ())
 
 
 def _at_most(target: Target, wanted: float) -> float:
@@ -116,8 +169,8 @@ def _at_most(target: Target, wanted: float) -> float:
     return space.nearest_level(target, wanted if target.rates else math.floor(wanted))
 
 
-def _expected(point: Point, above: Contender, others: Sequence[Contender]) -> float:
-    """A score between those of the loads either side. With none below, it falls in proportion to the load."""
+def _moved(above: Contender, point: Point, others: Sequence[Contender]) -> Contender:
+    """With a score between those of the loads either side. With none below, it falls in proportion to the load."""
 
     def drop(lower: Point) -> float:
         pairs = zip(above.point.load, lower.load, strict=True)
@@ -125,7 +178,8 @@ def _expected(point: Point, above: Contender, others: Sequence[Contender]) -> fl
 
     below = [other for other in others if _is_above(point, other.point)]
     slope = min(((above.rank.score - other.rank.score) / drop(other.point) for other in below), default=1)
-    return above.rank.score - slope * drop(point)
+    rank = above.rank._replace(score=above.rank.score - slope * drop(point))
+    return replace(above, point=point, rank=rank, room=above.room + drop(point))
 
 
 def _is_above(point: Point, other: Point) -> bool:

@@ -1,18 +1,15 @@
 """The search from outside: given the history so far, what to do next."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
-from tritune.search.confirmation.decision import Decision
-from tritune.search.confirmation.sequential_test import Confirmation
-from tritune.search.disturbance import suspects
+from tritune.search.decision import SequentialTest
+from tritune.search.estimate import SLOWDOWN, paces
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
-from tritune.search.rounds import current_round
 from tritune.search.steps import BUDGET_SPENT, Confirm, Measure, Observation, Step
 from tritune.search.strategies.auto import Auto
 from tritune.search.strategies.brute import Brute
@@ -37,10 +34,9 @@ def next_step(
     """
     is_given_up = sum(seen.failed == "config" and seen.confirming for seen in history) >= MOST_REJECTIONS
     measured = {seen.point for seen in history if not seen.confirming}
-    history = current_round(history, may_measure=remaining > 0)
-    evidence = Evidence(problem, history)
-    confirming = any(observation.confirming for observation in evidence.history)
-    searched = Evidence(problem, (each for each in history if not each.confirming)) if confirming else evidence
+    evidence, known_up_to = Evidence(problem, history), _last_news(problem, history)
+    confirming = known_up_to < len(history)
+    searched = Evidence(problem, history[:known_up_to]) if confirming else evidence
     auto = partial(WarmStart, priors=priors, strategy=EngineSearch if problem.has_engine else Auto)
     strategy: WarmStart | Brute | OpenLoopSearch
     if problem.strategy == "Brute":
@@ -51,16 +47,15 @@ def next_step(
     if not confirming:
         if first := _first_point(known, remaining):
             return Measure(first)
-        if remaining > 0 and not is_given_up and (point := strategy.next_point() or _suspect(evidence)):
+        if remaining > 0 and not is_given_up and (point := strategy.next_point()):
             return Measure(point)
     contenders = [c for c in strategy.contenders() if not is_given_up or c.point.candidate == problem.baseline]
-    confirmation = Confirmation(evidence, contenders, remaining)
-    step: Confirm | Decision = confirmation.next_step()
+    step = SequentialTest(evidence, contenders, remaining).next_step()
     if isinstance(step, Confirm):
         return step
     pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else SlowBatches(known).pruned()
     stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending
-    return verdict(confirmation.readings, step, stopped, pruned)
+    return verdict(evidence, step, stopped, pruned)
 
 
 def _first_point(evidence: Evidence, remaining: int) -> Point | None:
@@ -72,10 +67,18 @@ def _first_point(evidence: Evidence, remaining: int) -> Point | None:
     return first if untried and due else None
 
 
-def _suspect(evidence: Evidence) -> Point | None:
-    """One slow reading of the baseline would flatter every other config."""
-    own = [each for each in evidence.history if each.point.candidate == evidence.problem.baseline]
-    counts = Counter(each.point for each in own)
-    found = suspects([each for each in own if not (each.failed or each.inherited)])
-    may_win = {mean.point for mean in evidence.eligible}
-    return next((point for point in found if counts[point] == 1 and point in may_win), None)
+def _last_news(problem: Problem, history: Sequence[Observation]) -> int:
+    """How much of the history the search is told. It goes on from there if that is all of it.
+
+    Confirming is news to it only if a winner is rejected, or if a point proves far faster than it had read.
+    """
+    for place in reversed(range(len(history))):
+        seen = history[place]
+        if not seen.confirming or seen.failed == "config":
+            return place + 1
+        before = [each for each in history[:place] if each.point == seen.point and not each.inherited]
+        if not seen.failed and not all(each.confirming for each in before):
+            *earlier, now = paces(problem, [*(each for each in before if not each.failed), seen])
+            if all(each.value < now.value - SLOWDOWN for each in earlier):
+                return place + 1
+    return 0

@@ -1,12 +1,29 @@
-"""How far a reading may be from the truth. All figures are standard deviations of its logarithm."""
+"""What repeated readings say of the truth. Every figure here is a logarithm.
+
+    reading = truth + error - slowdown
+
+The error is normal. The slowdown is what other work on the machine costs: nothing with some chance, and otherwise
+half-normal. How large both are is the machine's `Regime`, which is learnt from the repeats of all points together.
+So no reading is discarded: a slow one says little of its point, and widens the intervals of all.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, Metric, Unit
+from tritune.search import space
 from tritune.search.problem import Problem
 from tritune.search.ranking import log, objective_shares
 from tritune.search.steps import Observation
+
+Array = NDArray[np.float64]
 
 TAILS = (
     Metric.LATENCY_P90,
@@ -27,6 +44,40 @@ FIRST_TOKEN_NOISE = 0.1
 PRIOR_REPEATS = 2
 """The floors weigh as much as this many repeats."""
 
+SLOWDOWN = math.log(1.25)
+"""A reading that is this far from its point's estimate has half its weight, and little beyond."""
+WORST_SLOWDOWN = math.log(3.5)
+"""What other work is taken to do to a server at most."""
+OUTLIERS = 0.002
+"""The share of readings that may be anything, even too fast."""
+TAIL_SHARE = 0.2
+"""A burst that is too short to lower the throughput much still shows in the tail, which counts this much."""
+MAX_UTILIZATION = 0.8
+"""Up to this, a server does not fall behind by chance."""
+STEP = 0.004
+"""Of the grid on which a posterior is computed."""
+
+
+class Regime(NamedTuple):
+    scatter: float
+    """The error, as a multiple of its floor."""
+    slowed: float
+    """The chance that a reading is slowed."""
+    scale: float
+    """Of the slowdown."""
+    prior: float
+
+
+REGIMES = [
+    Regime(scatter, slowed, scale, first * second)
+    for scatter, first in ((1, 0.85), (2, 0.13), (4, 0.02))
+    for slowed, scale, second in ((0.01, 0.7, 0.9), (0.35, 0.8, 0.07), (0.9, 0.4, 0.02), (0.9, 0.8, 0.01))
+]
+_SCATTER, _SLOWED, _SCALE, _PRIOR = np.array(REGIMES).T[..., None]
+_IS_NOISY = _SLOWED[:, 0] > min(_SLOWED)
+HINT_ODDS = 10
+"""How much likelier a noisy regime is after a sign of other work that no repeat has tested."""
+
 
 def floor(metric: Metric) -> float:
     if metric in FIRST_TOKEN:
@@ -38,34 +89,169 @@ def floor(metric: Metric) -> float:
     return MEMORY_NOISE if METRICS[metric].unit is Unit.MEMORY else SPEED_NOISE
 
 
-class Noise:
-    """The largest of three: the floor, the scatter of repeated points, and what a measurement says of itself."""
+class Sample(NamedTuple):
+    value: float
+    """Greater is faster."""
+    floor: float
+    least_error: float
+    """What the measurement says of itself."""
 
-    def __init__(self, problem: Problem, groups: Iterable[Sequence[Observation]]) -> None:
-        self.problem = problem
+    @classmethod
+    def of(cls, seen: Observation, value: float, floor: float, least_error: float = 0) -> "Sample":
+        """A reading of the search is short, from another server, and may have been chosen for its luck."""
+        times = 1 if seen.confirming else 2
+        return cls(value, times * floor, times * max(seen.noise or 0, least_error))
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The chance of each multiple of STEP, from the `first` on."""
+
+    first: int
+    chances: Array
+
+    def __sub__(self, other: "Posterior") -> "Posterior":
+        first = self.first - other.first - len(other.chances) + 1
+        return Posterior(first, np.convolve(self.chances, other.chances[::-1]))
+
+    def chance_under(self, value: float) -> float:
+        return float(self.chances[: max(math.ceil(value / STEP) - self.first, 0)].sum())
+
+    def quantile(self, share: float) -> float:
+        return STEP * (self.first + int(np.searchsorted(self.chances.cumsum(), share)))
+
+
+@lru_cache(maxsize=256)
+def _fit(samples: tuple[Sample, ...], exposure: float) -> tuple[int, Array, Array]:
+    """The grid's start, the posterior under each regime, and each regime's log marginal likelihood."""
+    values, margin = [each.value for each in samples], 0.3 + 4 * max(each.least_error for each in samples)
+    first = math.floor((min(values) - margin) / STEP)
+    truths = STEP * np.arange(first, (max(values) + margin + exposure * WORST_SLOWDOWN) / STEP)
+    logs = np.zeros((len(REGIMES), len(truths)))
+    for each in samples:
+        error, loss = np.maximum(_SCATTER * each.floor, each.least_error), truths - each.value
+        spread = np.hypot(error, exposure * _SCALE)
+        # A normal error plus a half-normal slowdown is skew-normal. tanh stands in for erf.
+        skew = 1 + np.tanh(0.85 * exposure * _SCALE * loss / spread / error)
+        calm, slowed = (np.exp(-0.5 * (loss / width) ** 2) / width for width in (error, spread))
+        logs += np.log((1 - _SLOWED) * calm + _SLOWED * skew * slowed + OUTLIERS * (loss < 0) / (1 + loss**2) + 1e-6)
+    peaks = logs.max(axis=1, keepdims=True)
+    likelihoods = np.exp(logs - peaks)
+    totals = likelihoods.sum(axis=1, keepdims=True)
+    return first, likelihoods / totals, (peaks + np.log(totals))[:, 0]
+
+
+class Noise:
+    """What the repeats of each point say of the machine, and so of every reading."""
+
+    def __init__(self, problem: Problem, groups: Iterable[Sequence[Observation]], *, has_hint: bool = False) -> None:
+        self.problem, self._has_hint = problem, has_hint
         self._groups = [group for group in groups if len(group) > 1]
         self._scatter: dict[tuple[int, Metric], float] = {}
 
+    @property
+    def is_high(self) -> bool:
+        """Whether other work probably slows some of the readings."""
+        return bool(self._regimes[_IS_NOISY].sum() > 0.5)
+
+    def posterior(self, samples: Iterable[Sample], exposure: float = 1) -> Posterior:
+        """`exposure` is the share of a slowdown that reaches the figure."""
+        first, by_regime, _ = _fit(tuple(samples), exposure)
+        return Posterior(first, self._regimes @ by_regime)
+
+    def weight(self, seen: Observation) -> float:
+        """In the figures of its point: near 1 if it agrees with the estimate, and near 0 if it is far from it."""
+        return self._weights.get(id(seen), 1)
+
     def of_mean(self, repeats: Sequence[Observation], target: int, metric: Metric) -> float:
-        scatter = self.scatter(target, metric)
-        if METRICS[metric].unit is Unit.MEMORY:
-            return scatter / math.sqrt(len(repeats))
-        return math.hypot(*(max(scatter, repeat.noise or 0) for repeat in repeats)) / len(repeats)
+        """The standard error of their weighted mean."""
+        scatter, is_memory = self.scatter(target, metric), METRICS[metric].unit is Unit.MEMORY
+        errors = (self.weight(each) * max(scatter, 0 if is_memory else each.noise or 0) for each in repeats)
+        return math.hypot(*errors) / sum(map(self.weight, repeats))
 
     def of_score(self, repeats: Sequence[Observation]) -> float:
         """The errors of several objectives are added in full, since one slow moment moves them all."""
-        return sum(
-            abs(share) * self.of_mean(repeats, target, metric)
-            for target, metric, share in objective_shares(self.problem)
-        )
+        shares = objective_shares(self.problem)
+        return sum(abs(share) * self.of_mean(repeats, target, metric) for target, metric, share in shares)
 
     def scatter(self, target: int, metric: Metric) -> float:
+        """The standard deviation of a short reading that was not slowed."""
         if (target, metric) not in self._scatter:
-            squares, freedom = PRIOR_REPEATS * floor(metric) ** 2, PRIOR_REPEATS
+            squares, freedom = PRIOR_REPEATS * floor(metric) ** 2, float(PRIOR_REPEATS)
             for group in self._groups:
-                if logs := [log(each.readings[target][metric]) for each in group if metric in each.readings[target]]:
-                    mean = sum(logs) / len(logs)
-                    squares += sum((value - mean) ** 2 for value in logs)
-                    freedom += len(logs) - 1
+                if short := [each for each in group if metric in each.readings[target] and not each.soak]:
+                    logs, weights = [log(each.readings[target][metric]) for each in short], [*map(self.weight, short)]
+                    mean = fmean(logs, weights)
+                    squares += sum(w * (value - mean) ** 2 for w, value in zip(weights, logs, strict=True))
+                    freedom += sum(weights) - fmean(weights, weights)
             self._scatter[target, metric] = max(floor(metric), math.sqrt(squares / freedom))
         return self._scatter[target, metric]
+
+    @cached_property
+    def _paces(self) -> list[list[Sample]]:
+        return [paces(self.problem, group) for group in self._groups]
+
+    @cached_property
+    def _regimes(self) -> Array:
+        logs = np.log(_PRIOR[:, 0] * np.where(_IS_NOISY & self._has_hint, HINT_ODDS, 1))
+        for group, samples in zip(self._groups, self._paces, strict=True):
+            if len(own := _of_this_run(group, samples)) > 1:
+                logs += _fit(own, 1)[2]
+        chances: Array = np.exp(logs - logs.max())
+        return chances / float(chances.sum())
+
+    @cached_property
+    def _weights(self) -> dict[int, float]:
+        weights = {}
+        for group, samples in zip(self._groups, self._paces, strict=True):
+            own = _of_this_run(group, samples) or samples
+            # On a machine that is never quiet the truth lies above every reading, and the fastest come nearest.
+            middle = min(self.posterior(own).quantile(0.5), max(each.value for each in own))
+            for seen, each in zip(group, samples, strict=True):
+                weights[id(seen)] = 1 / (1 + ((each.value - middle) / SLOWDOWN) ** 12)
+        return weights
+
+
+def _of_this_run(group: Sequence[Observation], samples: Sequence[Sample]) -> tuple[Sample, ...]:
+    """An earlier run may have had a faster node."""
+    return tuple(each for seen, each in zip(group, samples, strict=True) if not seen.inherited)
+
+
+def paces(problem: Problem, repeats: Sequence[Observation]) -> list[Sample]:
+    """How fast the machine was during each of one point's readings.
+
+    A long tail may be a stall of the model's own, so it counts only where a soak will measure the tail.
+    """
+    is_a_rate = bool(repeats[0].point.load[0].request_rate)
+    # Near its highest rate a config may tip into large, slow batches by itself, which says nothing of the machine.
+    if is_a_rate and not any(has_room(problem, each) for each in repeats):
+        return [Sample(0, WORST_SLOWDOWN, 0)] * len(repeats)
+    tails = [fmean(log(own.get(Metric.LATENCY_P99, 0)) for own in each.readings) + speed(each) for each in repeats]
+    share, noise = TAIL_SHARE * problem.soaks, TAIL_NOISE if is_a_rate else SPEED_NOISE
+    return [
+        Sample.of(each, speed(each) - (0 if each.soak else share * (tail - min(tails))), noise)
+        for each, tail in zip(repeats, tails, strict=True)
+    ]
+
+
+def speed(seen: Observation) -> float:
+    """Under a request rate the throughput is given, so the time of a batch tells."""
+    if seen.point.load[0].request_rate:
+        return -fmean(log(own.get(Metric.COMPUTE_TIME) or own.get(Metric.LATENCY_MEAN, 0)) for own in seen.readings)
+    return fmean(log(own.get(Metric.THROUGHPUT, 0)) for own in seen.readings)
+
+
+def utilization(problem: Problem, seen: Observation, target: int) -> float:
+    """Under a rate: the share of the instances' batches that is in use, by Little's law. 0 if that cannot be told."""
+    traffic = seen.point.load[target]
+    running = traffic.level * traffic.rows * seen.readings[target].get(Metric.COMPUTE_TIME, 0) / 1000
+    for config, settings in zip(problem.configs, seen.point.candidate, strict=True):
+        if problem.targets[target].path == (settings.name,) and settings.instance_kind != "MODEL" and not config.engine:
+            batch = max(space.largest_batch(config, settings), traffic.rows)
+            return running / batch / space.instances(problem, settings)
+    return 0
+
+
+def has_room(problem: Problem, seen: Observation) -> bool:
+    targets = range(len(problem.targets))
+    return not problem.has_engine and all(utilization(problem, seen, each) <= MAX_UTILIZATION for each in targets)

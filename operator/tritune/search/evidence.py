@@ -5,17 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import permutations
+from statistics import fmean
 
 import numpy as np
 
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
-from tritune.search.disturbance import hint_at_other_work, is_a_stall, odd_ones
-from tritune.search.estimate import Noise
+from tritune.search.estimate import SLOWDOWN, Noise, has_room, speed
 from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.ranking import memory_of, rank_key
 from tritune.search.steps import Observation
+
+UNEVEN = 0.12
+"""A reading's own noise, above which its windows did not see one and the same machine."""
+LASTING_BACKLOGS = 4
+"""This many more backlogs than readings at a rate are no passing thing."""
 
 
 class Evidence:
@@ -27,36 +33,33 @@ class Evidence:
         self.repeats: dict[Point, list[Observation]] = {}
         self.failed_configs: dict[Candidate, Observation] = {}
         self.failed_loads: dict[Candidate, list[Observation]] = {}
-        odd = odd_ones(problem, self.history)
-        self.disturbed = [each for each in odd if not each.inherited]
-        """This run's readings and backlogs that other work on the machine caused. They count for nothing."""
-        left_out = set(map(id, odd))
-        for observation in self.history:
-            candidate = observation.point.candidate
-            if id(observation) in left_out:
-                continue
-            if not observation.failed:
-                self.repeats.setdefault(observation.point, []).append(observation)
-            elif observation.failed == "config":
-                self.failed_configs[candidate] = observation
-            else:
-                self.failed_loads.setdefault(candidate, []).append(observation)
-
-    @cached_property
-    def is_noisy(self) -> bool:
-        return not all(is_a_stall(each, self.repeats.get(each.point, ())) for each in self.disturbed)
-
-    @cached_property
-    def may_be_noisy(self) -> bool:
-        return bool(self.disturbed) or hint_at_other_work(self._of_this_run)
+        for seen in self.history:
+            if not seen.failed:
+                self.repeats.setdefault(seen.point, []).append(seen)
+            elif seen.failed == "config":
+                self.failed_configs[seen.point.candidate] = seen
+        self._passing = [seen for seen in self.history if seen.fell_behind and self._is_outweighed(seen.point)]
+        for seen in self.history:
+            if seen.failed == "load" and seen not in self._passing:
+                self.failed_loads.setdefault(seen.point.candidate, []).append(seen)
 
     @cached_property
     def noise(self) -> Noise:
-        return Noise(self.problem, self.repeats.values())
+        return Noise(self.problem, self.repeats.values(), has_hint=self._has_hint)
+
+    @property
+    def slowed(self) -> list[Observation]:
+        """This run's readings that others of their point outweigh, and its backlogs at rates that the config serves."""
+        odd = (seen for repeats in self.repeats.values() for seen in repeats if self.noise.weight(seen) < 0.5)
+        return [seen for seen in (*odd, *self._passing) if not seen.inherited]
+
+    @cached_property
+    def may_be_noisy(self) -> bool:
+        return self._has_hint or self.noise.is_high or bool(self.slowed)
 
     @cached_property
     def means(self) -> dict[Point, Observation]:
-        return {point: averaged(repeats) for point, repeats in self.repeats.items()}
+        return {point: averaged(repeats, self.noise) for point, repeats in self.repeats.items()}
 
     @cached_property
     def eligible(self) -> list[Observation]:
@@ -74,6 +77,30 @@ class Evidence:
         return point.candidate in self.failed_configs or any(
             space.is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
+
+    def _is_outweighed(self, behind: Point) -> bool:
+        """Whether the config has served that rate with room to spare, or twice."""
+        above = (repeats for point, repeats in self.repeats.items() if is_at_or_above(point, behind))
+        served = [seen for repeats in above for seen in repeats if not seen.inherited]
+        is_sound = any(has_room(self.problem, seen) for seen in served) or sum(seen.confirming for seen in served) >= 2
+        backlogs = sum(seen.fell_behind and seen.point == behind for seen in self.history)
+        return is_sound and backlogs < len(served) + LASTING_BACKLOGS
+
+    @cached_property
+    def _has_hint(self) -> bool:
+        """Signs of other work that need no repeat: uneven windows, or a config that served far less under more load.
+
+        A model's own stall or cliff looks the same.
+        """
+        closed = [seen for seen in self._of_this_run if not seen.point.load[0].request_rate][-100:]
+        speeds = [(seen.point, speed(seen)) for seen in closed]
+        drops = (is_at_or_above(high, low) for (high, a), (low, b) in permutations(speeds, 2) if a < b - SLOWDOWN)
+        is_uneven = any((seen.noise or 0) > UNEVEN for seen in closed)
+        return is_uneven or any(drops) or any(not seen.inherited for seen in self._passing)
+
+
+def is_at_or_above(point: Point, other: Point) -> bool:
+    return point.candidate == other.candidate and space.is_at_least(point.load, other.load)
 
 
 def top(problem: Problem, history: Sequence[Observation], count: int) -> list[Observation]:
@@ -109,23 +136,30 @@ def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[
     return [means[front[position]] for position in kept[::-1]]
 
 
-def averaged(repeats: Sequence[Observation]) -> Observation:
-    """One observation for the successful repeats of a point."""
+def averaged(repeats: Sequence[Observation], noise: Noise) -> Observation:
+    """One observation for the successful repeats of a point, each with its weight."""
     if len(repeats) == 1:
         return repeats[0]
+    weights = [noise.weight(repeat) for repeat in repeats]
+
+    def mean(readings: Iterable[Readings]) -> Readings:
+        values: defaultdict[Metric, list[tuple[float, float]]] = defaultdict(list)
+        for reading, weight in zip(readings, weights, strict=True):
+            for metric, value in reading.items():
+                values[metric].append((value, weight))
+        return {metric: _weighted_mean(pairs) for metric, pairs in values.items()}
+
     names = dict.fromkeys(name for repeat in repeats for name in repeat.members)
-    noises = [repeat.noise for repeat in repeats if repeat.noise is not None]
+    errors = [weight * each.noise for each, weight in zip(repeats, weights, strict=True) if each.noise is not None]
     return replace(
         repeats[-1],
-        readings=tuple(map(_mean, zip(*(repeat.readings for repeat in repeats), strict=True))),
-        members={name: _mean(repeat.members.get(name, {}) for repeat in repeats) for name in names},
-        noise=math.hypot(*noises) / len(noises) if noises else None,
+        readings=tuple(map(mean, zip(*(repeat.readings for repeat in repeats), strict=True))),
+        members={name: mean(repeat.members.get(name, {}) for repeat in repeats) for name in names},
+        noise=math.hypot(*errors) / sum(weights) if errors else None,
     )
 
 
-def _mean(readings: Iterable[Readings]) -> Readings:
-    values: defaultdict[Metric, list[float]] = defaultdict(list)
-    for reading in readings:
-        for metric, value in reading.items():
-            values[metric].append(value)
-    return {metric: math.fsum(figures) / len(figures) for metric, figures in values.items()}
+def _weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
+    """Equal values give exactly that value, which may lie on a bound."""
+    values, weights = zip(*pairs, strict=True)
+    return float(values[0] + fmean([value - values[0] for value in values], weights))

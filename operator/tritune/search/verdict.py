@@ -7,13 +7,12 @@ from tritune.api.metrics import Metric, Readings, show
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
-from tritune.search.confirmation import limits
-from tritune.search.confirmation.decision import Decision, Doubt, worth_having
-from tritune.search.confirmation.readings import ConfirmedReadings
-from tritune.search.estimate import TAILS, Noise
+from tritune.search.confirmed import LONGER_TAIL, Confirmed
+from tritune.search.decision import OUTSIDE, Decision, Doubt, gain, worth_having
+from tritune.search.estimate import SPEED_NOISE, TAILS, Noise, Sample, speed
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point, Problem
-from tritune.search.ranking import bounds, log
+from tritune.search.ranking import bounds, log, rank_key
 from tritune.search.steps import Estimate, Pruned, Verdict
 
 INTERVAL_ERRORS = 2.1
@@ -23,25 +22,23 @@ SAFER = " Under overload it keeps the inter-token limits, and the baseline does 
 _NO_GAIN = "No config is better than the baseline beyond the noise."
 
 
-def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, pruned: tuple[Pruned, ...]) -> Verdict:
-    problem, evidence = readings.problem, readings.evidence
-    if decision.best is None:
+def verdict(evidence: Evidence, decision: Decision, stopped: Note, pruned: tuple[Pruned, ...]) -> Verdict:
+    problem, best, baseline = evidence.problem, decision.best, decision.baseline
+    if best is None:
         return Verdict(Outcome.FAILED, _nothing_measured(evidence), stopped, None, None, pruned=pruned)
-    best = _estimate(readings, decision.best)
-    baseline = _estimate(readings, decision.baseline) if decision.baseline else None
-    warnings = (*(_drift(readings, decision.baseline) if decision.baseline else ()), *_disturbances(evidence))
-    gain = interval = None
+    warnings = (*(_drift(evidence, baseline) if baseline else ()), *_disturbances(evidence))
+    ratio = interval = None
     if decision.doubt:
-        outcome, message = Outcome.INCONCLUSIVE, _inconclusive(readings, decision, best)
-    elif broken := _broken(problem, best.readings):
+        outcome, message = Outcome.INCONCLUSIVE, _inconclusive(evidence, decision, best)
+    elif broken := _broken(problem, best.figures) if not decision.soak_lengths else "":
         lead = "No config keeps the constraints. The nearest miss"
         lead = "The config breaks a constraint" if problem.check_only else lead
         outcome, message = Outcome.CONSTRAINTS_NOT_MET, f"{lead}: {broken}.{_not_covered(evidence, stopped)}"
     elif problem.check_only:
         said = "keeps the constraints" if bounds(problem) else "works, and has no constraints to keep"
-        outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, f"The config {said}. No other was tried."
-    elif decision.best == decision.baseline:
-        outcome, gain, message = Outcome.KEPT_BASELINE, 1.0, _kept(readings, decision, best, stopped)
+        outcome, ratio, message = Outcome.KEPT_BASELINE, 1.0, f"The config {said}. No other was tried."
+    elif best is baseline:
+        outcome, ratio, message = Outcome.KEPT_BASELINE, 1.0, _kept(evidence, decision, best, stopped)
     elif baseline is None and not evidence.failed_loads.get(problem.baseline):
         outcome = Outcome.INCONCLUSIVE
         message = "The baseline could not be measured, so no config can be called better. Its trial says why."
@@ -49,34 +46,34 @@ def verdict(readings: ConfirmedReadings, decision: Decision, stopped: Note, prun
         behind = any(each.reason is Reason.RATE_NOT_ACHIEVED for each in evidence.failed_loads[problem.baseline])
         said = "does not achieve the rate" if behind else "fails under the load"
         outcome, message = Outcome.IMPROVED, f"The winner works, and the baseline {said}."
-    elif readings.rank(best.point).completeness != readings.rank(baseline.point).completeness:
-        outcome, message = Outcome.IMPROVED, "The winner has no gain to show: an objective could not be had for both."
+    elif rank_key(problem, best.figures).completeness != rank_key(problem, baseline.figures).completeness:
+        outcome, message = Outcome.IMPROVED, "The winner has no gain: an objective was not measured for both configs."
     else:
-        gain, interval = _gain(readings, best.point, baseline.point)
+        ratio, interval = _gain(problem, best, baseline)
         outcome = Outcome.IMPROVED
-        message = f"The winner is {gain:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
-        if broken := _broken(problem, baseline.readings):
+        message = f"The winner is {ratio:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
+        if broken := _broken(problem, baseline.figures):
             message += f" It keeps the constraints, and the baseline does not: {broken}."
         elif decision.is_safer:
             message += SAFER
-    return Verdict(outcome, message, stopped, best, baseline, gain, interval, pruned, warnings, decision.soak_lengths)
+    estimates = _estimate(evidence, best), _estimate(evidence, baseline) if baseline else None
+    return Verdict(outcome, message, stopped, *estimates, ratio, interval, pruned, warnings, decision.soak_lengths)
 
 
-def _kept(readings: ConfirmedReadings, decision: Decision, own: Estimate, stopped: Note) -> str:
-    evidence = readings.evidence
+def _kept(evidence: Evidence, decision: Decision, own: Confirmed, stopped: Note) -> str:
     if stopped.reason == Reason.REJECTED:
         return f"The baseline is kept. {stopped.message}"
     if decision.rival is None and all(point.candidate == own.point.candidate for point in _working(evidence)):
         return f"The baseline is kept.{_not_covered(evidence, stopped) or ' The space holds no other config.'}"
     said = ["The baseline is kept.", _not_covered(evidence, stopped).strip()]
     if decision.misses:
-        broken = _broken(readings.problem, limits.figures_with_stalls(readings, decision.misses[-1]))
+        broken = _broken(evidence.problem, decision.misses[-1].figures_with_stalls)
         count = "One point" if len(decision.misses) == 1 else f"{len(decision.misses)} points"
         why = f"broke a constraint: {broken}" if broken else "came too near a limit to be sure of it"
         said.append(f"{count} looked better in the search, and when measured again {why}.")
     if decision.rival is None:
         return " ".join(filter(None, said)) if any(said[1:]) else f"{said[0]} No other config keeps the constraints."
-    ratio, (low, high) = _gain(readings, decision.rival, own.point)
+    ratio, (low, high) = _gain(evidence.problem, decision.rival, own)
     lead = " ".join((*filter(None, said), "None of the rest is better.")) if any(said[1:]) else _NO_GAIN
     return f"{lead} The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
 
@@ -101,59 +98,64 @@ def _not_covered(evidence: Evidence, stopped: Note) -> str:
     return said
 
 
-def _inconclusive(readings: ConfirmedReadings, decision: Decision, best: Estimate) -> str:
-    if decision.doubt is Doubt.LIMITS:
-        figures = (
-            f"{b.metric} {show(b.metric, best.readings[b.target].get(b.metric, 0))}" for b in bounds(readings.problem)
+def _inconclusive(evidence: Evidence, decision: Decision, best: Confirmed) -> str:
+    problem = evidence.problem
+    if decision.doubt is Doubt.LIMITS or decision.baseline is None:
+        figures = best.figures_with_stalls
+        read = dict.fromkeys(
+            f"{b.metric} {show(b.metric, figures[b.target].get(b.metric, 0))}" for b in bounds(problem)
         )
-        seen = f"whether the best config keeps the constraints. It read {', '.join(dict.fromkeys(figures))}"
-    elif decision.baseline is None or decision.baseline == best.point:
-        seen = "how the other configs compare with the baseline"
+        seen = f"which configs keep the constraints. The one in doubt read {', '.join(read)}"
     else:
-        ratio, (low, high) = _gain(readings, best.point, decision.baseline)
+        ratio, (low, high) = _gain(problem, best, decision.baseline)
         seen = (
-            f"whether a config gains {math.expm1(worth_having(readings.problem)):.0%} or more over the baseline. "
+            f"whether a config gains {math.expm1(worth_having(problem)):.0%} or more over the baseline. "
             f"The one in doubt measured {ratio:.2f}x ({low:.2f} to {high:.2f})"
         )
-    cause = "".join(f" {note.message}" for note in _disturbances(readings.evidence))
-    fix = "Run it again on a quiet node, raise spec.search.budget, or set a longer load.windowMilliseconds."
-    return f"{len(readings.in_order)} confirming measurements could not tell {seen}.{cause} {fix}"
+    cause = "".join(f" {note.message}" for note in _disturbances(evidence))
+    fix = "Run it again on a quiet node, raise" if evidence.may_be_noisy else "Raise"
+    fix += " spec.search.budget, or set a longer load.windowMilliseconds."
+    count = sum(each.confirming and not each.failed for each in evidence.history)
+    return f"{count} confirming measurements could not tell {seen}.{cause} {fix}"
 
 
 def _disturbances(evidence: Evidence) -> Iterator[Note]:
-    if evidence.disturbed:
+    if slowed := evidence.slowed:
         yield Note(
             reason=Reason.UNSTABLE,
-            message=f"{len(evidence.disturbed)} of {len(evidence.history)} measurements were far slower than others of "
-            "the same config and load, and are in no figure. The model may pause, or something else may use its node.",
+            message=f"{len(slowed)} of {len(evidence.history)} measurements were far from others of the same config "
+            "and load, and count for little. The model may pause, or something else may use its node.",
         )
 
 
-def _interval(value: float, error: float) -> tuple[float, float]:
-    return value * math.exp(-INTERVAL_ERRORS * error), value * math.exp(INTERVAL_ERRORS * error)
+def _gain(problem: Problem, point: Confirmed, baseline: Confirmed) -> tuple[float, tuple[float, float]]:
+    """The ratio of their figures, unless all the confirming readings of one were slowed."""
+    ratio = rank_key(problem, point.figures).score - rank_key(problem, baseline.figures).score
+    low, middle, high = map(gain(point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
+    ratio = ratio if point.is_calm and baseline.is_calm else middle
+    return math.exp(ratio), (math.exp(min(low, ratio)), math.exp(max(high, ratio)))
 
 
-def _gain(readings: ConfirmedReadings, point: Point, baseline: Point) -> tuple[float, tuple[float, float]]:
-    gain, error = readings.gain(point, baseline)
-    return math.exp(gain), _interval(math.exp(gain), error)
-
-
-def _estimate(readings: ConfirmedReadings, point: Point) -> Estimate:
-    figures = readings.figures(point)
-    short = [each for each in readings.of(point) if not each.soak]
+def _estimate(evidence: Evidence, point: Confirmed) -> Estimate:
+    figures, slowdown = point.figures, 0.0
+    if evidence.noise.is_high and not evidence.problem.is_open_loop:
+        truth = evidence.noise.posterior(Sample.of(each, speed(each), SPEED_NOISE) for each in point.repeats)
+        slowdown = truth.quantile(1 - OUTSIDE) - speed(averaged(point.taken, evidence.noise))
 
     def interval(target: int, metric: Metric) -> tuple[float, float]:
-        value, error = figures[target][metric], readings.error(point, target, metric)
+        value, margin = log(figures[target][metric]), INTERVAL_ERRORS * point.error(target, metric)
+        if metric not in TAILS:
+            return math.exp(value - margin), math.exp(value + max(margin, slowdown))
         # What a soak alone has seen may be a stall of the model's, or a moment of other work.
-        least = min([value, *(each.readings[target].get(metric, value) for each in short if metric in TAILS)])
-        is_apart = log(value) - log(least) > limits.STALL
-        return _interval(least if is_apart else value, error)[0], _interval(value, error)[1]
+        least = min(log(each.readings[target].get(metric, math.inf)) for each in point.repeats)
+        least = least if value - least > LONGER_TAIL else value
+        return math.exp(least - max(margin, slowdown)), math.exp(value + margin)
 
     intervals = tuple(
         {metric: interval(target, metric) for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99) if metric in own}
         for target, own in enumerate(figures)
     )
-    return Estimate(point, figures, intervals)
+    return Estimate(point.point, figures, intervals)
 
 
 def _broken(problem: Problem, readings: tuple[Readings, ...]) -> str:
@@ -169,18 +171,19 @@ def _broken(problem: Problem, readings: tuple[Readings, ...]) -> str:
     return "; ".join(clauses)
 
 
-def _drift(readings: ConfirmedReadings, baseline: Point) -> Iterator[Note]:
-    repeats = readings.evidence.repeats
-    earlier, later = [each for each in repeats[baseline] if not each.confirming], readings.of(baseline)
+def _drift(evidence: Evidence, baseline: Confirmed) -> Iterator[Note]:
+    repeats = evidence.repeats
+    calm = [each for each in repeats[baseline.point] if evidence.noise.weight(each) > 0.5]
+    earlier, later = ([each for each in calm if each.confirming is stage] for stage in (False, True))
     if not (earlier and later):
         return
     # A drift would pass for noise if readings from before and after it counted as repeats of each other.
     stages = (
         [each for each in group if each.confirming is stage] for group in repeats.values() for stage in (False, True)
     )
-    noise = Noise(readings.problem, stages)
-    for index, target in enumerate(readings.problem.targets):
-        before, after = (averaged(group).readings[index].get(Metric.THROUGHPUT, 0) for group in (earlier, later))
+    noise = Noise(evidence.problem, stages)
+    for index, target in enumerate(evidence.problem.targets):
+        before, after = (averaged(group, noise).readings[index].get(Metric.THROUGHPUT, 0) for group in (earlier, later))
         error = math.hypot(*(noise.of_mean(group, index, Metric.THROUGHPUT) for group in (earlier, later)))
         if abs(log(after) - log(before)) > DRIFT_ERRORS * error:
             yield Note(

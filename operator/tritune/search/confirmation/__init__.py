@@ -1,1 +1,0 @@
-"""Measuring the winner and the baseline again, and the verdict that follows."""

@@ -1,0 +1,222 @@
+"""What the confirming readings say of one point: its figures, and whether it keeps the constraints."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+
+from tritune.api.metrics import METRICS, RATES, Metric, Readings, Unit
+from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Noise, Posterior, Sample, floor, utilization
+from tritune.search.evidence import Evidence, averaged
+from tritune.search.problem import Point
+from tritune.search.ranking import bounds, log, meets_constraints, objective_shares, rank_key
+from tritune.search.steps import Observation
+
+TOLERANCE = 0.05
+"""A result's figures keep every bound, and we are also sure that the truth is at most this far past one."""
+SURE_ERRORS = 2
+MAX_SHORT_READINGS = 3
+MAX_SOAKS = 4
+LONGER_TAIL = math.log(1.2)
+"""A soak whose tail is this much longer than that of the short readings has seen something that they have not."""
+STALL = math.log(2)
+LONGER_SOAK = 3
+"""Each soak that holds too few stalls to tell whether they hit 1 % of the requests makes the next this much longer."""
+POISSON_TAIL_NOISE = 0.15
+"""Of one long reading. Which bursts a schedule happens to hold matters more than the machine."""
+AMPLE_SPARE, LEAST_SPARE = 0.12, 0.03
+"""With less of its batches to spare, a server's queue builds and drains so slowly that a reading shows little of it."""
+
+
+class Standing(Enum):
+    KEEPS = auto()
+    BREAKS = auto()
+    """Or is so near a bound that the readings cannot show that it keeps it."""
+    NEEDS_READING = auto()
+    NEEDS_SOAK = auto()
+    """It keeps them as far as short readings tell. A soak is long, so only the result gets one."""
+
+
+def is_set_by_rare_events(metric: Metric) -> bool:
+    """A short reading may miss the stall that sets a tail, or the peak of the memory."""
+    return metric in TAILS or METRICS[metric].unit is Unit.MEMORY
+
+
+class Confirmed:
+    def __init__(self, evidence: Evidence, point: Point) -> None:
+        self.point, self._evidence, self._problem, self._noise = point, evidence, evidence.problem, evidence.noise
+        self.repeats = [each for each in evidence.repeats.get(point, ()) if not each.inherited]
+        self.taken = [each for each in self.repeats if each.confirming]
+        self.soaks = [each for each in self.taken if each.soak]
+        # Which requests happen to meet sets such a tail, so every confirming reading of it is long.
+        self._is_left_to_chance = point.load[0].is_random or self._problem.has_engine
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether a confirming reading met the machine at its usual speed."""
+        return any(self._noise.weight(each) > 0.5 for each in self.taken)
+
+    @cached_property
+    def figures(self) -> tuple[Readings, ...]:
+        """The weighted mean of its confirming readings. Tails and memory come from a soak, if there is one."""
+        everything = averaged(self.taken, self._noise).readings
+        pairs = zip(everything, averaged(self._long, self._noise).readings if self._long else everything, strict=True)
+        return tuple({**own, **{m: v for m, v in long.items() if is_set_by_rare_events(m)}} for own, long in pairs)
+
+    @property
+    def figures_with_stalls(self) -> tuple[Readings, ...]:
+        stalled = (stalls for each in self._long if (stalls := _with_stalls(each)) != each.readings)
+        return next(stalled, self.figures)
+
+    @cached_property
+    def short_figures(self) -> tuple[Readings, ...]:
+        return averaged([each for each in self.repeats if not each.soak] or self.repeats, self._noise).readings
+
+    def error(self, target: int, metric: Metric) -> float:
+        """The standard error of the log of one of its figures."""
+        readings = self._long or self.taken
+        if metric in TAILS and self._is_left_to_chance:
+            scatter = Noise(self._problem, [readings]).scatter(target, metric)
+            return max(scatter, self._chance_error(target, metric)) / math.sqrt(len(readings))
+        if metric in TAILS and self._long:
+            return max(floor(metric) / 2, *(each.noise or 0 for each in readings)) / math.sqrt(len(readings))
+        return self._noise.of_mean(self.taken, target, metric)
+
+    def score(self, *, by_soaks: bool) -> Posterior:
+        """Of the objectives. `by_soaks` leaves out the short readings, if they may have missed what sets one."""
+        shares = list(objective_shares(self._problem))
+        readings = self.repeats
+        if self.soaks and not self._is_left_to_chance and any(is_set_by_rare_events(m) for _, m, _ in shares):
+            readings = self._long if by_soaks else [each for each in readings if not each.soak] or readings
+        noise = sum(abs(share) * floor(metric) for _, metric, share in shares)
+        chance = sum(abs(share) * self._chance_error(target, metric) for target, metric, share in shares)
+        given = RATES if self._problem.is_open_loop else ()
+        exposure = sum(abs(s) for _, m, s in shares if m not in given and METRICS[m].unit is not Unit.MEMORY)
+        ranks = [rank_key(self._problem, each.readings) for each in readings]
+        most = max(rank.completeness for rank in ranks)
+        pairs = ((each, rank.score) for each, rank in zip(readings, ranks, strict=True) if rank.completeness == most)
+        return self._noise.posterior((Sample.of(each, score, noise, chance) for each, score in pairs), exposure)
+
+    @cached_property
+    def standing(self) -> Standing:
+        if not self.taken:
+            return Standing.NEEDS_READING
+        if self.soaks:
+            return self._after_a_soak()
+        limits, soaks = bounds(self._problem), self._problem.soaks
+        if self._keeps(self.figures):
+            if soaks and (not self.point.load[0].is_random or self._is_sure(more=1)):
+                return Standing.NEEDS_SOAK
+            if not limits or (self._is_sure() and len(self._evidence.repeats[self.point]) > 1):
+                return Standing.KEEPS
+        else:
+            doubt = WORST_SLOWDOWN * self._noise.is_high
+            if any(-bound.room(self.figures) > max(doubt, self.error(*bound[:2])) for bound in limits) and self.is_calm:
+                return Standing.BREAKS
+        if len(self.taken) < MAX_SHORT_READINGS:
+            return Standing.NEEDS_READING
+        was_slowed = soaks and not self.is_calm and self._keeps(self.short_figures)
+        return Standing.NEEDS_SOAK if was_slowed else Standing.BREAKS
+
+    @property
+    def soak_lengths(self) -> int:
+        """Of its next soak, as a multiple of the usual length."""
+        stalls = (each.soak and Confirmed(self._evidence, each.point)._has_stalled(each) for each in self._all_soaks)
+        return int(LONGER_SOAK ** max(sum(map(self._is_undecided, self.soaks)), any(stalls)))
+
+    @property
+    def surely_breaks(self) -> bool:
+        """Whether it breaks a constraint by more than other work on the machine could explain."""
+        figures = self.figures if self.taken else self._evidence.means[self.point].readings
+        if self._keeps(figures):
+            return False
+        is_wide = any(-bound.room(figures) > WORST_SLOWDOWN for bound in bounds(self._problem))
+        return is_wide or not self._evidence.may_be_noisy or sum(map(self._broke_by_a_stall, self.soaks)) > 1
+
+    def at_worst(self) -> tuple[Readings, ...]:
+        """Its figures, moved towards their bounds by what is unsure of them beyond the tolerance."""
+        figures = [dict(own) for own in self.figures_with_stalls]
+        for bound in bounds(self._problem):
+            if bound.metric in figures[bound.target]:
+                doubt = max(SURE_ERRORS * self.error(*bound[:2]) - TOLERANCE, 0)
+                figures[bound.target][bound.metric] *= math.exp(doubt if bound.is_upper else -doubt)
+        return tuple(figures)
+
+    def _after_a_soak(self) -> Standing:
+        if self._keeps(self.figures) and self._keeps(self.figures_with_stalls):
+            if self._is_sure():
+                return Standing.KEEPS
+            again = len(self.soaks) < MAX_SOAKS - 1
+        elif self._is_undecided(self.soaks[-1]):
+            again = sum(map(self._is_undecided, self.soaks)) < MAX_SOAKS - 1
+        elif any(map(self._broke_by_a_stall, self.soaks)):
+            # A stall of the model's own comes again, here or at another point.
+            again = sum(Confirmed(self._evidence, e.point)._broke_by_a_stall(e) for e in self._all_soaks) < 2
+        else:
+            breaking = sum(not self._keeps(_with_stalls(each)) for each in self.soaks)
+            is_odd = self._tail_excess(self.figures_with_stalls) > LONGER_TAIL
+            again = is_odd and (breaking < 2 or self._noise.is_high)
+        return Standing.NEEDS_SOAK if again and len(self.soaks) < MAX_SOAKS else Standing.BREAKS
+
+    @property
+    def _all_soaks(self) -> list[Observation]:
+        return [each for each in self._evidence.history if each.soak and not each.failed]
+
+    @cached_property
+    def _long(self) -> list[Observation]:
+        """The readings that its tails come from. Limits that hold on a busy machine hold on a quiet one."""
+        soaks = [each for each in self.soaks if each is self.soaks[-1] or not self._is_undecided(each)]
+        held = [each for each in soaks if self._keeps(_with_stalls(each))]
+        if self._noise.is_high and held:
+            return held
+        if soaks and self._is_left_to_chance:
+            return [each for each in self.taken if not each.soak] + soaks
+        return held if 2 * len(held) > len(soaks) else soaks
+
+    def _is_undecided(self, soak: Observation) -> bool:
+        """Only one of its windows broke a limit."""
+        return self._keeps(soak.readings) and not self._keeps(_with_stalls(soak))
+
+    def _broke_by_a_stall(self, soak: Observation) -> bool:
+        return self._has_stalled(soak) and not self._keeps(soak.readings)
+
+    def _has_stalled(self, soak: Observation) -> bool:
+        """Its tail is longer than other work could have made it."""
+        least = WORST_SLOWDOWN if self._noise.is_high else STALL
+        return not self.point.load[0].request_rate and self._tail_excess(_with_stalls(soak)) > least
+
+    def _tail_excess(self, figures: Sequence[Readings]) -> float:
+        pairs = zip(figures, self.short_figures, strict=True)
+        ratios = (log(own[m]) - log(short[m]) for own, short in pairs for m in TAILS if m in own and m in short)
+        return max(ratios, default=0)
+
+    def _chance_error(self, target: int, metric: Metric) -> float:
+        """A request waits for the batch under way and then for its own. Only the rest of a tail is left to chance."""
+        if metric not in TAILS or not self.point.load[0].is_random:
+            return 0
+        mean = averaged(self._long or self.taken, self._noise)
+        if (spare := max(1 - utilization(self._problem, mean, target), LEAST_SPARE)) < AMPLE_SPARE:
+            return POISSON_TAIL_NOISE * AMPLE_SPARE / spare
+        figures = mean.readings[target]
+        by_chance = 1 - 2 * figures.get(Metric.COMPUTE_TIME, 0) / (figures.get(metric) or math.inf)
+        return POISSON_TAIL_NOISE * min(3 * by_chance, 1)
+
+    def _is_sure(self, more: int = 0) -> bool:
+        """Or would be, after so many `more` readings like these."""
+        errors = SURE_ERRORS * math.sqrt(len(self.taken) / (len(self.taken) + more))
+        return all(b.room(self.figures) + TOLERANCE > errors * self.error(*b[:2]) for b in bounds(self._problem))
+
+    def _keeps(self, figures: tuple[Readings, ...]) -> bool:
+        return meets_constraints(self._problem, figures)
+
+
+def _with_stalls(soak: Observation) -> tuple[Readings, ...]:
+    """Its figures, with the p99 of its worst window if that stalled.
+
+    A stall that hits 1 % of a window's requests may hit 1 % of all: a soak holds too few stalls to tell.
+    """
+    worst = soak.worst_p99 or (0,) * len(soak.readings)
+    return tuple(
+        {**own, Metric.LATENCY_P99: p99} if log(p99) > STALL + log(own.get(Metric.LATENCY_P99, math.inf)) else own
+        for own, p99 in zip(soak.readings, worst, strict=True)
+    )

@@ -1,0 +1,263 @@
+"""The sequential test: the winner and the baseline are measured in pairs for as long as the answer is in doubt."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cache, partial
+
+from tritune.search import space
+from tritune.search.confirmed import Confirmed, Standing
+from tritune.search.contenders import Contender, line_up
+from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Posterior
+from tritune.search.evidence import Evidence
+from tritune.search.problem import Point, Problem
+from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, Rank, beats, objective_shares, rank_key
+from tritune.search.steps import Confirm
+
+WORTH_HAVING = math.log(1.10)
+"""The baseline is kept only if a gain of this much is ruled out."""
+WORTH_HAVING_IN_A_TAIL = math.log(1.35)
+"""Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
+OUTSIDE = 0.025
+"""The chance that the truth lies beyond one end of an interval."""
+FALSE_GAIN = 0.002
+"""The chance of no gain at all that a winner may have. It is small because the test looks after every reading."""
+USUAL_PAIRS, MAX_PAIRS = 4, 16
+"""Those past the first number need room in the budget."""
+MAX_READINGS = 60
+"""Of all points together, after which only the limits are still settled."""
+SECOND_LOOKS = 8
+"""The most points of the losing side that are read again on a noisy machine."""
+CLEAR_LEAD = 0.2
+"""One pair of readings is expected to confirm this much."""
+
+
+class Doubt(Enum):
+    GAIN = auto()
+    LIMITS = auto()
+
+
+@dataclass(frozen=True)
+class Decision:
+    best: Confirmed | None
+    """The winner, the baseline, the nearest miss, or the point in doubt."""
+    baseline: Confirmed | None
+    rival: Confirmed | None = None
+    """The best config that was confirmed and was no better than the baseline."""
+    doubt: Doubt | None = None
+    """What the readings could not settle."""
+    soak_lengths: int = 0
+    is_safer: bool = False
+    """Whether the winner keeps the inter-token limits under overload, and the baseline does not."""
+    misses: tuple[Confirmed, ...] = ()
+    """Of other configs: the points that broke a constraint when they were measured again."""
+
+
+def worth_having(problem: Problem) -> float:
+    random = (target.arrivals not in (None, "Constant") for target in problem.targets)
+    share = sum(abs(share) for _, metric, share in objective_shares(problem) if metric in TAILS) * any(random)
+    return WORTH_HAVING + share * (WORTH_HAVING_IN_A_TAIL - WORTH_HAVING)
+
+
+def gain(rival: Confirmed, baseline: Confirmed) -> Posterior:
+    """The baseline's soak holds stalls that the rival's short readings may have missed, so it waits for the rival's."""
+    return rival.score(by_soaks=True) - baseline.score(by_soaks=bool(rival.soaks))
+
+
+class SequentialTest:
+    def __init__(self, evidence: Evidence, contenders: Sequence[Contender], remaining: int) -> None:
+        """`contenders` must hold still while confirming readings arrive."""
+        self.problem, self.evidence, self.contenders = evidence.problem, evidence, contenders
+        self._of = cache(partial(Confirmed, evidence))
+        self._tries = Counter(seen.point for seen in evidence.history if not seen.inherited)
+        self._confirms = [seen.point for seen in evidence.history if seen.confirming]
+        self._has_budget = min(remaining, MAX_READINGS) > len(self._confirms)
+
+    def next_step(self) -> Confirm | Decision:
+        step = self._choose()
+        if isinstance(step, Confirm):
+            return step
+        if again := self._second_look(step):
+            return Confirm(again)
+        if step.best is None or step.doubt:
+            return step
+        if step.best.standing is Standing.NEEDS_SOAK:
+            return replace(step, soak_lengths=step.best.soak_lengths)
+        if doubted := self._may_have_lost_to_noise(step):
+            return replace(step, best=doubted if doubted.taken else step.best, doubt=Doubt.LIMITS)
+        unsettled = (each for each in (step.baseline, step.best) if each and not each.is_calm)
+        due = step.best if self._is_near_the_pass_mark(step.best) else next(unsettled, None)
+        return (due and len(due.taken) < USUAL_PAIRS and self._read(due)) or step
+
+    def _choose(self) -> Confirm | Decision:
+        is_own = self.problem.baseline.__eq__
+        own, own_misses = line_up(self.evidence, [c for c in self.contenders if is_own(c.point.candidate)], self._of)
+        others = [c for c in self.contenders if not is_own(c.point.candidate)]
+        rival, misses = line_up(self.evidence, others, self._of, to_beat=own)
+        if step := self._first_readings(rival, own):
+            return step
+        if own:
+            rivals = dict.fromkeys((*([rival.point] if rival else []), *self._hopefuls(self._of(own.point))))
+            step = self._challenge(self._of(own.point), list(map(self._of, rivals)))
+            return replace(step, misses=tuple(misses)) if isinstance(step, Decision) else step
+        baseline = max(own_misses, key=self._rank, default=None)
+        if rival is None:
+            return Decision(max(own_misses + misses, key=self._rank, default=None), baseline)
+        won = Decision(self._of(rival.point), baseline)
+        if baseline is None or (baseline.surely_breaks and not baseline.soaks):
+            return won
+        # The baseline may keep the limits after all, or the rival may have missed its stall by luck.
+        return self._compare(self._of(rival.point), baseline) or replace(won, doubt=Doubt.LIMITS)
+
+    def _first_readings(self, rival: Contender | None, own: Contender | None) -> Confirm | None:
+        """Those that the limits need, the leader's first."""
+        due = [rival if rival and (own is None or beats(rival.rank, own.rank, SMALLEST_GAIN)) else None, own]
+        if self.problem.has_engine and own and rival:
+            # A reload takes minutes. So the baseline gets all its readings at once, and the winner comes last.
+            loaded = self.evidence.history[-1].point.candidate
+            is_close = abs(rival.rank.score - own.rank.score) < CLEAR_LEAD and not self._is_safer(rival.point)
+            if loaded == own.point.candidate and len(self._of(own.point).taken) < (USUAL_PAIRS if is_close else 2):
+                return Confirm(own.point)
+            due = [rival, own] if loaded == rival.point.candidate else [own, rival]
+        points = (each.point for each in due if each)
+        return next((Confirm(point) for point in points if self._of(point).standing is Standing.NEEDS_READING), None)
+
+    def _challenge(self, baseline: Confirmed, rivals: Sequence[Confirmed]) -> Confirm | Decision:
+        """The baseline is kept only if every rival is shown to be no better."""
+        beaten = []
+        for rival in (each for each in rivals if each.standing is not Standing.BREAKS):
+            step = self._compare(rival, baseline) if rival.taken else Confirm(rival.point)
+            if isinstance(step, Decision) and rival.standing is Standing.NEEDS_READING:
+                return Confirm(rival.point)
+            if step:
+                return step
+            beaten.append(rival)
+        return Decision(baseline, baseline, max(beaten, key=self._rank, default=None))
+
+    def _compare(self, rival: Confirmed, baseline: Confirmed) -> Confirm | Decision | None:
+        """None if the rival is no better."""
+        won = Decision(rival, baseline)
+        if lead := self._rank(rival).completeness - self._rank(baseline).completeness:
+            return won if lead > 0 else None
+        ratio, pairs = gain(rival, baseline), min(len(rival.taken), len(baseline.taken))
+        if self._is_safer(rival.point):
+            if ratio.quantile(0.5) > -PRICE_OF_SAFETY:
+                return replace(won, is_safer=True)
+            if ratio.quantile(0.85) < -PRICE_OF_SAFETY:
+                return None
+        if ratio.quantile(OUTSIDE) > SMALLEST_GAIN and ratio.chance_under(0) < FALSE_GAIN:
+            return won
+        is_small = ratio.quantile(1 - OUTSIDE) < worth_having(self.problem)
+        if is_small and (pairs >= USUAL_PAIRS or ratio.quantile(0.7) < SMALLEST_GAIN):
+            return None
+        # A B B A cancels a steady drift and halves the reloads. A B A B leaves a burst no room to slow one side alone.
+        turn = self.evidence.noise.is_high
+        behind = min((rival, baseline), key=lambda each: (len(each.taken), (each.point == self._confirms[-1]) == turn))
+        return self._read(behind) or replace(won, doubt=Doubt.GAIN)
+
+    def _read(self, point: Confirmed) -> Confirm | None:
+        """None if it may not be read again."""
+        may = len(point.taken) < (MAX_PAIRS if self._has_budget else USUAL_PAIRS)
+        return Confirm(point.point) if may and not self.evidence.has_failed(point.point) else None
+
+    def _faster_than(self, baseline: Confirmed) -> list[tuple[Point, Rank]]:
+        """The other configs' points that read better by a gain worth having, those nearest to the limits first."""
+        enough = self._mean_rank(baseline.point).score + worth_having(self.problem)
+        configs = {each.point.candidate for each in self.contenders} - {self.problem.baseline}
+        ranks = {m.point: self._mean_rank(m.point) for m in self.evidence.eligible if m.point.candidate in configs}
+        return sorted(((p, r) for p, r in ranks.items() if r.score > enough), key=lambda pair: pair[1], reverse=True)
+
+    def _hopefuls(self, baseline: Confirmed) -> list[Point]:
+        if not baseline.taken or len(self._confirms) >= MAX_READINGS:
+            return []
+        return [point for point, rank in self._faster_than(baseline) if rank.keeps_constraints]
+
+    def _may_have_lost_to_noise(self, step: Decision) -> Confirmed | None:
+        """A point that would overturn the decision, and that only seems to break a constraint."""
+        best, baseline = step.best, step.baseline
+        if best is None or best.standing is Standing.BREAKS:
+            return None if best is None or best.surely_breaks else best
+        if baseline is None:
+            return None
+        if best is baseline:
+            losers = [self._of(point) for point, _ in self._faster_than(baseline)]
+            losers = [each for each in losers if self.evidence.may_be_noisy and each is not step.rival]
+        else:
+            enough = self._mean_rank(best.point).score - SMALLEST_GAIN
+            own = (m.point for m in self.evidence.eligible if m.point.candidate == self.problem.baseline)
+            losers = [self._of(p) for p in own if self.evidence.noise.is_high and self._mean_rank(p).score > enough]
+        broken = (each for each in losers if each.standing is Standing.BREAKS or not self._seems_to_keep(each.point))
+        return next((each for each in broken if not each.surely_breaks), None)
+
+    def _second_look(self, step: Decision) -> Point | None:
+        """No decision rests on one reading of the losing side, which other work may have slowed."""
+        wanted = 3 if self.evidence.may_be_noisy else 2
+        if len(self._confirms) >= MAX_READINGS:
+            return None
+        due = [
+            point
+            for point in self._losers(step)
+            if self._tries[point] < wanted and space.has_load(self.problem, point) and self._may_be_read(point)
+        ]
+        return min(due, key=self._tries.__getitem__, default=None)
+
+    def _losers(self, step: Decision) -> Iterator[Point]:
+        """The points whose readings the decision rests on most."""
+        problem, best, baseline = self.problem, step.best, step.baseline
+        tried = sorted(self._tries, key=lambda point: sum(traffic.level for traffic in point.load))
+        own = [point for point in tried if point.candidate == problem.baseline]
+        is_won = best is not None and best is not baseline and best.standing is not Standing.BREAKS
+        if baseline is None or baseline.standing is Standing.BREAKS:
+            yield from own[:1]  # the lightest load has the best chance
+        elif is_won and best and self._may_serve_more(baseline.point):
+            if self._rank(best).score - self._rank(baseline).score < WORST_SLOWDOWN:
+                yield from own[own.index(baseline.point) + 1 :][:1]
+        if is_won or problem.check_only:
+            return
+        others = [point for point in tried if point not in own]
+        if baseline is None or baseline.standing is Standing.BREAKS:
+            yield from others[:1]
+        else:
+            yield from (point for point, _ in self._faster_than(baseline)[:1])
+        if problem.has_engine:
+            return
+        yield from [point for point in others if point not in self.evidence.means][:1]
+        # Larger batches and more instances are where a gain would be.
+        each_best = {c.point.candidate: c.point for c in sorted(self.contenders, key=lambda c: c.rank)}
+        points = [point for point in self._tries if each_best.get(point.candidate) == point and point not in own]
+        largest = sorted(points, key=lambda p: -sum(s.batch_limit * space.instances(problem, s) for s in p.candidate))
+        yield from (*points[:1], *largest[: SECOND_LOOKS if self.evidence.noise.is_high else 1])
+
+    def _may_serve_more(self, point: Point) -> bool:
+        """Whether a higher load, which read worse, could be the better one."""
+        pairs = zip(self.problem.targets, point.load, strict=True)
+        fills = (t.level >= space.filling_concurrency(self.problem, target, point.candidate, 1) for target, t in pairs)
+        return self.problem.is_open_loop or (self.evidence.may_be_noisy and not all(fills))
+
+    def _may_be_read(self, point: Point) -> bool:
+        """Falling behind is the one failure that other work can cause."""
+        failures = self.evidence.failed_loads.get(point.candidate, ())
+        lasting = (each for each in failures if not each.fell_behind and space.is_at_least(point.load, each.point.load))
+        is_inside = space.inside(self.problem, [point.candidate])
+        return bool(is_inside) and point.candidate not in self.evidence.failed_configs and not any(lasting)
+
+    def _is_near_the_pass_mark(self, best: Confirmed) -> bool:
+        mark = self.problem.pass_mark
+        if mark is None or not self._rank(best).keeps_constraints:
+            return False
+        return OUTSIDE / 2 < best.score(by_soaks=True).chance_under(mark) < 1 - OUTSIDE / 2
+
+    def _is_safer(self, rival: Point) -> bool:
+        overloading = {each.point.candidate for each in self.contenders if each.overloads}
+        return self.problem.baseline in overloading and rival.candidate not in overloading
+
+    def _seems_to_keep(self, point: Point) -> bool:
+        return self._mean_rank(point).keeps_constraints
+
+    def _mean_rank(self, point: Point) -> Rank:
+        return rank_key(self.problem, self.evidence.means[point].readings)
+
+    def _rank(self, point: Confirmed) -> Rank:
+        return rank_key(self.problem, point.figures)
