@@ -22,7 +22,7 @@ WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 """Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
 OUTSIDE = 0.025
 """The chance that the truth lies beyond one end of an interval."""
-FALSE_GAIN = 0.002
+FALSE_GAIN = 0.001
 """The chance of no gain at all that a winner may have. It is small because the test looks after every reading."""
 USUAL_PAIRS, MAX_PAIRS = 4, 16
 """Those past the first number need room in the budget."""
@@ -212,8 +212,8 @@ class SequentialTest:
         if baseline is None or baseline.standing is Standing.BREAKS:
             yield from own[:1]  # the lightest load has the best chance
         elif is_won and best and self._may_serve_more(baseline.point):
-            if self._rank(best).score - self._rank(baseline).score < WORST_SLOWDOWN:
-                yield from own[own.index(baseline.point) + 1 :][:1]
+            could_overturn = self._rank(best).score - self._rank(baseline).score < WORST_SLOWDOWN
+            yield from own[own.index(baseline.point) + 1 :][: int(could_overturn)]
         if is_won or problem.check_only:
             return
         others = [point for point in tried if point not in own]

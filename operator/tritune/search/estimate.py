@@ -70,7 +70,7 @@ class Regime(NamedTuple):
 
 REGIMES = [
     Regime(scatter, slowed, scale, first * second)
-    for scatter, first in ((1, 0.85), (2, 0.13), (4, 0.02))
+    for scatter, first in ((1, 0.7), (2, 0.22), (4, 0.08))
     for slowed, scale, second in ((0.01, 0.7, 0.9), (0.35, 0.8, 0.07), (0.9, 0.4, 0.02), (0.9, 0.8, 0.01))
 ]
 _SCATTER, _SLOWED, _SCALE, _PRIOR = np.array(REGIMES).T[..., None]
