@@ -90,7 +90,10 @@ def main() -> int:
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.runs):
         gain, count = simulated(case, seed) if arguments.simulated else real(case, seed, locally=arguments.local)
         is_improved = gain is not None and gain > 1
-        print(f"seed {seed}: {f'Improved {gain:.2f}x' if is_improved else 'NOT Improved'}, {count} measurements", flush=True)
+        print(
+            f"seed {seed}: {f'Improved {gain:.2f}x' if is_improved else 'NOT Improved'}, {count} measurements",
+            flush=True,
+        )
         met += is_improved and count <= MOST_MEASUREMENTS
     print(f"Improved within {MOST_MEASUREMENTS} measurements: {met} of {arguments.runs}")
     return 0 if met == arguments.runs else 1

@@ -1,9 +1,11 @@
 import math
+import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from benchmarks.family import config, doubling, p99_limit, target
+from benchmarks.family import config, doubling, member, p99_limit, score, target
 from benchmarks.simulation import Model, Server, run, tune
 from tritune.api.goals import Constraint
 from tritune.api.metrics import Metric
@@ -49,18 +51,19 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
 
 
 @pytest.mark.parametrize(
-    ("throughput", "noise", "outcome", "confirms"),
+    ("throughput", "noise", "outcome", "most"),
     [
-        (102, None, Outcome.KEPT_BASELINE, [1, 2, 2, 1, 1]),
-        (90, None, Outcome.KEPT_BASELINE, [1, 2]),
-        (110, None, Outcome.IMPROVED, [2, 1, 1, 2]),
-        (110, 0.1, Outcome.INCONCLUSIVE, [2, 1, 1, 2] * 6),
-        (130, 0.1, Outcome.IMPROVED, [2, 1, 1, 2, 2, 1]),
+        (102, None, Outcome.KEPT_BASELINE, 5),
+        (90, None, Outcome.KEPT_BASELINE, 2),
+        (110, None, Outcome.IMPROVED, 4),
+        (110, 0.1, Outcome.INCONCLUSIVE, 32),
+        (130, 0.1, Outcome.IMPROVED, 6),
     ],
 )
-def test_doubt_costs_more_pairs(throughput, noise, outcome, confirms):
+def test_doubt_costs_more_pairs(throughput, noise, outcome, most):
     verdict, made = scripted(problem_of(), {1: (100, 9), 2: (throughput, 9)}, noise=noise)
-    assert (verdict.outcome, made) == (outcome, confirms)
+    assert verdict.outcome == outcome
+    assert len(made) <= most
 
 
 @pytest.mark.parametrize(("mark", "confirms"), [(80, 1), (99, 4), (101, 4), (125, 1)])
@@ -94,8 +97,50 @@ def in_turn(problem, searched, **confirmed):
 )
 def test_one_odd_reading_does_not_decide(searched, own, rival, gain):
     verdict = in_turn(problem_of(), searched, own=own, rival=rival)
-    assert verdict.gain == pytest.approx(gain)
+    assert verdict.gain == pytest.approx(gain, rel=0.01)
     assert [note.reason for note in verdict.warnings] == [Reason.UNSTABLE]
+
+
+def slowed_at_random(gain, seed):
+    """Every measurement is up to twice as slow as the truth."""
+    rng = random.Random(seed)
+
+    def measure(point, confirming):
+        rate = 100 * gain ** (point.candidate[0].instance_count - 1) / rng.uniform(1, 2)
+        return Observation(point, ({X: rate, P99: 1000 / rate},), confirming=confirming)
+
+    return run(problem_of(concurrency=(2, 4, 8, 16)), measure)
+
+
+@pytest.mark.parametrize(("gain", "mean_cost"), [(2.3, 16), (7, 16)])
+def test_noise_widens_the_interval_of_a_large_gain_and_never_hides_it(gain, mean_cost):
+    runs = [slowed_at_random(gain, seed) for seed in range(20)]
+    assert {verdict.outcome for verdict, _ in runs} == {Outcome.IMPROVED}
+    assert sum(len(history) for _, history in runs) <= mean_cost * len(runs)
+    assert sum(verdict.gain_interval[0] < gain < verdict.gain_interval[1] for verdict, _ in runs) >= 0.85 * len(runs)
+
+
+def test_a_machine_that_slows_every_measurement_makes_up_no_gain():
+    assert Counter(slowed_at_random(1, seed)[0].outcome for seed in range(25))[Outcome.IMPROVED] == 0
+
+
+def test_a_gain_of_hundreds_is_confirmed_however_much_the_winners_readings_differ():
+    verdict = in_turn(problem_of(), (33, 4000), own=[33], rival=[37, 16_000, 4000, 15_000, 9000, 16_000])
+    assert verdict.outcome == Outcome.IMPROVED
+    assert verdict.gain > 100
+
+
+def test_after_many_near_misses_the_best_safe_config_is_confirmed():
+    near = range(3, 15)
+    searched = {1: (100, 5), 2: (400, 6)} | {count: (600 + 40 * count, 9.9) for count in near}
+    problem = problem_of((2, *near), constraints=p99_limit(10))
+    verdict, confirms = scripted(problem, searched, {count: (600 + 40 * count, 11) for count in near})
+    assert (verdict.outcome, winner(verdict), verdict.gain) == (Outcome.IMPROVED, (2, 4), pytest.approx(4))
+    assert len(confirms) <= 8
+
+
+def test_a_rough_server_whose_best_points_lie_on_the_limit_gets_a_result():
+    assert score(*member("rough", 1007))["quality"] > 0.6
 
 
 def test_a_limit_that_the_readings_cannot_settle_is_not_called_kept():

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import verdicts
+from benchmarks.live import busy_demo
+from benchmarks.live.case import ROOT, Case
 from benchmarks.simulated.jobs import config, tune
 from benchmarks.simulated.store import MemoryStore
 from tests.models import one_point, space
@@ -135,7 +137,8 @@ def test_a_neighbour_never_hides_a_gain_or_makes_one_up(start):
         return 3 if (moment + start) % 50 < 25 else 1
 
     gains = tune(runtime(replace(SLEEPER, call_ms=20, item_ms=15), slowdown=slowdown), models=up_to(8))
-    assert gains.reason == "Inconclusive" or 1.5 <= gains.best.models[0].gain <= 2.6
+    assert gains.reason == "Improved"
+    assert 1.5 <= gains.best.models[0].gain <= 2.6
     flat = tune(runtime(replace(SLEEPER, call_ms=0, item_ms=30), slowdown=slowdown), models=up_to(8))
     assert flat.reason in ("Inconclusive", "KeptBaseline")
 
@@ -175,7 +178,7 @@ def test_seeded_runs_with_every_kind_of_trouble_give_no_wrong_verdict():
 
 @pytest.mark.parametrize("seed", [1086, 1143, 1392], ids=["two leaks", "a search in bursts", "stalls under 1 %"])
 def test_the_baseline_is_not_kept_where_a_safe_gain_exists(seed):
-    scenario = verdicts.Scenario.of(seed)
+    scenario = replace(verdicts.Scenario.of(seed), noise=verdicts.NOISES[seed % 2])
     assert verdicts.mistake(scenario, scenario.run()) is None
 
 
@@ -183,4 +186,12 @@ def test_the_baseline_is_not_kept_where_a_safe_gain_exists(seed):
 def test_a_neighbour_that_is_there_half_of_the_time_does_not_inflate_a_gain(start):
     model = replace(SLEEPER, call_ms=20, item_ms=15)
     status = tune(runtime(model, slowdown=lambda moment: 3 if (moment + start) % 50 < 25 else 1), models=up_to(8))
-    assert status.reason == "Inconclusive" or 1.5 < status.best.models[0].gain < 2.6
+    assert status.reason == "Improved"
+    assert 1.5 < status.best.models[0].gain < 2.6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_demo_beside_random_bursts_is_improved_in_few_measurements(seed):
+    gain, measurements = busy_demo.simulated(Case.read(ROOT / "examples/demo"), seed)
+    assert gain > 1.5
+    assert measurements <= busy_demo.MOST_MEASUREMENTS

@@ -79,23 +79,28 @@ class Confirmed:
             scatter = Noise(self._problem, [readings]).scatter(target, metric)
             return max(scatter, self._chance_error(target, metric)) / math.sqrt(len(readings))
         if metric in TAILS and self._long:
-            return max(floor(metric) / 2, *(each.noise or 0 for each in readings)) / math.sqrt(len(readings))
+            # Uneven windows can only have lengthened a soak's tail.
+            steadiness = min(max(each.noise or 0 for each in readings), floor(metric))
+            return max(floor(metric) / 2, steadiness) / math.sqrt(len(readings))
         return self._noise.of_mean(self.taken, target, metric)
 
-    def score(self, *, by_soaks: bool) -> Posterior:
+    def score(self, *, by_soaks: bool = True) -> Posterior:
         """Of the objectives. `by_soaks` leaves out the short readings, if they may have missed what sets one."""
-        shares = list(objective_shares(self._problem))
-        readings = self.repeats
+        shares, readings = list(objective_shares(self._problem)), self.repeats
         if self.soaks and not self._is_left_to_chance and any(is_set_by_rare_events(m) for _, m, _ in shares):
             readings = self._long if by_soaks else [each for each in readings if not each.soak] or readings
-        noise = sum(abs(share) * floor(metric) for _, metric, share in shares)
-        chance = sum(abs(share) * self._chance_error(target, metric) for target, metric, share in shares)
         given = RATES if self._problem.is_open_loop else ()
         exposure = sum(abs(s) for _, m, s in shares if m not in given and METRICS[m].unit is not Unit.MEMORY)
-        ranks = [rank_key(self._problem, each.readings) for each in readings]
-        most = max(rank.completeness for rank in ranks)
-        pairs = ((each, rank.score) for each, rank in zip(readings, ranks, strict=True) if rank.completeness == most)
-        return self._noise.posterior((Sample.of(each, score, noise, chance) for each, score in pairs), exposure)
+        most = max(rank_key(self._problem, each.readings).completeness for each in readings)
+        whole = (each for each in readings if rank_key(self._problem, each.readings).completeness == most)
+        return self._noise.posterior(map(self.sample, whole), exposure)
+
+    def sample(self, seen: Observation) -> Sample:
+        """One reading's score."""
+        shares = list(objective_shares(self._problem))
+        noise = sum(abs(share) * floor(metric) for _, metric, share in shares)
+        chance = sum(abs(share) * self._chance_error(target, metric) for target, metric, share in shares)
+        return Sample.of(seen, rank_key(self._problem, seen.readings).score, noise, chance)
 
     @cached_property
     def standing(self) -> Standing:
@@ -103,6 +108,8 @@ class Confirmed:
             return Standing.NEEDS_READING
         if self.soaks:
             return self._after_a_soak()
+        if self.foreseen_stall:
+            return Standing.BREAKS
         limits, soaks = bounds(self._problem), self._problem.soaks
         if self._keeps(self.figures):
             if soaks and (not self.point.load[0].is_random or self._is_sure(more=1)):
@@ -124,17 +131,38 @@ class Confirmed:
         stalls = (each.soak and Confirmed(self._evidence, each.point)._has_stalled(each) for each in self._all_soaks)
         return int(LONGER_SOAK ** max(sum(map(self._is_undecided, self.soaks)), any(stalls)))
 
+    @cached_property
+    def foreseen_stall(self) -> Observation | None:
+        """Another point's soak that its own could only repeat.
+
+        By Little's law, the share of the requests that stalls hold up is the latency over the time between them.
+        A stall that two soaks have shown is the config's, and one that two configs have shown is the model's.
+        """
+        soaks = [(each, Confirmed(self._evidence, each.point)) for each in self._all_soaks]
+        broken = [(soak, other) for soak, other in soaks if other._broke_by_a_stall(soak)]
+        configs = {soak.point.candidate for soak, _ in broken}
+        if (
+            self.soaks
+            or not self.repeats
+            or len(broken) < 2
+            or len(configs - {self.point.candidate}) == len(configs) == 1
+        ):
+            return None
+        return next((soak for soak, other in broken if self._tail_excess(other.short_figures) < LONGER_TAIL), None)
+
     @property
     def surely_breaks(self) -> bool:
         """Whether it breaks a constraint by more than other work on the machine could explain."""
         figures = self.figures if self.taken else self._evidence.means[self.point].readings
-        if self._keeps(figures):
-            return False
+        if self.foreseen_stall or self._keeps(figures):
+            return bool(self.foreseen_stall)
         is_wide = any(-bound.room(figures) > WORST_SLOWDOWN for bound in bounds(self._problem))
         return is_wide or not self._evidence.may_be_noisy or sum(map(self._broke_by_a_stall, self.soaks)) > 1
 
     def at_worst(self) -> tuple[Readings, ...]:
         """Its figures, moved towards their bounds by what is unsure of them beyond the tolerance."""
+        if self.foreseen_stall:
+            return self.foreseen_stall.readings
         figures = [dict(own) for own in self.figures_with_stalls]
         for bound in bounds(self._problem):
             if bound.metric in figures[bound.target]:

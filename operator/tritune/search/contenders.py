@@ -111,6 +111,10 @@ def line_up(
         elif (miss := confirmed(point)).standing is Standing.BREAKS:
             worst = miss.at_worst()
             contenders = _successors(problem, contenders, contender, worst, len(misses))
+            if not (evidence.may_be_noisy or problem.is_open_loop) and _less_load_did_not_help(problem, miss, misses):
+                contenders = [
+                    c for c in contenders if c.point.candidate != point.candidate or c.point in evidence.means
+                ]
             misses.append(miss)
             if _is_wide(problem, worst):
                 room = max(room, contender.room + LONGEST_DROP)
@@ -121,6 +125,13 @@ def line_up(
         has_failed = evidence.has_failed(point)
         contenders = [c for c in contenders if not (c.point in tried or (has_failed and evidence.has_failed(c.point)))]
     return None, misses
+
+
+def _less_load_did_not_help(problem: Problem, miss: Confirmed, earlier: Sequence[Confirmed]) -> bool:
+    """Then the time of its batches sets the latency, and a load that the search has not tried is no cure."""
+    above = [each for each in earlier if _is_above(each.point, miss.point)]
+    rooms = [min(bound.room(each.figures) for bound in bounds(problem)) for each in (miss, *above)]
+    return len(above) > 1 and not miss.soaks and not miss.foreseen_stall and rooms[0] < max(rooms[1:])
 
 
 def _is_wide(problem: Problem, readings: Sequence[Readings]) -> bool:

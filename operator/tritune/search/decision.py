@@ -9,12 +9,12 @@ from functools import cache, partial
 
 from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
-from tritune.search.contenders import Contender, line_up
-from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Posterior
+from tritune.search.contenders import MAX_MISSES, Contender, line_up
+from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Posterior, paired
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
-from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, Rank, beats, objective_shares, rank_key
-from tritune.search.steps import Confirm
+from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, Rank, beats, bounds, objective_shares, rank_key
+from tritune.search.steps import Confirm, Observation
 
 WORTH_HAVING = math.log(1.10)
 """The baseline is kept only if a gain of this much is ruled out."""
@@ -30,6 +30,10 @@ MAX_READINGS = 60
 """Of all points together, after which only the limits are still settled."""
 SECOND_LOOKS = 8
 """The most points of the losing side that are read again on a noisy machine."""
+IN_PAIRS = 0.2
+"""After a sign of other work: the chance that it slowed one side's readings alike, which only the pairs would show."""
+WIDE_INTERVAL = math.log(1.5)
+"""A gain that is known no better than this is worth the usual pairs, even once it is clear."""
 CLEAR_LEAD = 0.2
 """One pair of readings is expected to confirm this much."""
 
@@ -61,9 +65,23 @@ def worth_having(problem: Problem) -> float:
     return WORTH_HAVING + share * (WORTH_HAVING_IN_A_TAIL - WORTH_HAVING)
 
 
-def gain(rival: Confirmed, baseline: Confirmed) -> Posterior:
-    """The baseline's soak holds stalls that the rival's short readings may have missed, so it waits for the rival's."""
-    return rival.score(by_soaks=True) - baseline.score(by_soaks=bool(rival.soaks))
+def gain(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Posterior:
+    # The baseline's soak holds stalls that the rival's short readings may have missed, so it waits for the rival's.
+    apart = rival.score() - baseline.score(by_soaks=bool(rival.soaks))
+    pairs = [(rival.sample(one), baseline.sample(other)) for one, other in _pairs(evidence, rival, baseline)]
+    return apart.mixed(paired(pairs), IN_PAIRS) if evidence.may_be_noisy and pairs else apart
+
+
+def _pairs(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Iterator[tuple[Observation, Observation]]:
+    """Confirming readings of the two with no other of theirs between, the rival's first. None is used twice."""
+    last = None
+    for seen in evidence.history:
+        if seen.confirming and not seen.failed and seen.point in (rival.point, baseline.point):
+            if last and last.point != seen.point:
+                yield (last, seen) if seen.point == baseline.point else (seen, last)
+                last = None
+            else:
+                last = seen
 
 
 class SequentialTest:
@@ -83,30 +101,45 @@ class SequentialTest:
             return Confirm(again)
         if step.best is None or step.doubt:
             return step
+        if (due := self._worth_another_reading(step.best, step.baseline)) and (read := self._read(due)):
+            return read
         if step.best.standing is Standing.NEEDS_SOAK:
             return replace(step, soak_lengths=step.best.soak_lengths)
         if doubted := self._may_have_lost_to_noise(step):
             return replace(step, best=doubted if doubted.taken else step.best, doubt=Doubt.LIMITS)
-        unsettled = (each for each in (step.baseline, step.best) if each and not each.is_calm)
-        due = step.best if self._is_near_the_pass_mark(step.best) else next(unsettled, None)
-        return (due and len(due.taken) < USUAL_PAIRS and self._read(due)) or step
+        is_cut_off = len(step.misses) >= MAX_MISSES and not any(each.foreseen_stall for each in step.misses)
+        if is_cut_off and step.best is step.baseline:
+            return replace(step, best=step.misses[-1], doubt=Doubt.LIMITS)
+        return step
+
+    def _worth_another_reading(self, best: Confirmed, baseline: Confirmed | None) -> Confirmed | None:
+        """The decision stands, but its figures could be better."""
+        both = [each for each in (baseline, best) if each and len(each.taken) < USUAL_PAIRS]
+        if baseline and baseline is not best and both and self.evidence.may_be_noisy:
+            ratio = gain(self.evidence, best, baseline)
+            if ratio.quantile(1 - OUTSIDE) - ratio.quantile(OUTSIDE) > WIDE_INTERVAL:
+                return self._in_turn(both)
+        return next(
+            (each for each in both if not each.is_calm or (each is best and self._is_near_the_mark(best))), None
+        )
 
     def _choose(self) -> Confirm | Decision:
         is_own = self.problem.baseline.__eq__
         own, own_misses = line_up(self.evidence, [c for c in self.contenders if is_own(c.point.candidate)], self._of)
         others = [c for c in self.contenders if not is_own(c.point.candidate)]
         rival, misses = line_up(self.evidence, others, self._of, to_beat=own)
-        if step := self._first_readings(rival, own):
-            return step
+        if first := self._first_readings(rival, own):
+            return first
         if own:
             rivals = dict.fromkeys((*([rival.point] if rival else []), *self._hopefuls(self._of(own.point))))
             step = self._challenge(self._of(own.point), list(map(self._of, rivals)))
             return replace(step, misses=tuple(misses)) if isinstance(step, Decision) else step
         baseline = max(own_misses, key=self._rank, default=None)
         if rival is None:
-            return Decision(max(own_misses + misses, key=self._rank, default=None), baseline)
+            measured = [each for each in own_misses + misses if not each.foreseen_stall] or own_misses + misses
+            return Decision(max(measured, key=self._rank, default=None), baseline)
         won = Decision(self._of(rival.point), baseline)
-        if baseline is None or (baseline.surely_breaks and not baseline.soaks):
+        if baseline is None or (baseline.surely_breaks and not (baseline.soaks or baseline.foreseen_stall)):
             return won
         # The baseline may keep the limits after all, or the rival may have missed its stall by luck.
         return self._compare(self._of(rival.point), baseline) or replace(won, doubt=Doubt.LIMITS)
@@ -141,7 +174,7 @@ class SequentialTest:
         won = Decision(rival, baseline)
         if lead := self._rank(rival).completeness - self._rank(baseline).completeness:
             return won if lead > 0 else None
-        ratio, pairs = gain(rival, baseline), min(len(rival.taken), len(baseline.taken))
+        ratio, pairs = gain(self.evidence, rival, baseline), min(len(rival.taken), len(baseline.taken))
         if self._is_safer(rival.point):
             if ratio.quantile(0.5) > -PRICE_OF_SAFETY:
                 return replace(won, is_safer=True)
@@ -152,10 +185,14 @@ class SequentialTest:
         is_small = ratio.quantile(1 - OUTSIDE) < worth_having(self.problem)
         if is_small and (pairs >= USUAL_PAIRS or ratio.quantile(0.7) < SMALLEST_GAIN):
             return None
-        # A B B A cancels a steady drift and halves the reloads. A B A B leaves a burst no room to slow one side alone.
-        turn = self.evidence.noise.is_high
-        behind = min((rival, baseline), key=lambda each: (len(each.taken), (each.point == self._confirms[-1]) == turn))
-        return self._read(behind) or replace(won, doubt=Doubt.GAIN)
+        return self._read(self._in_turn((rival, baseline))) or replace(won, doubt=Doubt.GAIN)
+
+    def _in_turn(self, points: Sequence[Confirmed]) -> Confirmed:
+        """A B B A cancels a steady drift and halves the reloads. A B A B lets no burst slow one side twice alone."""
+        last = self._confirms[-1]
+        if self.evidence.may_be_noisy:
+            return min(points, key=lambda each: (each.point == last, len(each.taken)))
+        return min(points, key=lambda each: (len(each.taken), each.point != last))
 
     def _read(self, point: Confirmed) -> Confirm | None:
         """None if it may not be read again."""
@@ -178,7 +215,7 @@ class SequentialTest:
         """A point that would overturn the decision, and that only seems to break a constraint."""
         best, baseline = step.best, step.baseline
         if best is None or best.standing is Standing.BREAKS:
-            return None if best is None or best.surely_breaks else best
+            return None if best is None or (best.surely_breaks and not self._rank(best).keeps_constraints) else best
         if baseline is None:
             return None
         if best is baseline:
@@ -193,13 +230,15 @@ class SequentialTest:
 
     def _second_look(self, step: Decision) -> Point | None:
         """No decision rests on one reading of the losing side, which other work may have slowed."""
-        wanted = 3 if self.evidence.may_be_noisy else 2
         if len(self._confirms) >= MAX_READINGS:
             return None
+        evidence = self.evidence
+
+        def wanted(point: Point) -> int:
+            return 2 + evidence.may_be_noisy + 2 * (evidence.has_failed(point) and evidence.was_served(point))
+
         due = [
-            point
-            for point in self._losers(step)
-            if self._tries[point] < wanted and space.has_load(self.problem, point) and self._may_be_read(point)
+            point for point in self._losers(step) if self._tries[point] < wanted(point) and self._has_a_chance(point)
         ]
         return min(due, key=self._tries.__getitem__, default=None)
 
@@ -236,18 +275,28 @@ class SequentialTest:
         fills = (t.level >= space.filling_concurrency(self.problem, target, point.candidate, 1) for target, t in pairs)
         return self.problem.is_open_loop or (self.evidence.may_be_noisy and not all(fills))
 
-    def _may_be_read(self, point: Point) -> bool:
-        """Falling behind is the one failure that other work can cause."""
+    def _has_a_chance(self, point: Point) -> bool:
+        """Whether other work could explain what it lost by. Falling behind is the one failure that it can cause."""
+        problem, mean = self.problem, self.evidence.means.get(point)
         failures = self.evidence.failed_loads.get(point.candidate, ())
-        lasting = (each for each in failures if not each.fell_behind and space.is_at_least(point.load, each.point.load))
-        is_inside = space.inside(self.problem, [point.candidate])
-        return bool(is_inside) and point.candidate not in self.evidence.failed_configs and not any(lasting)
+        return (
+            bool(space.inside(problem, [point.candidate]))
+            and space.has_load(problem, point)
+            and point.candidate not in self.evidence.failed_configs
+            and all(each.fell_behind for each in failures if space.is_at_least(point.load, each.point.load))
+            and (
+                not mean
+                or problem.is_open_loop
+                or all(b.room(mean.readings) > -WORST_SLOWDOWN for b in bounds(problem))
+            )
+        )
 
-    def _is_near_the_pass_mark(self, best: Confirmed) -> bool:
+    def _is_near_the_mark(self, best: Confirmed) -> bool:
+        """The one under which a gate fails it."""
         mark = self.problem.pass_mark
         if mark is None or not self._rank(best).keeps_constraints:
             return False
-        return OUTSIDE / 2 < best.score(by_soaks=True).chance_under(mark) < 1 - OUTSIDE / 2
+        return OUTSIDE / 2 < best.score().chance_under(mark) < 1 - OUTSIDE / 2
 
     def _is_safer(self, rival: Point) -> bool:
         overloading = {each.point.candidate for each in self.contenders if each.overloads}

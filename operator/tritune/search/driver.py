@@ -38,21 +38,27 @@ def next_step(
     confirming = known_up_to < len(history)
     searched = Evidence(problem, history[:known_up_to]) if confirming else evidence
     auto = partial(WarmStart, priors=priors, strategy=EngineSearch if problem.has_engine else Auto)
-    strategy: WarmStart | Brute | OpenLoopSearch
-    if problem.strategy == "Brute":
-        strategy = Brute(searched)
-    else:
-        strategy = OpenLoopSearch(searched, history, remaining, auto) if problem.is_open_loop else auto(searched)
+
+    def strategy_for(told: Evidence) -> WarmStart | Brute | OpenLoopSearch:
+        if problem.strategy == "Brute":
+            return Brute(told)
+        return OpenLoopSearch(told, history, remaining, auto) if problem.is_open_loop else auto(told)
+
+    strategy, may_measure = strategy_for(searched), remaining > 0 and not is_given_up
     known = (strategy.guide if isinstance(strategy, OpenLoopSearch) else strategy).evidence
     if not confirming:
         if first := _first_point(known, remaining):
             return Measure(first)
-        if remaining > 0 and not is_given_up and (point := strategy.next_point()):
+        if may_measure and (point := strategy.next_point()):
             return Measure(point)
     contenders = [c for c in strategy.contenders() if not is_given_up or c.point.candidate == problem.baseline]
     step = SequentialTest(evidence, contenders, remaining).next_step()
     if isinstance(step, Confirm):
         return step
+    # The search stopped because of points that have since missed a limit, so it may now find a safer one.
+    is_lost = step.misses and (step.doubt or step.best is step.baseline)
+    if may_measure and is_lost and (point := strategy_for(evidence).next_point()):
+        return Measure(point)
     pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else SlowBatches(known).pruned()
     stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending
     return verdict(evidence, step, stopped, pruned)

@@ -75,6 +75,8 @@ REGIMES = [
 ]
 _SCATTER, _SLOWED, _SCALE, _PRIOR = np.array(REGIMES).T[..., None]
 _IS_NOISY = _SLOWED[:, 0] > min(_SLOWED)
+UNSHARED_SPREADS = (0.3, 0.7)
+"""Of the difference between two neighbouring readings that did not meet the same slowdown, as half of them do."""
 HINT_ODDS = 10
 """How much likelier a noisy regime is after a sign of other work that no repeat has tested."""
 
@@ -114,6 +116,13 @@ class Posterior:
         first = self.first - other.first - len(other.chances) + 1
         return Posterior(first, np.convolve(self.chances, other.chances[::-1]))
 
+    def mixed(self, other: "Posterior", share: float) -> "Posterior":
+        first = min(self.first, other.first)
+        chances = np.zeros(max(each.first + len(each.chances) for each in (self, other)) - first)
+        for each, weight in ((self, 1 - share), (other, share)):
+            chances[each.first - first :][: len(each.chances)] += weight * each.chances
+        return Posterior(first, chances)
+
     def chance_under(self, value: float) -> float:
         return float(self.chances[: max(math.ceil(value / STEP) - self.first, 0)].sum())
 
@@ -139,6 +148,24 @@ def _fit(samples: tuple[Sample, ...], exposure: float) -> tuple[int, Array, Arra
     likelihoods = np.exp(logs - peaks)
     totals = likelihoods.sum(axis=1, keepdims=True)
     return first, likelihoods / totals, (peaks + np.log(totals))[:, 0]
+
+
+def paired(pairs: Sequence[tuple[Sample, Sample]]) -> Posterior:
+    """Of the difference between two points, from readings that followed one another.
+
+    A slowdown that both met cancels. Otherwise it may have hit either, so the errors are symmetric and heavy-tailed.
+    """
+    differences = [one.value - other.value for one, other in pairs]
+    first = math.floor((min(differences) - 2 * WORST_SLOWDOWN) / STEP)
+    truths = STEP * np.arange(first, (max(differences) + 2 * WORST_SLOWDOWN) / STEP)
+    spreads, likelihoods = np.array(UNSHARED_SPREADS)[:, None], np.ones((len(UNSHARED_SPREADS), len(truths)))
+    for difference, pair in zip(differences, pairs, strict=True):
+        error = math.hypot(*(max(2 * each.floor, each.least_error) for each in pair))
+        shared, unshared = (
+            np.exp(-0.5 * ((truths - difference) / w) ** 2) / w for w in (error, np.hypot(error, spreads))
+        )
+        likelihoods *= shared + unshared + OUTLIERS
+    return Posterior(first, likelihoods.sum(axis=0) / likelihoods.sum())
 
 
 class Noise:

@@ -78,6 +78,9 @@ class Evidence:
             space.is_at_least(point.load, failure.point.load) for failure in self.failed_loads.get(point.candidate, ())
         )
 
+    def was_served(self, point: Point) -> bool:
+        return any(is_at_or_above(seen.point, point) for seen in self._of_this_run)
+
     def _is_outweighed(self, behind: Point) -> bool:
         """Whether the config has served that rate with room to spare, or twice."""
         above = (repeats for point, repeats in self.repeats.items() if is_at_or_above(point, behind))
@@ -88,7 +91,7 @@ class Evidence:
 
     @cached_property
     def _has_hint(self) -> bool:
-        """Signs of other work that need no repeat: uneven windows, or a config that served far less under more load.
+        """Signs of other work that need no repeat: uneven windows, or a config that did far worse at no less load.
 
         A model's own stall or cliff looks the same.
         """
@@ -96,7 +99,7 @@ class Evidence:
         speeds = [(seen.point, speed(seen)) for seen in closed]
         drops = (is_at_or_above(high, low) for (high, a), (low, b) in permutations(speeds, 2) if a < b - SLOWDOWN)
         is_uneven = any((seen.noise or 0) > UNEVEN for seen in closed)
-        return is_uneven or any(drops) or any(not seen.inherited for seen in self._passing)
+        return is_uneven or any(drops) or any(self.was_served(seen.point) for seen in self.history if seen.fell_behind)
 
 
 def is_at_or_above(point: Point, other: Point) -> bool:
@@ -136,11 +139,11 @@ def curve(problem: Problem, history: Sequence[Observation], count: int) -> list[
     return [means[front[position]] for position in kept[::-1]]
 
 
-def averaged(repeats: Sequence[Observation], noise: Noise) -> Observation:
-    """One observation for the successful repeats of a point, each with its weight."""
+def averaged(repeats: Sequence[Observation], noise: Noise | None = None) -> Observation:
+    """One observation for the successful repeats of a point, with their weights if the noise is known."""
     if len(repeats) == 1:
         return repeats[0]
-    weights = [noise.weight(repeat) for repeat in repeats]
+    weights = [noise.weight(repeat) if noise else 1 for repeat in repeats]
 
     def mean(readings: Iterable[Readings]) -> Readings:
         values: defaultdict[Metric, list[tuple[float, float]]] = defaultdict(list)

@@ -49,7 +49,7 @@ def verdict(evidence: Evidence, decision: Decision, stopped: Note, pruned: tuple
     elif rank_key(problem, best.figures).completeness != rank_key(problem, baseline.figures).completeness:
         outcome, message = Outcome.IMPROVED, "The winner has no gain: an objective was not measured for both configs."
     else:
-        ratio, interval = _gain(problem, best, baseline)
+        ratio, interval = _gain(evidence, best, baseline)
         outcome = Outcome.IMPROVED
         message = f"The winner is {ratio:.2f}x the baseline on the objectives ({interval[0]:.2f} to {interval[1]:.2f})."
         if broken := _broken(problem, baseline.figures):
@@ -73,7 +73,7 @@ def _kept(evidence: Evidence, decision: Decision, own: Confirmed, stopped: Note)
         said.append(f"{count} looked better in the search, and when measured again {why}.")
     if decision.rival is None:
         return " ".join(filter(None, said)) if any(said[1:]) else f"{said[0]} No other config keeps the constraints."
-    ratio, (low, high) = _gain(evidence.problem, decision.rival, own)
+    ratio, (low, high) = _gain(evidence, decision.rival, own)
     lead = " ".join((*filter(None, said), "None of the rest is better.")) if any(said[1:]) else _NO_GAIN
     return f"{lead} The best other one measured {ratio:.2f}x ({low:.2f} to {high:.2f})."
 
@@ -107,7 +107,7 @@ def _inconclusive(evidence: Evidence, decision: Decision, best: Confirmed) -> st
         )
         seen = f"which configs keep the constraints. The one in doubt read {', '.join(read)}"
     else:
-        ratio, (low, high) = _gain(problem, best, decision.baseline)
+        ratio, (low, high) = _gain(evidence, best, decision.baseline)
         seen = (
             f"whether a config gains {math.expm1(worth_having(problem)):.0%} or more over the baseline. "
             f"The one in doubt measured {ratio:.2f}x ({low:.2f} to {high:.2f})"
@@ -128,10 +128,10 @@ def _disturbances(evidence: Evidence) -> Iterator[Note]:
         )
 
 
-def _gain(problem: Problem, point: Confirmed, baseline: Confirmed) -> tuple[float, tuple[float, float]]:
+def _gain(evidence: Evidence, point: Confirmed, baseline: Confirmed) -> tuple[float, tuple[float, float]]:
     """The ratio of their figures, unless all the confirming readings of one were slowed."""
-    ratio = rank_key(problem, point.figures).score - rank_key(problem, baseline.figures).score
-    low, middle, high = map(gain(point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
+    ratio = rank_key(evidence.problem, point.figures).score - rank_key(evidence.problem, baseline.figures).score
+    low, middle, high = map(gain(evidence, point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
     ratio = ratio if point.is_calm and baseline.is_calm else middle
     return math.exp(ratio), (math.exp(min(low, ratio)), math.exp(max(high, ratio)))
 

@@ -16,7 +16,7 @@ from tritune.tuning.verification.light_load import check_light_load
 from tritune.tuning.verification.outputs import check_outputs
 from tritune.tuning.verification.overload import check_overload
 from tritune.tuning.verification.requests import check_requests
-from tritune.tuning.verification.soak import check_soak, excused_failure, soak
+from tritune.tuning.verification.soak import check_soak, excused_failure, rejecting_trend, soak
 
 CHECKS: dict[CheckName, Callable[[Context, Point], Awaitable[Finding]]] = {
     "Requests": check_requests,
@@ -41,6 +41,8 @@ async def verify(context: Context) -> Next:
     for name, check in CHECKS.items():
         if name == "Soak" and verdict.soak_lengths and not excused_failure(context, winner):
             await soak(context, winner, verdict.soak_lengths)
+            if not context.published and (degrades := await rejecting_trend(context, winner)):
+                await _record(context, winner, name, degrades)
             return Next.SEARCH
         # A later soak may be at another load, and a config's other checks hold at any.
         if name != "Soak" and name in context.trials.checks(winner.candidate):

@@ -50,6 +50,13 @@ async def check_soak(context: Context, winner: Point) -> Finding:
     return passed(f"{lead}, {last.requests} requests showed no error, stall, slowing{memory}")
 
 
+async def rejecting_trend(context: Context, winner: Point) -> Finding | None:
+    """A leak rules the config out at every load, so it is judged before more soaks are spent on the limits."""
+    found = list(trends.trends(last)) if len(last := _soaks(context, winner.candidate)[-2:]) == 2 else []
+    finding = await _degrades(context, winner, found) if found else None
+    return finding if finding and finding.rejects else None
+
+
 def excused_failure(context: Context, point: Point) -> Note | None:
     """A soak's failure that did not rule the config out, since the user's own config has it too."""
     failures = (entry.failure for entry in context.trials.of(point.candidate) if entry.check == "Soak")
