@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tritune.api.results import Traffic
-from tritune.search.problem import Candidate, Point
+from tritune.search.problem import MAX_CONCURRENCY, Candidate, Point
 from tritune.triton import server_flags, warmup
 from tritune.tuning.blame import Step, StepFailure
 from tritune.tuning.budget import clock
@@ -63,8 +63,13 @@ class WarmUp:
         """Has the server serve it, for work that gives no figures."""
         await self.prepare(Point(candidate, ()))
 
+    async def serve_bursts(self, candidate: Candidate) -> None:
+        """The same, warm for a burst of any length."""
+        load = (Traffic(name=name, concurrency=MAX_CONCURRENCY) for name in self._workload.clients)
+        await self.prepare(Point(candidate, tuple(load)))
+
     async def warm(self, candidate: Candidate) -> None:
-        """The same for one that the server has just loaded."""
+        """Sends the first requests to a config that the server has just loaded."""
         self._loaded = _Loaded(self._session.load_seconds)
         try:
             await self._first_answers(candidate, look=True)
@@ -185,7 +190,8 @@ class WarmUp:
             if costs[name].each_size or batch_sizes.instances(self._workload, models[name]) > 1
         }
         seconds = sum(costs[name].most + 2 * costs[name].batch_time(n) for name, own in sizes.items() for n in own)
-        what = f"Warming {sum(map(len, sizes.values()))} batch sizes"
+        count = sum(map(len, sizes.values()))
+        what = f"Warming {count} batch size{'s' * (count > 1)}"
         await self.finder.send("warm", what, candidate, sizes, seconds=seconds)
         for name, own in cold.items():
             self._loaded.warm[name] |= own

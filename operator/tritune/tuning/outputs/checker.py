@@ -100,7 +100,7 @@ class OutputChecker:
         return found
 
     async def _of_a_candidate(self, candidate: Candidate) -> list[Answers]:
-        await self._warm_up.serve(candidate)
+        await self._warm_up.serve_bursts(candidate)
         server, workload = await self._session.server(), self._workload
         tasks = [
             replace(task_for("answers", server, workload, candidate, target), requests=own.requests)
