@@ -49,6 +49,15 @@ def test_the_recorded_surfaces_are_tuned_well_and_cheaply():
     assert total["measurements"] <= 22 and total["loads"] <= 11
 
 
+def test_a_full_gpu_is_not_searched_config_by_config():
+    """Two instances or more, with a batch of 32 or more, all serve about 20,000 a second."""
+    server = Server({"model": Model(1.8, 0.05, device_share=1)}, overhead_ms=0.6, waiting=0.3)
+    problems = [Problem((config(),), (target(constraints=p99_limit(25)),), seed=seed) for seed in range(5)]
+    runs = [tune(problem, server) for problem in problems]
+    assert all(true_throughput(problems[0], server, verdict.best.point) > 19_400 for verdict, _ in runs)
+    assert mean(len({seen.point.candidate for seen in history}) for _, history in runs) <= 7.5
+
+
 def test_the_benchmark_speaks_json_lines():
     surface = Surface(replay.SURFACES / "dinov2-vitl14-h200.csv")
     message = {"seed": 0, "budget_ms": None, "baseline": surface.baseline, "batch_sizes": [4], "instance_counts": [3]}

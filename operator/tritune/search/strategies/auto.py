@@ -30,6 +30,11 @@ MIN_VALUE_FOR_BASELINE = 0.03
 SMALL_LEAD = 0.2
 PATIENCE = 7
 """MIN_VALUE has doubled after this many measurements, times the root of the number of knobs and loads."""
+ON_A_PLATEAU = 10
+"""A factor on MIN_VALUE once more configs are level with the best than there are knobs and loads.
+
+Something that no knob changes is then the limit, as when a GPU is full.
+"""
 TIE = 0.01
 """Estimates this close are equal. They pool many readings, so this is less than the noise of one."""
 SHORT_QUEUE = 0.15
@@ -121,8 +126,18 @@ class Auto:
     def _min_value(self) -> float:
         """The bar rises as the search drags on, since a rough server always leaves something unexplored."""
         knobs = sum(len(axis.values) > 1 for config in self.problem.configs for axis in space.axes_of(config))
-        usual = PATIENCE * math.sqrt(knobs + len(self.problem.targets))
-        return MIN_VALUE * min(1 + (len(self.evidence.history) / usual) ** 3, 8)
+        dimensions = knobs + len(self.problem.targets)
+        dragging = min(1 + (len(self.evidence.history) / (PATIENCE * math.sqrt(dimensions))) ** 3, 8)
+        return MIN_VALUE * dragging * (ON_A_PLATEAU if self._level_with_the_best() > dimensions else 1)
+
+    def _level_with_the_best(self) -> int:
+        """How many other configs peak at about the best's score, within the limits or past them."""
+        best, scores = rank_key(self.problem, self.estimates[0].readings), dict[Candidate, float]()
+        for each in self.estimates if best.keeps_constraints else ():
+            candidate, score = each.point.candidate, rank_key(self.problem, each.readings).score
+            scores[candidate] = max(score, scores.get(candidate, score))
+        scores.pop(self.estimates[0].point.candidate, None)
+        return sum(abs(score - best.score) < challenges.PLATEAU for score in scores.values())
 
     def _most_promising(self, acquisition: Acquisition) -> Suggestion | None:
         problem = proposals.without_idle_knobs(self.failures.widened(), self.estimates)

@@ -42,7 +42,8 @@ class KernelInputs(NamedTuple):
     def by_traffic(cls, problem: Problem, features: Features) -> "KernelInputs":
         """Points lie together if the server does the same work at both.
 
-        A batch limit that the load cannot fill changes nothing, and past saturation more load changes little.
+        A batch limit that an instance's share of the load cannot fill changes nothing, and past saturation more load
+        changes little.
         """
         items = features.in_flight
         sizes, filled, known = [], np.ones_like(items), np.zeros(len(items), dtype=bool)
@@ -50,7 +51,8 @@ class KernelInputs(NamedTuple):
             targets = [t for t, target in enumerate(problem.targets) if baseline.name in target.path] or [0]
             offered, smallest = items[targets].sum(axis=0), features.client_batch_size[targets].max(axis=0)
             limit = np.maximum(features.batch_limit[index], smallest)
-            batch = np.where(features.batches[index], np.minimum(limit, offered), smallest)
+            each = np.maximum(offered / features.instances[index], smallest)
+            batch = np.where(features.batches[index], np.minimum(limit, each), smallest)
             sizes += [
                 np.log2(batch) / BATCH_DOUBLINGS,
                 np.log2(features.instances[index]) / INSTANCE_DOUBLINGS,
