@@ -114,6 +114,8 @@ class SequentialTest:
 
     def _worth_another_reading(self, best: Confirmed, baseline: Confirmed | None) -> Confirmed | None:
         """The decision stands, but its figures could be better."""
+        if best.soaks and best.standing is Standing.NEEDS_SOAK:  # a reload between two soaks would hide a leak
+            return None
         both = [each for each in (baseline, best) if each and len(each.taken) < USUAL_PAIRS]
         if baseline and baseline is not best and both and self.evidence.may_be_noisy:
             ratio = gain(self.evidence, best, baseline)

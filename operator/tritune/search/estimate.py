@@ -48,8 +48,8 @@ SLOWDOWN = math.log(1.25)
 """A reading that is this far from its point's estimate has half its weight, and little beyond."""
 WORST_SLOWDOWN = math.log(3.5)
 """What other work is taken to do to a server at most."""
-OUTLIERS = 0.002
-"""The share of readings that may be anything, even too fast."""
+OUTLIERS = 3e-5
+"""The share of readings that may be anything, even too fast. It is tiny, since slowed readings often agree too."""
 TAIL_SHARE = 0.2
 """A burst that is too short to lower the throughput much still shows in the tail, which counts this much."""
 MAX_UTILIZATION = 0.8
@@ -143,7 +143,7 @@ def _fit(samples: tuple[Sample, ...], exposure: float) -> tuple[int, Array, Arra
         # A normal error plus a half-normal slowdown is skew-normal. tanh stands in for erf.
         skew = 1 + np.tanh(0.85 * exposure * _SCALE * loss / spread / error)
         calm, slowed = (np.exp(-0.5 * (loss / width) ** 2) / width for width in (error, spread))
-        logs += np.log((1 - _SLOWED) * calm + _SLOWED * skew * slowed + OUTLIERS * (loss < 0) / (1 + loss**2) + 1e-6)
+        logs += np.log((1 - _SLOWED) * calm + _SLOWED * skew * slowed + OUTLIERS * (loss < 0) / (1 + loss**2) + 1e-9)
     peaks = logs.max(axis=1, keepdims=True)
     likelihoods = np.exp(logs - peaks)
     totals = likelihoods.sum(axis=1, keepdims=True)
@@ -176,10 +176,12 @@ class Noise:
         self._groups = [group for group in groups if len(group) > 1]
         self._scatter: dict[tuple[int, Metric], float] = {}
 
-    @property
+    @cached_property
     def is_high(self) -> bool:
-        """Whether other work probably slows some of the readings."""
-        return bool(self._regimes[_IS_NOISY].sum() > 0.5)
+        """Whether other work probably slows some of the readings, or has plainly slowed one."""
+        values = ([each.value for each in _of_this_run(*pair)] for pair in zip(self._groups, self._paces, strict=True))
+        is_plain = any(max(own) - min(own) > 2 * SLOWDOWN for own in values if own)
+        return is_plain or bool(self._regimes[_IS_NOISY].sum() > 0.5)
 
     def posterior(self, samples: Iterable[Sample], exposure: float = 1) -> Posterior:
         """`exposure` is the share of a slowdown that reaches the figure."""

@@ -73,7 +73,8 @@ async def _clear_trends(context: Context, candidate: Candidate) -> list[Trend]:
     for earlier, later in pairwise(soaks):
         if found := list(trends.trends([earlier, later])):
             return found
-    if len(soaks) >= 3 or not list(trends.trends(soaks[-1:])):
+    is_followed_up = len(soaks) >= 3 and soaks[-1].index == soaks[-2].index + 1
+    if is_followed_up or not list(trends.trends(soaks[-1:])):
         return []
     await soak(context, Point(candidate, load_of(soaks[-1])))
     if context.is_ruled_out(candidate):
