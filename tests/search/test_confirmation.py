@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.family import config, doubling, member, p99_limit, score, target
+from benchmarks.family import config, doubling, member, p99_limit, target
 from benchmarks.simulation import Model, Server, run, tune
 from tritune.api.goals import Constraint
 from tritune.api.metrics import Metric
@@ -57,7 +57,7 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
         (90, None, Outcome.KEPT_BASELINE, 2),
         (110, None, Outcome.IMPROVED, 4),
         (110, 0.1, Outcome.INCONCLUSIVE, 32),
-        (130, 0.1, Outcome.IMPROVED, 6),
+        (130, 0.1, Outcome.IMPROVED, 8),
     ],
 )
 def test_doubt_costs_more_pairs(throughput, noise, outcome, most):
@@ -140,7 +140,9 @@ def test_after_many_near_misses_the_best_safe_config_is_confirmed():
 
 
 def test_a_rough_server_whose_best_points_lie_on_the_limit_gets_a_result():
-    assert score(*member("rough", 1007))["quality"] > 0.6
+    verdict, _ = tune(*member("rough", 1007))
+    assert verdict.outcome == Outcome.IMPROVED
+    assert verdict.gain > 10
 
 
 def test_a_limit_that_the_readings_cannot_settle_is_not_called_kept():

@@ -33,7 +33,7 @@ SECOND_LOOKS = 8
 IN_PAIRS = 0.2
 """After a sign of other work: the chance that it slowed one side's readings alike, which only the pairs would show."""
 WIDE_INTERVAL = math.log(1.5)
-"""A gain that is known no better than this is worth the usual pairs, even once it is clear."""
+"""A gain that is known no better than this is worth three pairs, even once it is clear."""
 CLEAR_LEAD = 0.2
 """One pair of readings is expected to confirm this much."""
 
@@ -68,8 +68,12 @@ def worth_having(problem: Problem) -> float:
 def gain(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Posterior:
     # The baseline's soak holds stalls that the rival's short readings may have missed, so it waits for the rival's.
     apart = rival.score() - baseline.score(by_soaks=bool(rival.soaks))
+    slower = baseline if apart.quantile(0.5) > 0 else rival
+    # A point that was seen both slowed and not has shown its speed. One that was not may always have been slowed.
+    if not evidence.may_be_noisy or any(evidence.noise.weight(each) < 0.5 for each in slower.repeats):
+        return apart
     pairs = [(rival.sample(one), baseline.sample(other)) for one, other in _pairs(evidence, rival, baseline)]
-    return apart.mixed(paired(pairs), IN_PAIRS) if evidence.may_be_noisy and pairs else apart
+    return apart.mixed(paired(pairs), IN_PAIRS) if pairs else apart
 
 
 def _pairs(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Iterator[tuple[Observation, Observation]]:
@@ -114,16 +118,15 @@ class SequentialTest:
 
     def _worth_another_reading(self, best: Confirmed, baseline: Confirmed | None) -> Confirmed | None:
         """The decision stands, but its figures could be better."""
-        if best.soaks and best.standing is Standing.NEEDS_SOAK:  # a reload between two soaks would hide a leak
-            return None
-        both = [each for each in (baseline, best) if each and len(each.taken) < USUAL_PAIRS]
+        if self._is_near_the_mark(best) and len(best.taken) < USUAL_PAIRS:
+            return best
+        # A reload between two soaks would hide a leak.
+        both = [each for each in (baseline, best) if each and len(each.taken) < USUAL_PAIRS - 1 and not best.soaks]
         if baseline and baseline is not best and both and self.evidence.may_be_noisy:
             ratio = gain(self.evidence, best, baseline)
             if ratio.quantile(1 - OUTSIDE) - ratio.quantile(OUTSIDE) > WIDE_INTERVAL:
                 return self._in_turn(both)
-        return next(
-            (each for each in both if not each.is_calm or (each is best and self._is_near_the_mark(best))), None
-        )
+        return next((each for each in both if not each.is_calm), None)
 
     def _choose(self) -> Confirm | Decision:
         is_own = self.problem.baseline.__eq__
@@ -225,8 +228,9 @@ class SequentialTest:
             losers = [each for each in losers if self.evidence.may_be_noisy and each is not step.rival]
         else:
             enough = self._mean_rank(best.point).score - SMALLEST_GAIN
-            own = (m.point for m in self.evidence.eligible if m.point.candidate == self.problem.baseline)
-            losers = [self._of(p) for p in own if self.evidence.noise.is_high and self._mean_rank(p).score > enough]
+            own = (point for point in self.evidence.means if point.candidate == self.problem.baseline)
+            own = (point for point in own if space.has_load(self.problem, point) and self._has_a_chance(point))
+            losers = [self._of(p) for p in own if self.evidence.may_be_noisy and self._mean_rank(p).score > enough]
         broken = (each for each in losers if each.standing is Standing.BREAKS or not self._seems_to_keep(each.point))
         return next((each for each in broken if not each.surely_breaks), None)
 
@@ -305,7 +309,7 @@ class SequentialTest:
         return self.problem.baseline in overloading and rival.candidate not in overloading
 
     def _seems_to_keep(self, point: Point) -> bool:
-        return self._mean_rank(point).keeps_constraints
+        return self._mean_rank(point).keeps_constraints and not self.evidence.has_failed(point)
 
     def _mean_rank(self, point: Point) -> Rank:
         return rank_key(self.problem, self.evidence.means[point].readings)
