@@ -26,6 +26,13 @@ else
   echo "$obstacle" >"$CLUSTER/unavailable"
 fi
 # The models sleep, so two cores carry three tests at once.
-run tests/cluster tests/local -m "($chosen) and not alone" --numprocesses=3 --dist=loadfile
-run tests/cluster tests/local -m "($chosen) and alone"
+together=(--numprocesses=3 --dist=loadfile)
+run tests/cluster -m "($chosen) and not alone and not quiet" "${together[@]}"
+# Those that need the cluster to themselves mostly wait, and the local ones do not use it.
+.venv/bin/pytest tests/cluster -m "($chosen) and alone and not quiet" >"$CLUSTER/alone.log" 2>&1 &
+alone=$!
+run tests/local -m "($chosen) and not quiet" "${together[@]}"
+wait $alone || failed=1
+cat "$CLUSTER/alone.log"
+[[ $1 != all ]] || run tests/cluster tests/local -m quiet
 exit $failed

@@ -8,7 +8,7 @@ from benchmarks.cluster import sleeper
 from benchmarks.cluster.access import api_writes, items, operator_metric, operator_peak_mb, scratch_namespace
 from tritune.api.trial import ProfileTrial
 
-MAX_ADDED_SECONDS = 4
+MAX_ADDED_SECONDS = 0.3
 MAX_RESIDENT_MB = 200
 CPU = "process_cpu_seconds_total"
 SPACE = sleeper.listed(maxBatchSize=[2, 4, 8], instanceCount=[1], concurrency=[4, 8, 16])

@@ -68,6 +68,7 @@ def serve_under_traffic(namespace):
 
 
 @pytest.mark.long
+@pytest.mark.quiet
 def test_a_deployment_is_tuned_for_its_traffic_rolled_checked_and_rolled_back(namespace, policy, install):
     install(
         prometheus={

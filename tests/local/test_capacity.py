@@ -12,7 +12,7 @@ LIMIT_MS = 80
 
 
 @pytest.mark.long
-@pytest.mark.alone
+@pytest.mark.quiet
 def test_the_stated_rate_meets_the_limit_in_a_separate_run_and_30_percent_more_does_not(project):
     project.add(sleeper("m", 10, 0))
     limit, asked = [{"metric": "latencyP99", "max": f"{LIMIT_MS}ms"}], {"targetRate": 1000, "gpuHourPrice": 2}

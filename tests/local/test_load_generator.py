@@ -51,7 +51,7 @@ def test_a_soak_whose_windows_would_not_fit_in_memory_passes_in_several_runs(pro
     assert not any(entry.get("failure") for entry in project.measurements())
 
 
-@pytest.mark.alone
+@pytest.mark.quiet
 @pytest.mark.parametrize("load", [{"concurrency": [4]}, {"requestRate": [15]}], ids=["concurrency", "rate"])
 def test_requests_of_8_mb_stay_under_2_gib_and_give_the_models_true_figures(project, load):
     """The model takes one request at a time and echoes it, so the requests of this measurement come to over 2 GiB."""

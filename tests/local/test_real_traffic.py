@@ -66,7 +66,7 @@ def test_unequal_shapes_are_named_and_ragged_batching_can_be_tuned(project):
 
 
 @pytest.mark.long
-@pytest.mark.alone
+@pytest.mark.quiet
 def test_a_separate_client_that_replays_the_bodies_and_times_sees_the_published_p99(project):
     write_requests(project.add(sleeper("m", 10, 2, max_batch_size=32)))
     rng, rate, seconds = random.Random(1), 40, 30

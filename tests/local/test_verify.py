@@ -91,7 +91,7 @@ def test_a_sequence_models_baseline_is_measured_at_a_load_that_fills_its_batches
 
 
 @pytest.mark.long
-@pytest.mark.alone
+@pytest.mark.quiet
 @pytest.mark.parametrize(("file", "outcome"), [("model", "Improved"), ("model_quantized", "KeptBaseline")])
 def test_minilm_may_batch_in_fp32_and_not_when_it_is_quantized(project, file, outcome):
     """Dynamic quantization takes its scale from the whole batch, so each answer depends on its neighbours."""
