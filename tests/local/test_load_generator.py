@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks.live.whole_runs import Seen
-from tests.models import one_point, sleeper, space
+from tests.models import ensemble, one_point, sleeper, space
 from tests.shared_memory import WITNESS
 
 pytestmark = pytest.mark.long
@@ -70,3 +70,18 @@ def test_requests_of_8_mb_stay_under_2_gib_and_give_the_models_true_figures(proj
         15 if "requestRate" in load else 1000 / figures["computeTimeMs"], rel=0.1
     )
     assert figures["networkTimeMs"] > 1
+
+
+@pytest.mark.parametrize("kind", ["ensemble", "sequence", "http"])
+def test_other_kinds_of_load_can_be_counted_too(project, kind):
+    large = {"dims": MEGABYTE}
+    if kind == "ensemble":
+        project.add(sleeper("step", 50, 0, **large) | ensemble("m", ["step"], **large))
+    else:
+        project.add(sleeper("m", 50, 0, extra="sequence_batching {}" * (kind == "sequence"), **large))
+    model = {"name": "m", "inputs": [{"name": "x", "constant": 1}], "space": space(concurrency=[2])}
+    load = {"resources": {"limits": {"memory": "300Mi"}}, "protocol": "HTTP" if kind == "http" else "gRPC"}
+    project.run(model, checkOnly=True, load=load).succeeded()
+    taken = project.measurements()[0]["models"][0]
+    assert "--request-count" in taken["argv"]
+    assert 10 < taken["metrics"]["throughput"] < 21
