@@ -72,16 +72,17 @@ def test_requests_of_8_mb_stay_under_2_gib_and_give_the_models_true_figures(proj
     assert figures["networkTimeMs"] > 1
 
 
-@pytest.mark.parametrize("kind", ["ensemble", "sequence", "http"])
+@pytest.mark.parametrize("kind", ["ensemble", "sequence", "http sequence"])
 def test_other_kinds_of_load_can_be_counted_too(project, kind):
     large = {"dims": MEGABYTE}
     if kind == "ensemble":
         project.add(sleeper("step", 50, 0, **large) | ensemble("m", ["step"], **large))
     else:
-        project.add(sleeper("m", 50, 0, extra="sequence_batching {}" * (kind == "sequence"), **large))
+        project.add(sleeper("m", 50, 0, extra="sequence_batching {}" * ("sequence" in kind), **large))
     model = {"name": "m", "inputs": [{"name": "x", "constant": 1}], "space": space(concurrency=[2])}
-    load = {"resources": {"limits": {"memory": "300Mi"}}, "protocol": "HTTP" if kind == "http" else "gRPC"}
+    load = {"resources": {"limits": {"memory": "300Mi"}}, "protocol": "HTTP" if "http" in kind else "gRPC"}
     project.run(model, checkOnly=True, load=load).succeeded()
+    assert not any(entry.get("failure") or "InferenceFailed" in str(entry) for entry in project.measurements())
     taken = project.measurements()[0]["models"][0]
     assert "--request-count" in taken["argv"]
     assert 10 < taken["metrics"]["throughput"] < 21

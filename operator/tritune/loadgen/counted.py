@@ -53,7 +53,7 @@ def of_a_run(
         return marks[max(bisect_right(marks, moment, key=attrgetter("time")) - 1, 0)]
 
     # Other clients of a running Triton are in its count.
-    ours = min(sent / answered[-1].requests, 1)
+    ours = min((report.requests or sent) / answered[-1].requests, 1)
     done = (at(end).requests - at(start).requests) * ours
     edges = [at(start + (end - start) * place / MERGED_WINDOWS) for place in range(MERGED_WINDOWS)] + [at(end)]
     mean, tail = report.readings[Metric.LATENCY_MEAN], report.windows[-1].latency_ms

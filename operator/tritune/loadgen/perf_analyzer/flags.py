@@ -78,6 +78,13 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
     return (*words, *(switch for switch, is_on in switches.items() if is_on), *options.args)
 
 
+def in_order(options: Options, traffic: Traffic) -> tuple[str, ...]:
+    """A counted run ends each open sequence at once, and fails if that request overtakes a step in flight."""
+    if not options.http:
+        return ("--streaming",) * ("--sync" not in options.args)
+    return ("--sync",) * (not traffic.arrivals and {"-a", "--async"}.isdisjoint(options.args))
+
+
 def schedule_file(traffic: Traffic, windows: Windows, seed: int) -> str | None:
     """Its own Poisson schedule is the same every time, and starts a fifth under the rate.
 

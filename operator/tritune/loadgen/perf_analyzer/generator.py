@@ -31,6 +31,8 @@ class PerfAnalyzer:
     def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
         args = flags.arguments(self.options, address, traffic, windows, seed)
+        if inputs.sequence and windows.requests:
+            args += flags.in_order(self.options, traffic)
         return LoadCall(
             args,
             inputs,

@@ -200,7 +200,7 @@ def _link_analyzer_libraries(wheels: Path) -> None:
 def _link(folder: Path, *targets: Path) -> None:
     folder.mkdir(parents=True)
     for target in targets:
-        (folder / target.name).symlink_to(target)
+        (folder / target.name).symlink_to(target.resolve())
 
 
 @contextmanager
