@@ -32,7 +32,7 @@ LONGEST_DROP = math.log(1.6)
 STEEPER_UNDER_A_RATE = 2.5
 """Latency grows with about this power of the rate, where 70 % of a server's capacity is used."""
 BELOW_A_BACKLOG = 0.87
-NEAR_MISSES, MAX_MISSES = 3, 8
+NEAR_MISSES, MAX_MISSES = 5, 8
 """After the first number, only points with more room than the last miss come next, and that margin doubles."""
 
 
@@ -119,7 +119,7 @@ def line_up(
             if _is_wide(problem, worst):
                 room = max(room, contender.room + LONGEST_DROP)
             elif len(misses) >= NEAR_MISSES:
-                room = max(room, contender.room + BACK_OFF * 2 ** (len(misses) - 1))
+                room = max(room, contender.room + BACK_OFF * 2 ** (1 + len(misses) - NEAR_MISSES))
         else:
             return contender, misses
         has_failed = evidence.has_failed(point)
