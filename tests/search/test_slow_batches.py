@@ -150,6 +150,16 @@ def test_the_times_of_one_kind_of_instance_say_nothing_of_another():
     assert (ruled_out(problem, instance_kind="CPU"), ruled_out(problem, instance_kind="GPU")) == ([64, 128], [])
 
 
+def test_a_slow_measurement_of_small_batches_does_not_hide_the_slope():
+    problem = limited()
+    first = first_reading(problem)
+    (small,) = (c for c in space.candidates(problem) if (c[0].max_batch_size, c[0].instance_count) == (4, 1))
+    figures = {X: 85, P99: 200, Metric.MEAN_BATCH_SIZE: 3.3, Metric.COMPUTE_TIME: 42}
+    slow = replace(first, point=Point(small, (problem.targets[0].traffic(9, 1),)), readings=(figures,))
+    exact = replace(first, batch_times={"model": {size: 2 + 3.3 * size for size in SIZES[:4]}})
+    assert ruled_out(problem, exact, replace(slow, batch_times=exact.batch_times)) == [64, 128]
+
+
 def test_compute_times_of_full_batches_serve_where_none_was_timed():
     problem, server = limited(), replace(HEAVY, reports_batch_times=False)
     history = [first_reading(problem, server)]

@@ -155,14 +155,15 @@ class SlowBatches:
         return times
 
     def _timed(self, index: int, seen: Observation) -> Iterator[tuple[float, float]]:
-        """The times of its warming, and its mean compute time if its batches were full.
+        """The times of its warming, and past their sizes its mean compute time, if its batches were full.
 
         That mean is over requests, so with uneven batches it is the time of the large ones and not of the mean size.
+        Load slows a batch, so among the times of an idle server it would hide their slope.
         """
         name, largest = seen.point.candidate[index].name, self._largest[seen.point][index]
-        yield from seen.batch_times.get(name, {}).items()
-        figures = seen.of_model(name)
-        if (mean := figures.get(Metric.MEAN_BATCH_SIZE, 0)) >= FULL * largest:
+        warm, figures = seen.batch_times.get(name, {}), seen.of_model(name)
+        yield from warm.items()
+        if (mean := figures.get(Metric.MEAN_BATCH_SIZE, 0)) >= FULL * largest and mean > max(warm, default=0):
             yield mean, figures.get(Metric.COMPUTE_TIME, 0)
 
     def _was_filled(self, index: int, smaller: Settings, bound: Bound) -> bool:
