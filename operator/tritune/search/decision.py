@@ -23,7 +23,7 @@ WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 OUTSIDE = 0.025
 """The chance that the truth lies beyond one end of an interval."""
 FALSE_GAIN = 0.001
-"""The chance of no gain at all that a winner may have, times the pairs: each is one more look at the same readings."""
+"""The chance of no real gain that a winner may have, times the pairs: each is one more look at the same readings."""
 USUAL_PAIRS, MAX_PAIRS = 4, 16
 """Those past the first number need room in the budget."""
 MAX_READINGS = 60
@@ -185,7 +185,8 @@ class SequentialTest:
                 return replace(won, is_safer=True)
             if ratio.quantile(0.85) < -PRICE_OF_SAFETY:
                 return None
-        if ratio.quantile(OUTSIDE) > SMALLEST_GAIN and ratio.chance_under(0) < FALSE_GAIN / pairs:
+        # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
+        if ratio.quantile(OUTSIDE) > SMALLEST_GAIN and ratio.chance_under(SMALLEST_GAIN / 2) < FALSE_GAIN / pairs:
             return won
         is_small = ratio.quantile(1 - OUTSIDE) < worth_having(self.problem)
         if is_small and (pairs >= USUAL_PAIRS or ratio.quantile(0.7) < SMALLEST_GAIN):

@@ -2,12 +2,13 @@
 
 from itertools import pairwise
 
-from tritune.api.metrics import GROWS_WITH_LOAD, Metric, show
+from tritune.api.metrics import GROWS_WITH_LOAD, METRICS, Metric, Unit, show
 from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.trial import Measurement
 from tritune.loadgen.generator import MERGED_WINDOWS
-from tritune.search.problem import Candidate, Point
+from tritune.search import space
+from tritune.search.problem import MAX_CONCURRENCY, Candidate, Point
 from tritune.search.ranking import bounds
 from tritune.tuning.context import Context
 from tritune.tuning.measurement.windows import Effort
@@ -35,8 +36,9 @@ async def check_soak(context: Context, winner: Point) -> Finding:
         return Finding("Failed", message, Reason(failure.reason))
     if not (soaks := _soaks(context, winner.candidate)):
         return skipped("spec.verify.soakSeconds is 0.")
-    if found := await _clear_trends(context, winner.candidate):
+    if found := await _clear_trends(context, winner.candidate) or await _leaks_in_full_batches(context, winner):
         return await _degrades(context, winner, found)
+    soaks = [each for each in soaks if load_of(each) == winner.load] or soaks
     point, last = Point(winner.candidate, load_of(soaks[-1])), soaks[-1].models[0]
     short = [entry for entry in context.trials.of(point.candidate) if load_of(entry) == point.load and not entry.check]
     broken = f" ({last.runs} runs, with pauses between them)" if last.runs else ""
@@ -73,13 +75,30 @@ async def _clear_trends(context: Context, candidate: Candidate) -> list[Trend]:
     for earlier, later in pairwise(soaks):
         if found := list(trends.trends([earlier, later])):
             return found
-    is_followed_up = len(soaks) >= 3 and soaks[-1].index == soaks[-2].index + 1
+    before, last = soaks[-2:][0], soaks[-1]
+    is_followed_up = len(soaks) >= 3 and (last.index, load_of(last)) == (before.index + 1, load_of(before))
     if is_followed_up or not list(trends.trends(soaks[-1:])):
         return []
     await soak(context, Point(candidate, load_of(soaks[-1])))
     if context.is_ruled_out(candidate):
         raise RuledOut
     return await _clear_trends(context, candidate) if len(_soaks(context, candidate)) > len(soaks) else []
+
+
+async def _leaks_in_full_batches(context: Context, winner: Point) -> list[Trend]:
+    """Where memory is limited: the winner's own traffic may never form the large batches that production will."""
+    problem, candidate = context.workload.problem, winner.candidate
+    is_limited = any(METRICS[bound.metric].unit is Unit.MEMORY for bound in bounds(problem))
+    if not is_limited or problem.is_open_loop or problem.has_engine or candidate == problem.baseline:
+        return []
+    pairs = zip(problem.targets, winner.load, strict=True)
+    needs = [(t, space.filling_concurrency(problem, target, candidate, t.client_batch_size)) for target, t in pairs]
+    full = tuple(t.at(int(need)) if t.level < need <= MAX_CONCURRENCY else t for t, need in needs)
+    if not any(space.is_at_least(load_of(each), full) for each in _soaks(context, candidate)):
+        await soak(context, Point(candidate, full))
+        if context.is_ruled_out(candidate):
+            raise RuledOut
+    return await _clear_trends(context, candidate)
 
 
 async def _degrades(context: Context, winner: Point, found: list[Trend]) -> Finding:
