@@ -52,7 +52,7 @@ def test_a_soak_whose_windows_would_not_fit_in_memory_passes_in_several_runs(pro
 
 
 @pytest.mark.quiet
-@pytest.mark.parametrize("load", [{"concurrency": [4]}, {"requestRate": [15]}], ids=["concurrency", "rate"])
+@pytest.mark.parametrize("load", [{"concurrency": [11]}, {"requestRate": [15]}], ids=["concurrency", "rate"])
 def test_requests_of_8_mb_stay_under_2_gib_and_give_the_models_true_figures(project, load):
     """The model takes one request at a time and echoes it, so the requests of this measurement come to over 2 GiB."""
     project.add(sleeper("m", 20, 0, dims="-1"))

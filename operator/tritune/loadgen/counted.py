@@ -4,6 +4,7 @@ perf_analyzer gives the latencies of such a run, but rounds its length up to who
 end as if they were full load. So the throughput is taken from the moments at which the server answered.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,15 @@ from tritune.loadgen.generator import MERGED_WINDOWS, Answered, Report, Window, 
 
 ROUNDS = 4
 """The fewest requests of a run, in times its concurrency. The first round and the last are not at full load."""
+MOST_THREADS = 8
+
+
+def threads(concurrency: int) -> int:
+    """A thread for each request would start them all at once, and the first round would then set the p99.
+
+    Each thread gets an equal share of the count, so they should have nearly equal shares of the concurrency.
+    """
+    return concurrency if concurrency <= MOST_THREADS else min((4, 3, 2), key=lambda count: -concurrency % count)
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,13 @@ def of_a_run(
         start, end = began, began + windows.requests / traffic.request_rate
     else:
         marks = list(answered)
-        full = (traffic.concurrency, sent - traffic.concurrency)
+        # The load is full until the busiest thread has sent its share.
+        evenness = (
+            traffic.concurrency / (count := threads(traffic.concurrency)) / math.ceil(traffic.concurrency / count)
+        )
+        full = (traffic.concurrency, sent * evenness - traffic.concurrency)
         start, end = (
-            marks[min(bisect_left(marks, count, key=attrgetter("requests")), len(marks) - 1)].time for count in full
+            marks[min(bisect_left(marks, edge, key=attrgetter("requests")), len(marks) - 1)].time for edge in full
         )
     if end <= start:
         return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tritune.api.load import LoadSettings
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Traffic
+from tritune.loadgen import counted
 from tritune.loadgen.generator import INPUT_FILE, MERGED_WINDOWS, REPORT_FILE, Windows
 
 ANY_SPREAD = 1_000_000
@@ -78,11 +79,15 @@ def arguments(options: Options, address: str, traffic: Traffic, windows: Windows
     return (*words, *(switch for switch, is_on in switches.items() if is_on), *options.args)
 
 
-def in_order(options: Options, traffic: Traffic) -> tuple[str, ...]:
-    """A counted run ends each open sequence at once, and fails if that request overtakes a step in flight."""
-    if not options.http:
-        return ("--streaming",) * ("--sync" not in options.args)
-    return ("--sync",) * (not traffic.arrivals and {"-a", "--async"}.isdisjoint(options.args))
+def for_a_counted_run(options: Options, traffic: Traffic, *, sequence: bool) -> tuple[str, ...]:
+    # It ends each open sequence at once, and fails if that request overtakes a step in flight.
+    in_turn = sequence and options.http and not traffic.arrivals and {"-a", "--async"}.isdisjoint(options.args)
+    if in_turn or "--sync" in options.args:
+        return ("--sync",)
+    words = ("--streaming",) * (sequence and not options.http)
+    if (threads := counted.threads(traffic.concurrency)) < traffic.concurrency:
+        words += ("--async", "--max-threads", str(threads))
+    return words
 
 
 def schedule_file(traffic: Traffic, windows: Windows, seed: int) -> str | None:

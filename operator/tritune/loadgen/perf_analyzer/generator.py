@@ -31,8 +31,8 @@ class PerfAnalyzer:
     def call(self, server: Endpoints, inputs: InputPlan, traffic: Traffic, windows: Windows, seed: int = 0) -> LoadCall:
         address = server.http if self.options.http else server.grpc
         args = flags.arguments(self.options, address, traffic, windows, seed)
-        if inputs.sequence and windows.requests:
-            args += flags.in_order(self.options, traffic)
+        if windows.requests:
+            args += flags.for_a_counted_run(self.options, traffic, sequence=inputs.sequence)
         return LoadCall(
             args,
             inputs,
