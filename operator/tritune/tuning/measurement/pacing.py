@@ -115,6 +115,9 @@ def next_run(paces: Sequence[Pace], planned: Sequence[Windows], seconds: float, 
         return list(planned)
     # All last equally long, or one would have the server to itself.
     longest = min(pace.seconds_for(pace.most_requests) for pace in paces)
+    # perf_analyzer ends a counted run only on a whole second, so one that just passes it would idle for long.
+    if longest > 1 and longest % 1 < 0.4:
+        longest = math.floor(longest) - 0.15
     shortest = max(pace.seconds_for(pace.fewest_requests) for pace in paces)
     seconds = max(min(seconds, longest, FIRST_RUN_SECONDS if is_first else math.inf), shortest)
     return [pace.counted(own, seconds) for pace, own in zip(paces, planned, strict=True)]
