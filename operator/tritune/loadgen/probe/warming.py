@@ -19,6 +19,8 @@ _FEWEST_SIZES, _LOOKING_SECONDS, _LOOKING_BYTES = 3, 1.0, 64 * 2**20
 # Long enough for an idle instance to take one request before the next could join it.
 _GAP = 0.004
 _TRIES_AT_A_SIZE = 4
+_PATIENCE = 12
+"""Batches for each instance, without a payment. Chance passes a cold one over so often once in 100,000 times."""
 
 
 def run(client: Client, task: Task, requests: Sequence[Request]) -> Warming:
@@ -36,6 +38,7 @@ class _Batches:
         self._latest = client.statistics()
         self._end = client.now() + task.warming_seconds
         self._alone: dict[tuple[str, int], list[float]] = defaultdict(list)
+        self._rounds: dict[tuple[str, int], list[Executions]] = defaultdict(list)
         self._new: set[tuple[str, int]] = set()
         self._most_rows, self._leaders = task.most_rows, 0 if task.queue_delay or task.sequence else task.most_instances
         self._sizes = sorted({size for own in task.sizes.values() for size in own})
@@ -48,42 +51,34 @@ class _Batches:
 
     def look(self) -> None:
         """Times the first and later batches of the 1st, 2nd, 4th, 8th size and so on."""
-        began = self._client.now()
+        began, spare = self._client.now(), _FEWEST_SIZES
         for rung in range(len(self._sizes).bit_length()):
             size = self._sizes[2**rung - 1]
             is_dear = self._client.now() - began > _LOOKING_SECONDS or size * self._row_bytes > _LOOKING_BYTES
             if rung < _FEWEST_SIZES or not is_dear:
                 self._look_at(size)
-        # Only one that has not run before, as in the config's own warm-up, shows what a new one costs.
-        ran = {size for _, size in self._latest}
-        wanted = max(_FEWEST_SIZES - 1 - len({size for _, size in self._new if size in self._sizes}), 0)
-        for size in [size for size in self._sizes if size not in ran][:wanted]:
-            self._look_at(size)
+        # Only one that had not run before, as in the config's own warm-up, shows what a new one costs.
+        for size in self._sizes:
+            told = {time.size for time in self._times() if time.is_new} & {*self._sizes}
+            ran = {key for key in self._latest if key[1] == size}
+            if len(told) < _FEWEST_SIZES - 1 and size not in told and (not ran or ran & self._new) and spare:
+                spare -= 1
+                self._look_at(size)
 
     def warm(self) -> None:
         """Sends each size to all instances at once, and again until each has paid for it.
 
-        Triton does not say which instance ran a batch, but the time tells how many paid. If fewer do, round after
-        round, they share what they planned, and the next sizes are given up sooner.
+        Triton does not say which instance ran a batch, but the times tell how many paid. Where a size is given up, the
+        instances may share what they planned, or such batches cannot be formed, so the next is given up sooner.
         """
-        patience = most = 2 * self._task.most_instances + 2
+        patience, ran_before = _PATIENCE, {size for _, size in self._latest}
         for size in self._sizes:
-            rounds: dict[str, list[Executions]] = {name: [] for name, own in self._task.sizes.items() if size in own}
-            paid, idle, gap = dict.fromkeys(rounds, 0), 0, _GAP
-            while idle < patience and any(paid[name] < self._task.instances[name] for name in rounds):
-                copies, began = max(self._task.instances[name] for name in rounds), self._client.now()
-                if (ran := self._form(size, copies=copies, gap=gap)) is None:
-                    break
-                for name, own in rounds.items():
-                    own.extend(filter(None, [ran.get((name, size))]))
-                earlier, paid = paid, {name: self._payers(name, own) for name, own in rounds.items()}
-                idle = idle + 1 if paid == earlier else 0
-                if idle > 1 and all(self._all_at_once(name, ran.get((name, size)), began) for name in rounds):
-                    break
-                # A warm instance may be free again before the next request comes, and take them all.
-                gap = _GAP / 2 ** (idle % 4)
-            patience = max(patience // 2, _TRIES_AT_A_SIZE) if idle >= patience else most
-            self._missed += not all(rounds.values())
+            names = [name for name, own in self._task.sizes.items() if size in own]
+            if self._warm_all(names, size, patience):
+                patience = _PATIENCE
+            elif size not in ran_before:
+                patience = max(patience // 2, 1)
+            self._missed += not all(self._rounds[name, size] for name in names)
 
     def fill(self) -> None:
         """Sends each request that perf_analyzer makes of the inputs: the rows in their order, round and round."""
@@ -94,13 +89,33 @@ class _Batches:
                 burst = [self._stack(self._requests, start, rows) for start in starts[place : place + at_once]]
                 self._refused |= any(reply.error for reply in self._client.send(burst, rows=rows))
 
+    def _warm_all(self, names: list[str], size: int, patience: int) -> bool:
+        """Returns whether all were seen to pay. A burst forms its batch by chance, and on any instance."""
+        instances = self._task.instances
+        copies, unpaid, unformed = max(instances[name] for name in names), 0, 0
+        paid = {name: self._payers(name, size) for name in names}
+        while cold := [name for name in names if paid[name] < instances[name]]:
+            if unpaid >= patience * copies or unformed >= _TRIES_AT_A_SIZE * patience:
+                return False
+            began = self._client.now()
+            # A warm instance may be free again before the next request comes, and take them all.
+            if (ran := self._form(size, copies=copies, gap=_GAP / 2 ** (unpaid // copies % 4))) is None:
+                return False
+            earlier, paid = paid, {name: self._payers(name, size) for name in names}
+            formed = max(ran.get((name, size), Executions()).batches for name in cold)
+            unpaid, unformed = unpaid + formed if paid == earlier else 0, 0 if formed else unformed + 1
+            if unpaid > copies and all(self._all_at_once(name, ran.get((name, size)), began) for name in cold):
+                break
+        return True
+
     def _all_at_once(self, name: str, ran: Executions | None, began: float) -> bool:
         """Whether each instance ran one of a round's like batches: two in a row would have taken longer."""
         if ran is None or ran.batches < self._task.instances[name]:
             return False
         return self._client.now() - began < 1.5 * ran.seconds / ran.batches
 
-    def _payers(self, name: str, rounds: list[Executions]) -> int:
+    def _payers(self, name: str, size: int) -> int:
+        rounds = self._rounds[name, size]
         if self._task.instances[name] == 1 or not rounds:
             return len(rounds[:1])
         usual = min(each.seconds / each.batches for each in rounds)
@@ -110,29 +125,31 @@ class _Batches:
         return [
             BatchTime(name, size, first, median(later), min(first, *later), (name, size) in self._new)
             for (name, size), (first, *later) in self._alone.items()
-            if later
+            if self._is_timed((name, size))
         ]
 
     def _look_at(self, size: int) -> None:
-        if self._time(size) and self._task.most_instances > 1:
-            self._form(size, copies=self._task.most_instances)
-            self._time(size)
-        if self._time(size) and any(time.cost for time in self._times() if time.size == size):
-            self._time(size)
-            self._time(size)
-
-    def _time(self, size: int) -> bool:
-        """One batch, with nothing beside it. Returns whether the size could be sent."""
-        for _ in range(_TRIES_AT_A_SIZE):
-            before = self._latest
+        """Until one batch must have been warm, and if the first was slower than that, until most were."""
+        instances, tries = self._task.most_instances, 0
+        by_rows = size <= self._most_rows * self._task.request_rows
+        while tries < _TRIES_AT_A_SIZE * (2 * instances + 2):
+            before, tries = self._latest, tries + 1
             if not (ran := self._form(size, copies=1)):
-                return False
+                return
             self._new |= ran.keys() - before.keys()
             for key, each in ran.items():
                 self._alone[key].append(each.seconds / each.batches)
-            if size <= self._most_rows * self._task.request_rows or any(each == size for _, each in ran):
-                break
-        return True
+            if by_rows and tries == 1 and instances > 1:
+                self._form(size, copies=instances)  # so that they pay side by side
+            # A member may be handed other rows than were sent.
+            keys = [key for key in ran if by_rows or key[1] == size]
+            if keys and all(map(self._is_timed, keys)):
+                return
+
+    def _is_timed(self, key: tuple[str, int]) -> bool:
+        (first, *later), instances = self._alone[key], self._task.instances[key[0]]
+        is_slow = BatchTime(*key, first, min(later, default=first), 0, is_new=True).cost > 0
+        return len(later) >= (2 * instances + 1 if is_slow else instances)
 
     def _form(self, size: int, *, copies: int, gap: float = _GAP) -> Statistics | None:
         """Tries for batches of this size, and returns what ran. None if another try is of no use."""
@@ -161,7 +178,9 @@ class _Batches:
         if any(reply.error for reply in replies):
             self._refused = True
             return None
-        return since(before, self._latest)
+        for key, each in (ran := since(before, self._latest)).items():
+            self._rounds[key].append(each)
+        return ran
 
     def _stack(self, requests: Sequence[Request], start: int, rows: int) -> Request:
         start %= len(requests)
