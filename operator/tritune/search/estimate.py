@@ -47,7 +47,9 @@ PRIOR_REPEATS = 2
 SLOWDOWN = math.log(1.25)
 """A reading that is this far from its point's estimate has half its weight, and little beyond."""
 WORST_SLOWDOWN = math.log(3.5)
-"""What other work is taken to do to a server at most."""
+"""What other work is taken to do to a server at most. So even the slowest reading bounds the truth."""
+WORSE_STILL = 0.02
+"""How much of its chance a slowdown beyond that keeps."""
 OUTLIERS = 3e-5
 """The share of readings that may be anything, even too fast. It is tiny, since slowed readings often agree too."""
 TAIL_SHARE = 0.2
@@ -110,18 +112,27 @@ class Posterior:
     """The chance of each multiple of STEP, from the `first` on."""
 
     first: int
-    chances: Array
+    by_regime: Array
+    regimes: Array
+    """The chance of each."""
+
+    @cached_property
+    def chances(self) -> Array:
+        chances: Array = self.regimes @ self.by_regime
+        return chances
 
     def __sub__(self, other: "Posterior") -> "Posterior":
+        """Both were measured on one machine, so under one regime."""
         first = self.first - other.first - len(other.chances) + 1
-        return Posterior(first, np.convolve(self.chances, other.chances[::-1]))
+        pairs = zip(self.by_regime, other.by_regime, strict=True)
+        return Posterior(first, np.array([np.convolve(ours, theirs[::-1]) for ours, theirs in pairs]), self.regimes)
 
     def mixed(self, other: "Posterior", share: float) -> "Posterior":
         first = min(self.first, other.first)
         chances = np.zeros(max(each.first + len(each.chances) for each in (self, other)) - first)
         for each, weight in ((self, 1 - share), (other, share)):
             chances[each.first - first :][: len(each.chances)] += weight * each.chances
-        return Posterior(first, chances)
+        return Posterior(first, chances[None], np.ones(1))
 
     def chance_under(self, value: float) -> float:
         return float(self.chances[: max(math.ceil(value / STEP) - self.first, 0)].sum())
@@ -143,6 +154,7 @@ def _fit(samples: tuple[Sample, ...], exposure: float) -> tuple[int, Array, Arra
         # A normal error plus a half-normal slowdown is skew-normal. tanh stands in for erf.
         skew = 1 + np.tanh(0.85 * exposure * _SCALE * loss / spread / error)
         calm, slowed = (np.exp(-0.5 * (loss / width) ** 2) / width for width in (error, spread))
+        slowed *= np.where(loss < exposure * WORST_SLOWDOWN + error, 1, WORSE_STILL)
         logs += np.log((1 - _SLOWED) * calm + _SLOWED * skew * slowed + OUTLIERS * (loss < 0) / (1 + loss**2) + 1e-9)
     peaks = logs.max(axis=1, keepdims=True)
     likelihoods = np.exp(logs - peaks)
@@ -165,7 +177,7 @@ def paired(pairs: Sequence[tuple[Sample, Sample]]) -> Posterior:
             np.exp(-0.5 * ((truths - difference) / w) ** 2) / w for w in (error, np.hypot(error, spreads))
         )
         likelihoods *= shared + unshared + OUTLIERS
-    return Posterior(first, likelihoods.sum(axis=0) / likelihoods.sum())
+    return Posterior(first, likelihoods.sum(axis=0)[None] / likelihoods.sum(), np.ones(1))
 
 
 class Noise:
@@ -186,7 +198,7 @@ class Noise:
     def posterior(self, samples: Iterable[Sample], exposure: float = 1) -> Posterior:
         """`exposure` is the share of a slowdown that reaches the figure."""
         first, by_regime, _ = _fit(tuple(samples), exposure)
-        return Posterior(first, self._regimes @ by_regime)
+        return Posterior(first, by_regime, self._regimes)
 
     def weight(self, seen: Observation) -> float:
         """In the figures of its point: near 1 if it agrees with the estimate, and near 0 if it is far from it."""
