@@ -7,7 +7,7 @@ from tritune.search.problem import Point
 from tritune.tuning.measurement.windows import Effort, Timing
 from tritune.tuning.workload import Workload
 
-LATE = "it waits for perf_analyzer to start, for the answers that are still in flight, or for Triton's metrics"
+LATE = "it waits for perf_analyzer to start or end, for the answers in flight, or for Triton's metrics"
 
 
 def what(point: Point) -> str:
