@@ -75,7 +75,7 @@ def test_top_has_each_candidate_of_the_space_once_with_repeats_averaged():
     outside, failed_later = seen(3, 1, 999), seen(16, 1, 998)
     history = [seen(1, 1, 10), seen(1, 2, 42), seen(1, 2, 38), seen(2, 4, 45), seen(4, 4, 5), outside, failed_later]
     history += [seen(1, 2048, 997), Observation(failed_later.point, failed="config")]
-    assert throughputs(top(PROBLEM, history, 2)) == [45, 40]
+    assert throughputs(top(PROBLEM, history, 2)) == pytest.approx([45, 40])
 
 
 def test_the_curve_drops_what_is_beaten_on_every_count():
