@@ -128,8 +128,12 @@ def test_suspend_frees_the_server_and_an_edit_reuses_what_was_measured(namespace
 
 
 def test_a_deleted_job_leaves_nothing(namespace):
-    job = namespace.start_sleeper(load=ENDLESS)
+    job = namespace.start_sleeper()
+    job.until(phase="Succeeded")
+    job.edit(load=ENDLESS)
     job.until_measuring()
-    assert {"Pod", "Secret", "ConfigMap", "ProfileTrial"} <= {child["kind"] for child in job.children(EVERYTHING)}
+    assert {"Pod", "Job", "Secret", "ConfigMap", "ProfileTrial"} <= {
+        child["kind"] for child in job.children(EVERYTHING)
+    }
     namespace.kubectl("delete", "profilejob/job")
     eventually(lambda: not job.children(EVERYTHING), "the children to go")

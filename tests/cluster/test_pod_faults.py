@@ -109,11 +109,12 @@ def test_each_deadly_candidate_is_recorded_with_its_cause_and_the_search_goes_on
     def acting(faults):
         return f"eval({faults!r}.get(self.parameters.get('mode'), '0'))"
 
+    # The baseline is slow, since two equal configs take many measurements to tell apart.
     model = one_point("sleeper")
     model["space"]["parameters"] = [{"name": "mode", "values": [*ON_LOAD, *ON_CALL, "sound"]}]
     limits = ON_CPU["resources"]["limits"] | {"memory": "600Mi"}
     job = namespace.start_sleeper(
-        files=sleeper("sleeper", on_load=acting(ON_LOAD), on_call=acting(ON_CALL)),
+        files=sleeper("sleeper", on_load=acting(ON_LOAD), on_call=acting(ON_CALL | {None: "time.sleep(0.06)"})),
         models=[model],
         server={"resources": {"limits": limits}, "loadTimeoutSeconds": 20},
     )
