@@ -64,10 +64,10 @@ class Calls:
             return Outcome(outputs=tuple(run.result() for run in runs), cpu_stats=(before, self._cpu_stat()))
         except* Failure as failures:
             (failure, *_) = (each for each in failures.exceptions if isinstance(each, Failure))
-            note = Note(reason=failure.reason, message=failure.message)
+            outcome = Outcome(failure=Note(reason=failure.reason, message=failure.message))
         except* OSError as errors:
-            note = Note(reason=Reason.LOAD_GENERATOR_FAILED, message=f"The load could not run: {errors.exceptions[0]}.")
-        return Outcome(failure=note)
+            outcome = Outcome(os_error=str(errors.exceptions[0]))
+        return outcome
 
     async def _render(self, plan: InputPlan) -> tuple[Path, InputSize]:
         def once() -> tuple[Path, InputSize]:

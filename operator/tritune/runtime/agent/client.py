@@ -55,7 +55,7 @@ class LoadAgent:
             self._address = self._address or await self._host.start()
 
     async def run(self, calls: Sequence[LoadCall], deadline: float) -> Outcome:
-        """Returns only when none of the calls can send another request. Raises Failure and AgentLost."""
+        """Returns only when none of the calls can send another request. Raises Failure, AgentLost and OSError."""
         headers, began = {KEY_HEADER: self._key}, time.time()
         try:
             await self.start()
@@ -71,6 +71,8 @@ class LoadAgent:
             if not had_answered:
                 raise Failure(Reason.LOAD_GENERATOR_FAILED, lost.message) from lost
             return Outcome(outputs=(LoadOutput(KILLED, "", "", began, time.time()),) * len(calls))
+        if outcome.os_error:
+            raise OSError(outcome.os_error)
         if outcome.failure:
             raise Failure(Reason(outcome.failure.reason), outcome.failure.message)
         return outcome

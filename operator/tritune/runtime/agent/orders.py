@@ -48,5 +48,7 @@ class Order(Part):
 class Outcome(Part):
     outputs: tuple[LoadOutput, ...] = ()
     failure: Note | None = None
+    os_error: str | None = None
+    """Such as a full disk, which is no fault of the job's."""
     cpu_stats: tuple[str, str] = ("", "")
     """The cpu.stat of perf_analyzer's container, before and after."""
