@@ -130,6 +130,7 @@ def test_a_prometheus_that_answers_but_scrapes_no_server_fails(namespace):
 
 def test_a_gpu_node_is_held_to_the_jobs_tolerations_and_image(namespace, advertise_gpu, tmp_path):
     advertise_gpu(1)
+    SYSTEM.kubectl("label", "nodes", "--all", "--overwrite", "nvidia.com/gpu.product=Whole")
     labels = {"nvidia.com/cuda.driver-version.full": "525.105.17"}
     file = job_file(tmp_path, image="nvcr.io/nvidia/tritonserver:25.08-py3")
     try:

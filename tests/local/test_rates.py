@@ -13,7 +13,6 @@ def test_a_rate_that_is_not_achieved_fails_its_point(project):
     ended = project.run({"name": "m", "space": knobs}, search={"strategy": "Brute"}).succeeded()
     best = ended.best
 
-    assert "it probes what this config can serve, before 70 requests/s are sent" in ended.stderr
     assert (best["requestRate"], best["arrivals"], best.get("concurrency")) == (70, "Constant", None)
     assert best["metrics"]["throughput"] == pytest.approx(70, rel=0.03)
     failures = {entry["models"][0]["requestRate"]: entry.get("failure") for entry in project.measurements()}

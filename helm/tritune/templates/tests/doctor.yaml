@@ -10,8 +10,8 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {{- dict "name" $name "namespace" $home "labels" $labels "annotations" $hook | toYaml | nindent 2 }}
 {{- range $namespace := list $home $target | uniq }}
-{{- $role := eq $namespace $home | ternary $name (printf "%s-test" (include "tritune.globalName" $)) }}
-{{- $metadata := dict "name" $role "namespace" $namespace "labels" $labels "annotations" $hook }}
+{{- /* `helm test --logs` asks for a pod of each hook's name, so all have the pod's. */}}
+{{- $metadata := dict "name" $name "namespace" $namespace "labels" $labels "annotations" $hook }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -34,7 +34,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {{- toYaml $metadata | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $home | quote }}}
 {{- end }}
