@@ -214,7 +214,7 @@ def play(seed: int) -> Counter[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--first-seed", type=int, default=10_000, help="the search was tuned on seeds under 10,000")
+    parser.add_argument("--first-seed", type=int, default=30_000, help="the search was tuned on seeds under 30,000")
     parser.add_argument("--processes", type=int, default=None)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.runs)

@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 from collections import Counter
@@ -56,8 +57,8 @@ def test_one_pair_confirms_a_clear_gain_and_only_its_figures_are_published():
         (102, None, Outcome.KEPT_BASELINE, 5),
         (90, None, Outcome.KEPT_BASELINE, 2),
         (110, None, Outcome.IMPROVED, 4),
-        (110, 0.1, Outcome.INCONCLUSIVE, 32),
-        (130, 0.1, Outcome.IMPROVED, 8),
+        (110, 0.1, Outcome.INCONCLUSIVE, 24),
+        (130, 0.1, Outcome.IMPROVED, 6),
     ],
 )
 def test_doubt_costs_more_pairs(throughput, noise, outcome, most):
@@ -139,8 +140,9 @@ def test_after_many_near_misses_the_best_safe_config_is_confirmed():
     assert len(confirms) <= 8
 
 
-def test_a_rough_server_whose_best_points_lie_on_the_limit_gets_a_result():
-    verdict, _ = tune(*member("rough", 1007))
+@pytest.mark.parametrize("seed", [1005, 1007])
+def test_a_rough_server_whose_best_points_lie_on_the_limit_gets_a_result(seed):
+    verdict, _ = tune(*member("rough", seed))
     assert verdict.outcome == Outcome.IMPROVED
     assert verdict.gain > 10
 
@@ -149,6 +151,27 @@ def test_a_limit_that_the_readings_cannot_settle_is_not_called_kept():
     problem = problem_of(counts=(1,), constraints=p99_limit(10))
     verdict, confirms = scripted(problem, {1: (100, 9.9)}, noise=0.15)
     assert (verdict.outcome, len(confirms)) == (Outcome.INCONCLUSIVE, 3)
+
+
+def after_one_uneven_reading(problem, p99, seed):
+    """Two equal configs. The very first reading has uneven windows, and all agree within a few per cent."""
+    rng, count = random.Random(seed), itertools.count()
+
+    def measure(point, confirming):
+        pace = rng.lognormvariate(0.05 * confirming, 0.015)
+        readings = {X: 117 * pace, P99: p99 * rng.lognormvariate(0, 0.01)}
+        return Observation(point, (readings,), noise=0.02 if next(count) else 0.2, confirming=confirming)
+
+    return run(problem, measure)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_sign_of_other_work_casts_no_doubt_on_readings_that_agree(seed):
+    verdict, _ = after_one_uneven_reading(problem_of(concurrency=(1,), constraints=p99_limit(120)), 199, seed)
+    assert verdict.outcome == Outcome.CONSTRAINTS_NOT_MET
+    verdict, history = after_one_uneven_reading(problem_of(concurrency=(1,)), 9, seed)
+    assert verdict.outcome == Outcome.KEPT_BASELINE
+    assert sum(each.confirming for each in history) <= 8
 
 
 def test_a_lucky_reading_is_not_a_gain():

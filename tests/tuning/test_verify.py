@@ -182,6 +182,12 @@ def test_the_baseline_is_not_kept_where_a_safe_gain_exists(seed):
     assert verdicts.mistake(scenario, scenario.run()) is None
 
 
+@pytest.mark.parametrize("seed", [10_117, 10_197], ids=["the large configs", "the baseline's best load"])
+def test_a_burst_that_hid_a_point_from_the_search_gives_no_wrong_verdict(seed):
+    scenario = verdicts.Scenario.of(seed)
+    assert verdicts.mistake(scenario, scenario.run()) is None
+
+
 @pytest.mark.parametrize("start", range(0, 50, 10))
 def test_a_neighbour_that_is_there_half_of_the_time_does_not_inflate_a_gain(start):
     model = replace(SLEEPER, call_ms=20, item_ms=15)

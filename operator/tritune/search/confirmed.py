@@ -6,7 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from tritune.api.metrics import METRICS, RATES, Metric, Readings, Unit
-from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Noise, Posterior, Sample, floor, utilization
+from tritune.search.estimate import OUTSIDE, TAILS, WORST_SLOWDOWN, Noise, Posterior, Sample, floor, paces, utilization
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point
 from tritune.search.ranking import bounds, log, meets_constraints, objective_shares, rank_key
@@ -14,7 +14,7 @@ from tritune.search.steps import Observation
 
 TOLERANCE = 0.05
 """A result's figures keep every bound, and we are also sure that the truth is at most this far past one."""
-SURE_ERRORS = 2
+SURE_ERRORS, EXPLAINED_ERRORS = 2, 3
 MAX_SHORT_READINGS = 3
 MAX_SOAKS = 4
 LONGER_TAIL = math.log(1.2)
@@ -84,11 +84,11 @@ class Confirmed:
             return max(floor(metric) / 2, steadiness) / math.sqrt(len(readings))
         return self._noise.of_mean(self.taken, target, metric)
 
-    def score(self, *, by_soaks: bool = True) -> Posterior:
-        """Of the objectives. `by_soaks` leaves out the short readings, if they may have missed what sets one."""
+    def score(self) -> Posterior:
+        """Of the objectives. After a soak, short readings are left out if they may have missed what sets one."""
         shares, readings = list(objective_shares(self._problem)), self.repeats
         if self.soaks and not self._is_left_to_chance and any(is_set_by_rare_events(m) for _, m, _ in shares):
-            readings = self._long if by_soaks else [each for each in readings if not each.soak] or readings
+            readings = self._long
         given = RATES if self._problem.is_open_loop else ()
         exposure = sum(abs(s) for _, m, s in shares if m not in given and METRICS[m].unit is not Unit.MEMORY)
         most = max(rank_key(self._problem, each.readings).completeness for each in readings)
@@ -122,7 +122,7 @@ class Confirmed:
                 return Standing.BREAKS
         if len(self.taken) < MAX_SHORT_READINGS:
             return Standing.NEEDS_READING
-        was_slowed = soaks and not self.is_calm and self._keeps(self.short_figures)
+        was_slowed = soaks and self._noise.is_high and any(self._keeps(each.readings) for each in self.repeats)
         return Standing.NEEDS_SOAK if was_slowed else Standing.BREAKS
 
     @property
@@ -131,33 +131,47 @@ class Confirmed:
         stalls = (each.soak and Confirmed(self._evidence, each.point)._has_stalled(each) for each in self._all_soaks)
         return int(LONGER_SOAK ** max(sum(map(self._is_undecided, self.soaks)), any(stalls)))
 
-    @cached_property
+    @property
     def foreseen_stall(self) -> Observation | None:
-        """Another point's soak that its own could only repeat.
+        """Another point's soak that its own could only repeat."""
+        return None if self.soaks else self._stall
+
+    @cached_property
+    def _stall(self) -> Observation | None:
+        """A soak that a stall broke, and that ran about as fast as this point does at its best, or faster.
 
         By Little's law, the share of the requests that stalls hold up is the latency over the time between them.
         A stall that two soaks have shown is the config's, and one that two configs have shown is the model's.
         """
-        soaks = [(each, Confirmed(self._evidence, each.point)) for each in self._all_soaks]
-        broken = [(soak, other) for soak, other in soaks if other._broke_by_a_stall(soak)]
-        configs = {soak.point.candidate for soak, _ in broken}
-        if (
-            self.soaks
-            or not self.repeats
-            or len(broken) < 2
-            or len(configs - {self.point.candidate}) == len(configs) == 1
-        ):
+        broken = [each for each in self._all_soaks if Confirmed(self._evidence, each.point)._broke_by_a_stall(each)]
+        configs = {soak.point.candidate for soak in broken}
+        if len(broken) < 2 or not self.repeats or len(configs - {self.point.candidate}) == len(configs) == 1:
             return None
-        return next((soak for soak, other in broken if self._tail_excess(other.short_figures) < LONGER_TAIL), None)
+        # Its own readings may all have been slowed, by as much as other work has been seen to slow any.
+        groups = ([*map(_median_latency, group)] for group in self._evidence.repeats.values())
+        least = min(map(_median_latency, self.repeats)) - max(max(g) - min(g) for g in groups) / len(self.repeats)
+        return next((soak for soak in broken if _median_latency(soak) < least + LONGER_TAIL), None)
 
     @property
     def surely_breaks(self) -> bool:
         """Whether it breaks a constraint by more than other work on the machine could explain."""
-        figures = self.figures if self.taken else self._evidence.means[self.point].readings
-        if self.foreseen_stall or self._keeps(figures):
-            return bool(self.foreseen_stall)
-        is_wide = any(-bound.room(figures) > WORST_SLOWDOWN for bound in bounds(self._problem))
-        return is_wide or not self._evidence.may_be_noisy or sum(map(self._broke_by_a_stall, self.soaks)) > 1
+        if self.foreseen_stall or (self.soaks and all(map(self._broke_by_a_stall, self.soaks))):
+            return bool(self._stall)
+        if self._keeps(self.figures if self.taken else self._evidence.means[self.point].readings):
+            return False
+        if not self._evidence.may_be_noisy:
+            return True
+        repeats = self._evidence.repeats[self.point]
+        samples = paces(self._problem, repeats)
+        fastest = math.inf if self._noise.is_high else self._noise.posterior(samples).quantile(1 - OUTSIDE)
+
+        def is_explained(seen: Observation, slowdown: float) -> bool:
+            """A burst that is too short to lower the throughput shows only in the scatter of the tails."""
+            doubts = ((b, slowdown + EXPLAINED_ERRORS * self._noise.scatter(*b[:2])) for b in bounds(self._problem))
+            return all(-bound.room(seen.readings) < min(doubt, WORST_SLOWDOWN) for bound, doubt in doubts)
+
+        pairs = zip(repeats, samples, strict=True)
+        return not any(is_explained(seen, fastest - pace.value) for seen, pace in pairs if seen.soak or not self.soaks)
 
     def at_worst(self) -> tuple[Readings, ...]:
         """Its figures, moved towards their bounds by what is unsure of them beyond the tolerance."""
@@ -179,7 +193,7 @@ class Confirmed:
             again = sum(map(self._is_undecided, self.soaks)) < MAX_SOAKS - 1
         elif any(map(self._broke_by_a_stall, self.soaks)):
             # A stall of the model's own comes again, here or at another point.
-            again = sum(Confirmed(self._evidence, e.point)._broke_by_a_stall(e) for e in self._all_soaks) < 2
+            again = not self._stall
         else:
             breaking = sum(not self._keeps(_with_stalls(each)) for each in self.soaks)
             is_odd = self._tail_excess(self.figures_with_stalls) > LONGER_TAIL
@@ -236,6 +250,11 @@ class Confirmed:
 
     def _keeps(self, figures: tuple[Readings, ...]) -> bool:
         return meets_constraints(self._problem, figures)
+
+
+def _median_latency(seen: Observation) -> float:
+    """Its log. Other work lengthens it, and a rare stall does not."""
+    return max(log(own.get(Metric.LATENCY_P50, 0)) for own in seen.readings)
 
 
 def _with_stalls(soak: Observation) -> tuple[Readings, ...]:

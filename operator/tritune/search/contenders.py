@@ -153,7 +153,8 @@ def _successors(
         # Latency grows at most in proportion to concurrency.
         drop = max(bound.room(readings) / (STEEPER_UNDER_A_RATE if target.rates else 1), -LONGEST_DROP)
         back_off = BACK_OFF * (2**falls if target.rates else 1 + falls)
-        level = _at_most(target, traffic.level * math.exp(drop - back_off))
+        wanted = traffic.level * math.exp(drop - back_off)
+        level = _at_most(target, wanted if target.rates else max(wanted, math.ceil(traffic.level / 2)))
         load[bound.target] = traffic.at(min(level, load[bound.target].level))
     point = Point(fallen.point.candidate, tuple(load))
     if all(target.share and target.rates for target in problem.targets):  # their rates keep their proportions

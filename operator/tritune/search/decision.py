@@ -9,31 +9,27 @@ from functools import cache, partial
 
 from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
-from tritune.search.contenders import MAX_MISSES, Contender, line_up
-from tritune.search.estimate import TAILS, WORST_SLOWDOWN, Posterior, paired
+from tritune.search.contenders import Contender, line_up
+from tritune.search.estimate import OUTSIDE, TAILS, WORST_SLOWDOWN, Posterior
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, Rank, beats, bounds, objective_shares, rank_key
-from tritune.search.steps import Confirm, Observation
+from tritune.search.steps import Confirm
 
 WORTH_HAVING = math.log(1.10)
 """The baseline is kept only if a gain of this much is ruled out."""
 WORTH_HAVING_IN_A_TAIL = math.log(1.35)
 """Under Poisson arrivals, a tail latency moves by less than this from one minute to the next."""
-OUTSIDE = 0.025
-"""The chance that the truth lies beyond one end of an interval."""
 FALSE_GAIN = 0.001
-"""The chance of no real gain that a winner may have, times the pairs: each is one more look at the same readings."""
-USUAL_PAIRS, MAX_PAIRS = 4, 16
+"""The chance of no real gain that a winner may have. It is far below OUTSIDE, since each reading is one more look."""
+USUAL_PAIRS, MAX_PAIRS = 4, 12
 """Those past the first number need room in the budget."""
 MAX_READINGS = 60
-"""Of all points together, after which only the limits are still settled."""
+"""Of all points together, soaks aside, after which only the limits are still settled."""
 SECOND_LOOKS = 8
 """The most points of the losing side that are read again on a noisy machine."""
-IN_PAIRS = 0.2
-"""After a sign of other work: the chance that it slowed one side's readings alike, which only the pairs would show."""
-WIDE_INTERVAL = math.log(1.5)
-"""A gain that is known no better than this is worth three pairs, even once it is clear."""
+FAR_SHORT = math.log(2)
+"""A result that is this much worse than the first miss is worth searching again."""
 CLEAR_LEAD = 0.2
 """One pair of readings is expected to confirm this much."""
 
@@ -58,6 +54,13 @@ class Decision:
     misses: tuple[Confirmed, ...] = ()
     """Of other configs: the points that broke a constraint when they were measured again."""
 
+    @property
+    def is_a_fallback(self) -> bool:
+        """Whether it falls far short of what the search had found when it stopped."""
+        if self.doubt or not (self.misses and self.best):
+            return self.doubt is not None
+        return self.best is self.baseline or gain(self.misses[0], self.best).quantile(0.5) > FAR_SHORT
+
 
 def worth_having(problem: Problem) -> float:
     random = (target.arrivals not in (None, "Constant") for target in problem.targets)
@@ -65,27 +68,8 @@ def worth_having(problem: Problem) -> float:
     return WORTH_HAVING + share * (WORTH_HAVING_IN_A_TAIL - WORTH_HAVING)
 
 
-def gain(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Posterior:
-    # The baseline's soak holds stalls that the rival's short readings may have missed, so it waits for the rival's.
-    apart = rival.score() - baseline.score(by_soaks=bool(rival.soaks))
-    slower = baseline if apart.quantile(0.5) > 0 else rival
-    # A point that was seen both slowed and not has shown its speed. One that was not may always have been slowed.
-    if not evidence.may_be_noisy or any(evidence.noise.weight(each) < 0.5 for each in slower.repeats):
-        return apart
-    pairs = [(rival.sample(one), baseline.sample(other)) for one, other in _pairs(evidence, rival, baseline)]
-    return apart.mixed(paired(pairs), IN_PAIRS) if pairs else apart
-
-
-def _pairs(evidence: Evidence, rival: Confirmed, baseline: Confirmed) -> Iterator[tuple[Observation, Observation]]:
-    """Confirming readings of the two with no other of theirs between, the rival's first. None is used twice."""
-    last = None
-    for seen in evidence.history:
-        if seen.confirming and not seen.failed and seen.point in (rival.point, baseline.point):
-            if last and last.point != seen.point:
-                yield (last, seen) if seen.point == baseline.point else (seen, last)
-                last = None
-            else:
-                last = seen
+def gain(rival: Confirmed, baseline: Confirmed) -> Posterior:
+    return rival.score() - baseline.score()
 
 
 class SequentialTest:
@@ -94,7 +78,7 @@ class SequentialTest:
         self.problem, self.evidence, self.contenders = evidence.problem, evidence, contenders
         self._of = cache(partial(Confirmed, evidence))
         self._tries = Counter(seen.point for seen in evidence.history if not seen.inherited)
-        self._confirms = [seen.point for seen in evidence.history if seen.confirming]
+        self._confirms = [seen.point for seen in evidence.history if seen.confirming and not seen.soak]
         self._has_budget = min(remaining, MAX_READINGS) > len(self._confirms)
 
     def next_step(self) -> Confirm | Decision:
@@ -107,26 +91,20 @@ class SequentialTest:
             return step
         if (due := self._worth_another_reading(step.best, step.baseline)) and (read := self._read(due)):
             return read
-        if step.best.standing is Standing.NEEDS_SOAK:
-            return replace(step, soak_lengths=step.best.soak_lengths)
         if doubted := self._may_have_lost_to_noise(step):
             return replace(step, best=doubted if doubted.taken else step.best, doubt=Doubt.LIMITS)
-        is_cut_off = len(step.misses) >= MAX_MISSES and not any(each.foreseen_stall for each in step.misses)
-        if is_cut_off and step.best is step.baseline:
-            return replace(step, best=step.misses[-1], doubt=Doubt.LIMITS)
+        if step.best.standing is Standing.NEEDS_SOAK:
+            return replace(step, soak_lengths=step.best.soak_lengths)
         return step
 
     def _worth_another_reading(self, best: Confirmed, baseline: Confirmed | None) -> Confirmed | None:
-        """The decision stands, but its figures could be better."""
+        """The decision stands, but a neighbour may have slowed all the readings of one side alike."""
         if self._is_near_the_mark(best) and len(best.taken) < USUAL_PAIRS:
             return best
+        wanted = 1 + self.evidence.may_be_noisy + self.evidence.noise.is_high
+        due = [each for each in (baseline, best) if each and len(each.taken) < wanted]
         # A reload between two soaks would hide a leak.
-        both = [each for each in (baseline, best) if each and len(each.taken) < USUAL_PAIRS - 1 and not best.soaks]
-        if baseline and baseline is not best and both and self.evidence.may_be_noisy:
-            ratio = gain(self.evidence, best, baseline)
-            if ratio.quantile(1 - OUTSIDE) - ratio.quantile(OUTSIDE) > WIDE_INTERVAL:
-                return self._in_turn(both)
-        return next((each for each in both if not each.is_calm), None)
+        return self._in_turn(due) if due and not best.soaks else None
 
     def _choose(self) -> Confirm | Decision:
         is_own = self.problem.baseline.__eq__
@@ -136,8 +114,10 @@ class SequentialTest:
         if first := self._first_readings(rival, own):
             return first
         if own:
-            rivals = dict.fromkeys((*([rival.point] if rival else []), *self._hopefuls(self._of(own.point))))
-            step = self._challenge(self._of(own.point), list(map(self._of, rivals)))
+            to_beat = self._at_its_best(self._of(own.point))
+            hopefuls = (point for point, rank in self._faster_than(to_beat) if rank.keeps_constraints)
+            rivals = dict.fromkeys((*([rival.point] if rival else []), *hopefuls))
+            step = self._challenge(to_beat, list(map(self._of, rivals)))
             return replace(step, misses=tuple(misses)) if isinstance(step, Decision) else step
         baseline = max(own_misses, key=self._rank, default=None)
         if rival is None:
@@ -148,6 +128,13 @@ class SequentialTest:
             return won
         # The baseline may keep the limits after all, or the rival may have missed its stall by luck.
         return self._compare(self._of(rival.point), baseline) or replace(won, doubt=Doubt.LIMITS)
+
+    def _at_its_best(self, own: Confirmed) -> Confirmed:
+        """A second look may have found a better load for the baseline than the search did."""
+        read = (self._of(point) for point in self._confirms if point.candidate == own.point.candidate)
+        usable = (each for each in read if each.standing in (Standing.KEEPS, Standing.NEEDS_SOAK))
+        usable = (each for each in usable if not self.evidence.has_failed(each.point))
+        return max((own, *usable), key=lambda each: each.score().quantile(0.5) + SMALLEST_GAIN * (each is own))
 
     def _first_readings(self, rival: Contender | None, own: Contender | None) -> Confirm | None:
         """Those that the limits need, the leader's first."""
@@ -164,29 +151,33 @@ class SequentialTest:
 
     def _challenge(self, baseline: Confirmed, rivals: Sequence[Confirmed]) -> Confirm | Decision:
         """The baseline is kept only if every rival is shown to be no better."""
-        beaten = []
+        beaten, in_doubt = [], None
         for rival in (each for each in rivals if each.standing is not Standing.BREAKS):
+            if not rival.taken and len(self._confirms) >= MAX_READINGS:
+                return in_doubt or Decision(baseline, baseline, doubt=Doubt.LIMITS)
             step = self._compare(rival, baseline) if rival.taken else Confirm(rival.point)
             if isinstance(step, Decision) and rival.standing is Standing.NEEDS_READING:
                 return Confirm(rival.point)
-            if step:
+            if isinstance(step, Decision) and step.doubt:
+                in_doubt = in_doubt or step
+            elif step:
                 return step
             beaten.append(rival)
-        return Decision(baseline, baseline, max(beaten, key=self._rank, default=None))
+        return in_doubt or Decision(baseline, baseline, max(beaten, key=self._rank, default=None))
 
     def _compare(self, rival: Confirmed, baseline: Confirmed) -> Confirm | Decision | None:
         """None if the rival is no better."""
         won = Decision(rival, baseline)
         if lead := self._rank(rival).completeness - self._rank(baseline).completeness:
             return won if lead > 0 else None
-        ratio, pairs = gain(self.evidence, rival, baseline), min(len(rival.taken), len(baseline.taken))
+        ratio, pairs = gain(rival, baseline), min(len(rival.taken), len(baseline.taken))
         if self._is_safer(rival.point):
             if ratio.quantile(0.5) > -PRICE_OF_SAFETY:
                 return replace(won, is_safer=True)
             if ratio.quantile(0.85) < -PRICE_OF_SAFETY:
                 return None
         # Half of the smallest gain may come from nothing but the choice among the baseline's loads that tie.
-        if ratio.quantile(OUTSIDE) > SMALLEST_GAIN and ratio.chance_under(SMALLEST_GAIN / 2) < FALSE_GAIN / pairs:
+        if ratio.quantile(OUTSIDE) > SMALLEST_GAIN and ratio.chance_under(SMALLEST_GAIN / 2) < FALSE_GAIN:
             return won
         is_small = ratio.quantile(1 - OUTSIDE) < worth_having(self.problem)
         if is_small and (pairs >= USUAL_PAIRS or ratio.quantile(0.7) < SMALLEST_GAIN):
@@ -211,11 +202,6 @@ class SequentialTest:
         configs = {each.point.candidate for each in self.contenders} - {self.problem.baseline}
         ranks = {m.point: self._mean_rank(m.point) for m in self.evidence.eligible if m.point.candidate in configs}
         return sorted(((p, r) for p, r in ranks.items() if r.score > enough), key=lambda pair: pair[1], reverse=True)
-
-    def _hopefuls(self, baseline: Confirmed) -> list[Point]:
-        if not baseline.taken or len(self._confirms) >= MAX_READINGS:
-            return []
-        return [point for point, rank in self._faster_than(baseline) if rank.keeps_constraints]
 
     def _may_have_lost_to_noise(self, step: Decision) -> Confirmed | None:
         """A point that would overturn the decision, and that only seems to break a constraint."""
@@ -254,7 +240,7 @@ class SequentialTest:
         problem, best, baseline = self.problem, step.best, step.baseline
         tried = sorted(self._tries, key=lambda point: sum(traffic.level for traffic in point.load))
         own = [point for point in tried if point.candidate == problem.baseline]
-        is_won = best is not None and best is not baseline and best.standing is not Standing.BREAKS
+        is_won = best and best is not baseline and best.standing is not Standing.BREAKS and not step.doubt
         if baseline is None or baseline.standing is Standing.BREAKS:
             yield from own[:1]  # the lightest load has the best chance
         elif is_won and best and self._may_serve_more(baseline.point):
@@ -272,7 +258,7 @@ class SequentialTest:
         yield from [point for point in others if point not in self.evidence.means][:1]
         # Larger batches and more instances are where a gain would be.
         each_best = {c.point.candidate: c.point for c in sorted(self.contenders, key=lambda c: c.rank)}
-        points = [point for point in self._tries if each_best.get(point.candidate) == point and point not in own]
+        points = [p for p in self._tries if each_best.get(p.candidate) == p and p not in own and self._has_a_chance(p)]
         largest = sorted(points, key=lambda p: -sum(s.batch_limit * space.instances(problem, s) for s in p.candidate))
         yield from (*points[:1], *largest[: SECOND_LOOKS if self.evidence.noise.is_high else 1])
 

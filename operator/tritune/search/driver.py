@@ -55,9 +55,8 @@ def next_step(
     step = SequentialTest(evidence, contenders, remaining).next_step()
     if isinstance(step, Confirm):
         return step
-    # The search stopped because of points that have since missed a limit, so it may now find a safer one.
-    is_lost = step.misses and (step.doubt or step.best is step.baseline)
-    if may_measure and is_lost and (point := strategy_for(evidence).next_point()):
+    # The search stopped because of points that have since disappointed, so it may now find a better one.
+    if may_measure and step.is_a_fallback and (point := strategy_for(evidence).next_point()):
         return Measure(point)
     pruned = strategy.pruned(measured) if isinstance(strategy, Brute) else SlowBatches(known).pruned()
     stopped = GIVEN_UP if is_given_up else BUDGET_SPENT if strategy.next_point() else strategy.ending

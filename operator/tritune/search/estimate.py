@@ -52,10 +52,10 @@ WORSE_STILL = 0.02
 """How much of its chance a slowdown beyond that keeps."""
 OUTLIERS = 3e-5
 """The share of readings that may be anything, even too fast. It is tiny, since slowed readings often agree too."""
-TAIL_SHARE = 0.2
-"""A burst that is too short to lower the throughput much still shows in the tail, which counts this much."""
 MAX_UTILIZATION = 0.8
 """Up to this, a server does not fall behind by chance."""
+OUTSIDE = 0.025
+"""The chance that the truth lies beyond one end of an interval."""
 STEP = 0.004
 """Of the grid on which a posterior is computed."""
 
@@ -74,11 +74,10 @@ REGIMES = [
     Regime(scatter, slowed, scale, first * second)
     for scatter, first in ((1, 0.7), (2, 0.22), (4, 0.08))
     for slowed, scale, second in ((0.01, 0.7, 0.9), (0.35, 0.8, 0.07), (0.9, 0.4, 0.02), (0.9, 0.8, 0.01))
-]
+] + [Regime(8, 0.9, 0.2, 0.04)]
+"""In the last one the machine is so seldom at its best that the mean of the readings says more than the fastest."""
 _SCATTER, _SLOWED, _SCALE, _PRIOR = np.array(REGIMES).T[..., None]
 _IS_NOISY = _SLOWED[:, 0] > min(_SLOWED)
-UNSHARED_SPREADS = (0.3, 0.7)
-"""Of the difference between two neighbouring readings that did not meet the same slowdown, as half of them do."""
 HINT_ODDS = 10
 """How much likelier a noisy regime is after a sign of other work that no repeat has tested."""
 
@@ -127,13 +126,6 @@ class Posterior:
         pairs = zip(self.by_regime, other.by_regime, strict=True)
         return Posterior(first, np.array([np.convolve(ours, theirs[::-1]) for ours, theirs in pairs]), self.regimes)
 
-    def mixed(self, other: "Posterior", share: float) -> "Posterior":
-        first = min(self.first, other.first)
-        chances = np.zeros(max(each.first + len(each.chances) for each in (self, other)) - first)
-        for each, weight in ((self, 1 - share), (other, share)):
-            chances[each.first - first :][: len(each.chances)] += weight * each.chances
-        return Posterior(first, chances[None], np.ones(1))
-
     def chance_under(self, value: float) -> float:
         return float(self.chances[: max(math.ceil(value / STEP) - self.first, 0)].sum())
 
@@ -160,24 +152,6 @@ def _fit(samples: tuple[Sample, ...], exposure: float) -> tuple[int, Array, Arra
     likelihoods = np.exp(logs - peaks)
     totals = likelihoods.sum(axis=1, keepdims=True)
     return first, likelihoods / totals, (peaks + np.log(totals))[:, 0]
-
-
-def paired(pairs: Sequence[tuple[Sample, Sample]]) -> Posterior:
-    """Of the difference between two points, from readings that followed one another.
-
-    A slowdown that both met cancels. Otherwise it may have hit either, so the errors are symmetric and heavy-tailed.
-    """
-    differences = [one.value - other.value for one, other in pairs]
-    first = math.floor((min(differences) - 2 * WORST_SLOWDOWN) / STEP)
-    truths = STEP * np.arange(first, (max(differences) + 2 * WORST_SLOWDOWN) / STEP)
-    spreads, likelihoods = np.array(UNSHARED_SPREADS)[:, None], np.ones((len(UNSHARED_SPREADS), len(truths)))
-    for difference, pair in zip(differences, pairs, strict=True):
-        error = math.hypot(*(max(2 * each.floor, each.least_error) for each in pair))
-        shared, unshared = (
-            np.exp(-0.5 * ((truths - difference) / w) ** 2) / w for w in (error, np.hypot(error, spreads))
-        )
-        likelihoods *= shared + unshared + OUTLIERS
-    return Posterior(first, likelihoods.sum(axis=0)[None] / likelihoods.sum(), np.ones(1))
 
 
 class Noise:
@@ -259,20 +233,12 @@ def _of_this_run(group: Sequence[Observation], samples: Sequence[Sample]) -> tup
 
 
 def paces(problem: Problem, repeats: Sequence[Observation]) -> list[Sample]:
-    """How fast the machine was during each of one point's readings.
-
-    A long tail may be a stall of the model's own, so it counts only where a soak will measure the tail.
-    """
+    """How fast the machine was during each of one point's readings."""
     is_a_rate = bool(repeats[0].point.load[0].request_rate)
     # Near its highest rate a config may tip into large, slow batches by itself, which says nothing of the machine.
     if is_a_rate and not any(has_room(problem, each) for each in repeats):
         return [Sample(0, WORST_SLOWDOWN, 0)] * len(repeats)
-    tails = [fmean(log(own.get(Metric.LATENCY_P99, 0)) for own in each.readings) + speed(each) for each in repeats]
-    share, noise = TAIL_SHARE * problem.soaks, TAIL_NOISE if is_a_rate else SPEED_NOISE
-    return [
-        Sample.of(each, speed(each) - (0 if each.soak else share * (tail - min(tails))), noise)
-        for each, tail in zip(repeats, tails, strict=True)
-    ]
+    return [Sample.of(each, speed(each), TAIL_NOISE if is_a_rate else SPEED_NOISE) for each in repeats]
 
 
 def speed(seen: Observation) -> float:

@@ -8,8 +8,8 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.api.status import Outcome
 from tritune.search.confirmed import LONGER_TAIL, Confirmed
-from tritune.search.decision import OUTSIDE, Decision, Doubt, gain, worth_having
-from tritune.search.estimate import SPEED_NOISE, TAILS, Noise, Sample, speed
+from tritune.search.decision import Decision, Doubt, gain, worth_having
+from tritune.search.estimate import OUTSIDE, SPEED_NOISE, TAILS, Noise, Sample, speed
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log, rank_key
@@ -131,7 +131,7 @@ def _disturbances(evidence: Evidence) -> Iterator[Note]:
 def _gain(evidence: Evidence, point: Confirmed, baseline: Confirmed) -> tuple[float, tuple[float, float]]:
     """The ratio of their figures, unless all the confirming readings of one were slowed."""
     ratio = rank_key(evidence.problem, point.figures).score - rank_key(evidence.problem, baseline.figures).score
-    low, middle, high = map(gain(evidence, point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
+    low, middle, high = map(gain(point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
     ratio = ratio if point.is_calm and baseline.is_calm else middle
     return math.exp(ratio), (math.exp(min(low, ratio)), math.exp(max(high, ratio)))
 
