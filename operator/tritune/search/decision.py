@@ -158,7 +158,7 @@ class SequentialTest:
             step = self._compare(rival, baseline) if rival.taken else Confirm(rival.point)
             if isinstance(step, Decision) and rival.standing is Standing.NEEDS_READING:
                 return Confirm(rival.point)
-            if isinstance(step, Decision) and step.doubt:
+            if isinstance(step, Decision) and step.doubt and self._has_budget:
                 in_doubt = in_doubt or step
             elif step:
                 return step
@@ -240,7 +240,8 @@ class SequentialTest:
         problem, best, baseline = self.problem, step.best, step.baseline
         tried = sorted(self._tries, key=lambda point: sum(traffic.level for traffic in point.load))
         own = [point for point in tried if point.candidate == problem.baseline]
-        is_won = best and best is not baseline and best.standing is not Standing.BREAKS and not step.doubt
+        looks_further = step.doubt and self._has_budget
+        is_won = best and best is not baseline and best.standing is not Standing.BREAKS and not looks_further
         if baseline is None or baseline.standing is Standing.BREAKS:
             yield from own[:1]  # the lightest load has the best chance
         elif is_won and best and self._may_serve_more(baseline.point):
