@@ -59,9 +59,11 @@ def estimate_progress(record: Record) -> ProgressEstimate:
     room = 0.0
     for models in groups_of(spec):
         search = searches.get(label_of(models)) or SearchStatus(model=label_of(models))
-        measured += search.spent.measurements
+        # The status is written only every few seconds, and a trial at once.
+        own = max(search.spent.measurements, _in_trials(record, search.model))
+        measured += own
         if not search.stopped:
-            left += max(0, _most(record, models) - search.spent.measurements)
+            left += max(0, _most(record, models) - own)
             room += max(0, _caps(spec)["seconds"] - search.spent.seconds)
     is_last = sum(not search.stopped for search in searches.values()) <= 1
     confirming = is_last and status.reason in (Reason.CONFIRMING, Reason.VERIFYING, Reason.COMPARING)
@@ -70,6 +72,12 @@ def estimate_progress(record: Record) -> ProgressEstimate:
     if measured < _FEWEST_FOR_A_PACE or not status.spent:
         return ProgressEstimate(measured, measured + left, None)
     return ProgressEstimate(measured, measured + left, min(room, left * status.spent.seconds / measured))
+
+
+def _in_trials(record: Record, model: str) -> int:
+    run = record.job.status.run
+    trials = (trial for trial in record.trials if trial.spec.model == model)
+    return sum(entry.run == run.number for trial in trials for entry in trial.status.measurements) if run else 0
 
 
 def _most(record: Record, models: Mapping[str, Model]) -> int:
