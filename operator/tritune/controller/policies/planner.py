@@ -47,6 +47,7 @@ class _Active:
     policy: ProfilePolicy
     schedule: Schedule | None
     states: list[DeploymentState] = field(default_factory=list)
+    awaits_traffic: bool = False
 
 
 class Planner:
@@ -106,6 +107,9 @@ class Planner:
         self._listings.keep_only(self._listed)
         for body, active in actives:
             last, generation = active.policy.status, active.policy.metadata.generation
+            # After a restart, the status would lose its peaks and savings until Prometheus has been asked.
+            if active.awaits_traffic and last.observed_generation == generation:
+                continue
             schedule = active.schedule.state if active.schedule else None
             self._report(body, status.summary(last, generation, active.states, schedule, self._now))
 
@@ -152,6 +156,7 @@ class Planner:
             entry = entry.model_copy(update={"left_out": tuple(plan.left_out)})
             window = active.policy.spec.traffic.seconds
             reading, check = self._monitor.of(key, deployment, window, job.prediction if job else None)
+            active.awaits_traffic |= bool(job and not reading)
             if job and reading:
                 entry = _with_traffic(entry, active.policy, deployment, plan, job, reading)
             return self._advance(active, key, deployment, plan, job, reading, entry.model_copy(update={"live": check}))
