@@ -6,6 +6,7 @@
 import random
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, cycle, islice, pairwise
@@ -80,8 +81,12 @@ def _replayed(recorded: tuple[int, ...], count: int, rng: random.Random) -> list
 
 
 def schedule(rate: float, seconds: float, seed: int, pattern: Pattern = POISSON) -> str:
-    """One gap a line."""
-    return "".join(f"{gap}\n" for gap in gaps(rate, seconds, seed, pattern))
+    return as_text(gaps(rate, seconds, seed, pattern))
+
+
+def as_text(microseconds: Iterable[int]) -> str:
+    """For --request-intervals: one gap a line."""
+    return "".join(f"{gap}\n" for gap in microseconds)
 
 
 def _pattern(words: list[str]) -> Pattern:

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tritune.loadgen import arrivals
 from tritune.loadgen.generator import ANALYZER_VARIABLE
 from tritune.loadgen.llm import export, figures
 from tritune.loadgen.llm.generator import REPORT
@@ -25,7 +26,7 @@ def main(task_json: str, script_file: str, report_file: str) -> int:
     with TemporaryDirectory(dir=".") as folder:
         requests, gaps, exported = (Path(folder, name) for name in ("requests.json", "gaps.txt", "export.json"))
         write_prompts(script.plan, plan.requests, requests)
-        gaps.write_text("".join(f"{gap}\n" for gap in plan.gaps or ()))
+        gaps.write_text(arrivals.as_text(plan.gaps or ()))
         level = task.traffic.concurrency
         flags = {
             "-m": task.traffic.name,

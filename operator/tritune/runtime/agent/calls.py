@@ -18,6 +18,7 @@ import psutil
 from tritune.api.job import digest
 from tritune.api.reasons import Failure, Reason
 from tritune.api.results import Note
+from tritune.loadgen import arrivals
 from tritune.loadgen.generator import (
     ANALYZER_VARIABLE,
     INPUT_FILE,
@@ -87,7 +88,7 @@ class Calls:
             folder, watch, code = Path(name), _Watch(call), None
             (folder / INPUT_FILE).symlink_to(inputs)
             if call.gaps:
-                (folder / call.gaps_file).write_text("".join(f"{gap}\n" for gap in call.gaps))
+                (folder / call.gaps_file).write_text(arrivals.as_text(call.gaps))
             log, report = folder / "log", folder / REPORT_FILE
             async with tallying(call.tally) as tally:
                 started = time.time()
