@@ -85,7 +85,8 @@ class Scenario:
 
     def truth_of(self, result: ModelResult) -> tuple[float, float]:
         if rate := result.request_rate:
-            return rate, self.p99_at(_settings(result), rate)
+            # Near the capacity, the p99 of 20,000 requests can be half as long again as the true one.
+            return rate, self.p99_at(_settings(result), rate, 200_000)
         return self.truth(_settings(result), result.concurrency or 1)
 
     def p99_at(self, settings: Settings, rate: float, requests: int = 20_000) -> float:
