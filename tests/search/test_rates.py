@@ -235,3 +235,15 @@ def test_a_rate_at_which_two_of_three_soaks_stalled_is_not_kept():
 
     history = [seen(20, False), seen(20, False), seen(70, True), seen(20, True), seen(70, True)]
     assert Confirmed(Evidence(rated, history), point).standing is Standing.BREAKS
+
+
+def test_a_rate_that_breaks_its_soak_is_lowered_and_not_soaked_again():
+    rated = replace(problem(constraints=p99_limit(60)), soaks=True)
+    point = Point(rated.baseline, (rated.targets[0].traffic(20, 1),))
+
+    def seen(p99, batch_ms, soak):
+        figures = {Metric.THROUGHPUT: 20, Metric.LATENCY_P99: p99, Metric.COMPUTE_TIME: batch_ms}
+        return Observation(point, (figures,), confirming=True, soak=soak)
+
+    slowed = Confirmed(Evidence(rated, [seen(40, 10, False), seen(40, 10, False), seen(70, 16, True)]), point)
+    assert (slowed.standing, slowed.at_worst()[0][Metric.LATENCY_P99] >= 70) == (Standing.BREAKS, True)

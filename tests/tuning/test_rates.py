@@ -76,7 +76,7 @@ def test_a_gate_compares_like_with_like(switched, call_ms, reason):
         assert status.best.models[0].change.ratio is None
 
 
-@pytest.mark.parametrize("seed", [10_002, 10_014], ids=["pauses", "other work"])
+@pytest.mark.parametrize("seed", [10_002, 10_014, 12_142], ids=["pauses", "other work", "backlogs from other work"])
 def test_a_baseline_that_was_confirmed_too_low_gives_no_false_gain(seed):
     scenario = verdicts.Scenario.of(seed, at_a_rate=True)
     assert verdicts.mistake(scenario, scenario.run()) is None
@@ -93,11 +93,15 @@ def test_a_model_whose_stalls_hit_one_request_in_a_hundred_soon_ends_with_nothin
     assert status.reason in ("ConstraintsNotMet", "Inconclusive") and status.spent.seconds < 900
 
 
-@pytest.mark.parametrize("seed", [10_030, 10_058, 40_046])
+@pytest.mark.parametrize("seed", [10_030, 10_058, 12_186, 40_046])
 def test_no_rate_is_published_at_which_a_models_stalls_break_the_limit(seed):
     scenario = verdicts.Scenario.of(seed, at_a_rate=True)
     assert scenario.trouble == "pauses"
     assert verdicts.mistake(scenario, scenario.run()) is None
+
+
+def test_a_limit_that_a_reading_kept_is_not_called_impossible():
+    assert verdicts.Scenario.of(12_046, at_a_rate=True).run().reason != "ConstraintsNotMet"
 
 
 @pytest.mark.parametrize("seed", [10_001, 10_037])

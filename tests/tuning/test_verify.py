@@ -198,6 +198,26 @@ def test_a_burst_that_hid_a_point_from_the_search_gives_no_wrong_verdict(seed):
     assert verdicts.mistake(scenario, scenario.run()) is None
 
 
+@pytest.mark.parametrize("seed", [10_585, 10_926], ids=["one lucky soak", "stalls just over 1 %"])
+def test_a_limit_that_only_one_soak_kept_is_not_published(seed):
+    scenario = verdicts.Scenario.of(seed)
+    assert verdicts.mistake(scenario, scenario.run()) is None
+
+
+@pytest.mark.parametrize(
+    "seed", [10_841, 11_689, 10_955], ids=["a slowed start", "a slowed start with repeats", "a stall that both have"]
+)
+def test_a_gain_is_found_although_its_first_measurements_misled(seed):
+    scenario = verdicts.Scenario.of(seed)
+    status = scenario.run()
+    assert (status.reason, verdicts.mistake(scenario, status)) == ("Improved", None)
+
+
+@pytest.mark.parametrize("seed", [11_151, 11_591], ids=["the model's", "the machine's"])
+def test_the_baseline_is_not_called_the_best_where_its_rivals_lost_to_stalls(seed):
+    assert verdicts.Scenario.of(seed).run().reason in ("Improved", "Inconclusive")
+
+
 @pytest.mark.parametrize("start", range(0, 50, 10))
 def test_a_neighbour_that_is_there_half_of_the_time_does_not_inflate_a_gain(start):
     model = replace(SLEEPER, call_ms=20, item_ms=15)

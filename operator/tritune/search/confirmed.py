@@ -41,6 +41,8 @@ STALL_RATE_MARGIN = 1.3
 """Stalls that broke a limit at one rate are expected to break it down to this factor below."""
 LONGER_SOAK = 3
 """If a soak held too few stalls to tell whether they hit 1 % of the requests, the next is this much longer."""
+NEARLY_IN_THE_TAIL = 0.007
+"""If stalls held up this share of a soak's requests, they may hold up 1 % of all."""
 
 
 class Standing(Enum):
@@ -84,8 +86,8 @@ class Confirmed:
 
     @property
     def figures_with_stalls(self) -> tuple[Readings, ...]:
-        stalled = (stalls for each in self._long if (stalls := _with_stalls(each)) != each.readings)
-        return next(stalled, self.figures)
+        stalled = (stalls for each in self._long if (stalls := self._with_stalls(each)) != each.readings)
+        return self._final_soak.readings if self._final_soak else next(stalled, self.figures)
 
     @property
     def rank(self) -> Rank:
@@ -170,8 +172,10 @@ class Confirmed:
     @property
     def soak_lengths(self) -> int:
         """Of its next soak, as a multiple of the usual length."""
-        stalls = (each.soak and Confirmed(self._evidence, each.point)._has_stalled(each) for each in self._all_soaks)
-        has_stalled = any(stalls) or bool(self._evidence.stalls)
+        # One stall may be the machine's. Where it has cost a rate already, the next soak will show if it comes again.
+        soaked = () if self._problem.has_several_rates else self._all_soaks
+        stalls = (Confirmed(self._evidence, each.point)._has_stalled(each) for each in soaked)
+        has_stalled = any(stalls) or self._evidence.model_stalls
         return int(LONGER_SOAK ** max(sum(map(self._is_undecided, self.soaks)), has_stalled))
 
     @property
@@ -209,9 +213,13 @@ class Confirmed:
         return below[0] if len({each.point.candidate for each in below}) > 1 else None
 
     @property
+    def lost_to_stalls(self) -> bool:
+        return bool(self.foreseen_stall or (self.soaks and all(map(self._broke_by_a_stall, self.soaks))))
+
+    @property
     def surely_breaks(self) -> bool:
         """Whether it breaks a constraint by more than other work on the machine could explain."""
-        if self.foreseen_stall or (self.soaks and all(map(self._broke_by_a_stall, self.soaks))):
+        if self.lost_to_stalls:
             return bool(self._stall)
         if self._keeps(self.figures if self.taken else self._evidence.means[self.point].readings):
             return False
@@ -245,28 +253,32 @@ class Confirmed:
     def _after_a_soak(self) -> Standing:
         stalls = sum(map(self._broke_by_a_stall, self.taken)) if self.point.load[0].is_random else 0
         has_stalled_here = any(each.point == self.point for each in self._evidence.stalls)
-        if stalls > 1 or (self._evidence.model_stalls and has_stalled_here):
+        if self._final_soak or stalls > 1 or (self._evidence.model_stalls and has_stalled_here):
             again = False
         elif (stalls or self._evidence.model_stalls) and len(self.soaks) < MAX_SOAKS - 1:
             again = True  # a soak at a low rate holds few requests, and may miss the stalls by luck
         elif self._keeps(self.figures) and self._keeps(self.figures_with_stalls):
-            # A slowed soak counts for little in the figures, so one soak must also keep the limits by itself.
-            if self._is_sure() and any(self._keeps(soak.readings) for soak in self.soaks):
+            # A slowed reading counts for little in the figures, so two must also keep the limits by themselves.
+            held = [each for each in self.taken if self._keeps(self._with_stalls(each))]
+            if self._is_sure() and len(held) > 1 and any(each.soak for each in held):
                 return Standing.KEEPS
-            again = len(self.soaks) < MAX_SOAKS - 1
+            again = len(self.soaks) < (2 if self._problem.has_several_rates else MAX_SOAKS - 1)
         elif self._is_undecided(self.soaks[-1]):
             again = sum(map(self._is_undecided, self.soaks)) < MAX_SOAKS - 1
         elif any(map(self._broke_by_a_stall, self.soaks)):
             # A stall is the model's own once it has come again, here or at another point.
             again = not self._stall
-        elif self._problem.has_several_rates:
-            # A soak at a lower rate takes no longer than another here, and is likelier to hold.
-            again = self._noise.weight(self.soaks[-1]) < 0.5 and len(self.soaks) < MAX_SOAKS - 1
         else:
-            breaking = sum(not self._keeps(_with_stalls(each)) for each in self.soaks)
+            breaking = sum(not self._keeps(self._with_stalls(each)) for each in self.soaks)
             is_odd = self._tail_excess(self.figures_with_stalls) > LONGER_TAIL
-            again = is_odd and (breaking < 2 or self._noise.is_high)
+            again = is_odd and (breaking < 2 or self._noise.is_high) and not self._problem.has_several_rates
         return Standing.NEEDS_SOAK if again and len(self.soaks) < MAX_SOAKS else Standing.BREAKS
+
+    @property
+    def _final_soak(self) -> Observation | None:
+        """One that broke a limit, if the rate can be lowered. That takes no longer than a repeat, and is safer."""
+        broken = (each for each in self.soaks if not self._keeps(each.readings))
+        return next(broken, None) if self._problem.has_several_rates else None
 
     @property
     def _all_soaks(self) -> list[Observation]:
@@ -276,15 +288,36 @@ class Confirmed:
     def _long(self) -> list[Observation]:
         """The readings that its tails come from. Limits that hold on a busy machine hold on a quiet one."""
         soaks = [each for each in self.soaks if each is self.soaks[-1] or not self._is_undecided(each)]
-        held = [each for each in soaks if self._keeps(_with_stalls(each))]
+        held = [each for each in soaks if self._keeps(self._with_stalls(each))]
         if soaks and self._is_left_to_chance:
             # One soak may hold by luck, so the others count too, unless their own batches show a slowdown.
             return [each for each in self.taken if not each.soak] + soaks
-        return held if held and (self._noise.is_high or 2 * len(held) > len(soaks)) else soaks
+        is_the_machines = self._noise.is_high and not any(map(self._evidence.stall_length, range(len(self.point.load))))
+        return held if held and (is_the_machines or 2 * len(held) > len(soaks)) else soaks
+
+    def _with_stalls(self, seen: Observation) -> tuple[Readings, ...]:
+        """Its figures, with a stall as the p99 if that may hold up 1 % of the requests. A soak has too few to tell."""
+        stalls = (self._latency_in_a_stall(seen, target) for target in range(len(seen.readings)))
+        return tuple(
+            {**own, Metric.LATENCY_P99: p99} if p99 > own.get(Metric.LATENCY_P99, math.inf) else own
+            for own, p99 in zip(seen.readings, stalls, strict=True)
+        )
+
+    def _latency_in_a_stall(self, soak: Observation, target: int) -> float:
+        """0 unless one window stalled, or its mean shows that the model's known stalls nearly set its p99."""
+        if not soak.worst_p99:
+            return 0
+        own, worst, length = soak.readings[target], soak.worst_p99[target], self._evidence.stall_length(target)
+        if log(worst) > STALL + log(own.get(Metric.LATENCY_P99, math.inf)):
+            return worst
+        median, p95, mean = (own.get(m, 0) for m in (Metric.LATENCY_P50, Metric.LATENCY_P95, Metric.LATENCY_MEAN))
+        # A queue under a rate, and bursts of other work, raise the mean too. Both show in the p95.
+        is_even = soak.point.load[target].concurrency and log(p95) - log(median) < 2 * SLOWDOWN
+        return median + length if is_even and 0 < NEARLY_IN_THE_TAIL * length < mean - median else 0
 
     def _is_undecided(self, soak: Observation) -> bool:
         """Whether it keeps the limits as a whole, although its worst window breaks one."""
-        return self._keeps(soak.readings) and not self._keeps(_with_stalls(soak))
+        return self._keeps(soak.readings) and not self._keeps(self._with_stalls(soak))
 
     def _broke_by_a_stall(self, soak: Observation) -> bool:
         return self._has_stalled(soak) and not self._keeps(soak.readings)
@@ -292,7 +325,7 @@ class Confirmed:
     def _has_stalled(self, soak: Observation) -> bool:
         """Whether its tail is longer than other work could have made it."""
         least = WORST_SLOWDOWN if self._noise.is_high else STALL
-        return not self._evidence.may_have_queued(soak) and self._tail_excess(_with_stalls(soak)) > least
+        return not self._evidence.may_have_queued(soak) and self._tail_excess(self._with_stalls(soak)) > least
 
     def _tail_excess(self, figures: Sequence[Readings]) -> float:
         pairs = zip(figures, self.short_figures, strict=True)
@@ -326,15 +359,3 @@ class Confirmed:
 def _median_latency(seen: Observation) -> float:
     """As a log. Other work lengthens the median, and a rare stall does not."""
     return max(log(own.get(Metric.LATENCY_P50, 0)) for own in seen.readings)
-
-
-def _with_stalls(soak: Observation) -> tuple[Readings, ...]:
-    """Its figures, with the p99 of its worst window if that stalled.
-
-    A stall that hits 1 % of a window's requests may hit 1 % of all: a soak holds too few stalls to tell.
-    """
-    worst = soak.worst_p99 or (0,) * len(soak.readings)
-    return tuple(
-        {**own, Metric.LATENCY_P99: p99} if log(p99) > STALL + log(own.get(Metric.LATENCY_P99, math.inf)) else own
-        for own, p99 in zip(soak.readings, worst, strict=True)
-    )

@@ -161,11 +161,13 @@ def _below_the_failures(evidence: Evidence, failed: Contender) -> Contender:
 
 
 def _with_the_same_error(evidence: Evidence, contenders: list[Contender], fallen: Point) -> list[Contender]:
-    """Lowers the rates that are only predicted. They are probably as much too high as the one that just missed."""
+    """Lowers the rates that rest on less than the one that just missed. They are probably as much too high."""
     own = [c.point for c in contenders if c.point != fallen and _is_above(fallen, c.point)]
     if not (own and evidence.problem.has_several_rates):
         return contenders
-    read = {seen.point.candidate for seen in evidence.history if not seen.confirming} | {fallen.candidate}
+    was_soaked = any(seen.soak and seen.point == fallen for seen in evidence.history)
+    read = {seen.point.candidate for seen in evidence.history if not (seen.confirming or was_soaked)}
+    read.add(fallen.candidate)
     share = max(point.load[0].level for point in own) / fallen.load[0].level
     return [c if c.point.candidate in read else _lowered(evidence.problem, c, share) for c in contenders]
 

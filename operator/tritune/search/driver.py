@@ -12,8 +12,8 @@ from tritune.api.reasons import Reason
 from tritune.api.results import Note
 from tritune.search import space
 from tritune.search.brute import Brute
-from tritune.search.decision import SequentialTest
-from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, paces, slowdown
+from tritune.search.decision import WORTH_HAVING, SequentialTest
+from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, paces, slowdown, speed
 from tritune.search.evidence import Evidence
 from tritune.search.planner import Planner
 from tritune.search.problem import Candidate, Point, Problem
@@ -115,6 +115,9 @@ def _without_slowed(problem: Problem, history: Sequence[Observation]) -> list[Ob
     So such measurements, and the first backlogs beside them, are hidden from the planner, which takes them again.
     """
     kept, spells = list[Observation](), Counter[Candidate]()
+    if problem.strategy == "Auto" and not (problem.is_open_loop or problem.has_engine):
+        start = _slowed_start(history)
+        history = [seen for place, seen in enumerate(history) if place >= start or seen.confirming or seen.failed]
     # A single stall is measured again, since it may be the machine's.
     if problem.strategy == "Auto" and len(stalls := Evidence(problem, history).stalls) == 1:
         history = [seen for seen in history if seen is not stalls[0] or seen.confirming]
@@ -127,6 +130,17 @@ def _without_slowed(problem: Problem, history: Sequence[Observation]) -> list[Ob
             retaken += [seen for seen in spell if seen.fell_behind][:MOST_RETAKES]
         kept += [seen for seen in spell if not any(seen is each for each in retaken)]
     return kept
+
+
+def _slowed_start(history: Sequence[Observation]) -> int:
+    """How many measurements may have fallen into a spell of other work that slowed the baseline and hid every gain."""
+    read = [(place, seen) for place, seen in enumerate(history) if seen.readings and not seen.inherited]
+    for count, (place, seen) in enumerate(read):
+        earlier = [each for _, each in read[:count]]
+        own = [speed(each) for each in earlier if each.point == seen.point]
+        if own and seen.point.candidate == earlier[0].point.candidate and max(own) < speed(seen) - 2 * SLOWDOWN:
+            return place if max(map(speed, earlier)) < speed(seen) + WORTH_HAVING else 0
+    return 0
 
 
 def _may_be_retaken(problem: Problem, seen: Observation, others: Sequence[Observation]) -> bool:

@@ -13,19 +13,21 @@ import numpy as np
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
-from tritune.search.estimate import SLOWDOWN, Noise, has_room, slowdown, speed, utilization
+from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, Noise, has_room, slowdown, speed, utilization
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.ranking import log, meets_constraints, memory_of, rank_key
 from tritune.search.steps import Observation
 
 UNEVEN = 0.12
 """If a measurement's windows scatter by more than this, the machine's speed changed during it."""
+STALLED = math.log(3)
+"""At a concurrency, a p99 that is this much longer than the median."""
 TELLING_RATE = 3.3
 """At a lower rate even the longest measurement holds under 300 requests, too few to count stalls."""
 NEARLY_IDLE = 0.25
 """The requests in flight, on average. Even the worst slowdown then leaves the server time to catch up."""
 LASTING_BACKLOGS = 3
-"""After so many backlogs at one rate it has failed, even if the config has also served it."""
+"""After so many backlogs at one rate it has failed, unless the config has served it more often."""
 LEAST_LUCK = 0.4
 """The share of the chance in a tail that a typical schedule leaves."""
 
@@ -100,7 +102,14 @@ class Evidence:
         read = (seen for seen in self.history if seen.readings and seen.point.load[0].is_random and not seen.inherited)
         broken = (seen for seen in read if not meets_constraints(self.problem, seen.readings))
         found = [] if self.problem.has_engine else [seen for seen in broken if any(map(_has_stalled, seen.readings))]
-        return [seen for seen in found if not self.may_have_queued(seen)]
+        return [seen for seen in found if not self.may_have_queued(seen) or _recurs(seen, found)]
+
+    def stall_length(self, target: int) -> float:
+        """The milliseconds that the model's stalls add to a request at a concurrency. 0 unless they came twice."""
+        closed = (seen.readings[target] for seen in self.of_this_run if seen.point.load[target].concurrency)
+        tails = ((own.get(Metric.LATENCY_P50, math.inf), own.get(Metric.LATENCY_P99, 0)) for own in closed)
+        lengths = [p99 - p50 for p50, p99 in tails if log(p99) - log(p50) > STALLED]
+        return min(lengths) if len(lengths) > 1 else 0
 
     @property
     def model_stalls(self) -> bool:
@@ -108,10 +117,15 @@ class Evidence:
         return len(self.stalls) > 1
 
     def may_have_queued(self, seen: Observation) -> bool:
-        """Whether other work could have built a backlog, which looks like a stall."""
+        """Whether other work, or a rate near the capacity, could have built a backlog. That looks like a stall."""
+        if not seen.point.load[0].request_rate:
+            return False
         pairs = zip(seen.point.load, seen.readings, strict=True)
         in_flight = sum((t.request_rate or 0) * own.get(Metric.LATENCY_P50, math.inf) / 1000 for t, own in pairs)
-        return self.noise.is_high and bool(seen.point.load[0].request_rate) and in_flight > NEARLY_IDLE
+        probes = (each for each in self.at_a_concurrency.eligible if each.point.candidate == seen.point.candidate)
+        most = max(map(speed, probes), default=math.inf)
+        sent = fmean(log(traffic.level * traffic.rows) for traffic in seen.point.load)
+        return in_flight > NEARLY_IDLE and (self.noise.is_high or sent > most + log(MAX_UTILIZATION))
 
     def hides_stalls(self, point: Point) -> bool:
         """Whether the model stalls, and a measurement at this rate has too few requests to show how often."""
@@ -156,13 +170,21 @@ class Evidence:
     def was_served(self, point: Point) -> bool:
         return any(is_at_or_above(seen.point, point) for seen in self.of_this_run)
 
+    def has_dropped(self, point: Point) -> bool:
+        """Whether each of its readings at a concurrency is far under one at a lighter load."""
+        if self.problem.is_open_loop or point not in self.repeats:
+            return False
+        lighter = (seen for seen in self.of_this_run if is_at_or_above(point, seen.point))
+        return max(map(speed, lighter), default=-math.inf) - max(map(speed, self.repeats[point])) > SLOWDOWN
+
     def _is_outweighed(self, behind: Point) -> bool:
         """Whether the config has served that rate with room to spare, or twice."""
         above = (repeats for point, repeats in self.repeats.items() if is_at_or_above(point, behind))
         served = [seen for repeats in above for seen in repeats if not seen.inherited]
         is_sound = any(has_room(self.problem, seen) for seen in served) or sum(seen.confirming for seen in served) >= 2
-        backlogs = sum(seen.fell_behind and seen.point == behind for seen in self.history)
-        return is_sound and backlogs < LASTING_BACKLOGS
+        backlogs = [seen for seen in self.history if seen.fell_behind and seen.point == behind]
+        is_final = self.problem.has_several_rates and any(seen.soak for seen in backlogs)  # as any soak that breaks is
+        return is_sound and len(backlogs) < max(LASTING_BACKLOGS, len(served)) and not is_final
 
     @cached_property
     def _has_hint(self) -> bool:
@@ -181,6 +203,12 @@ def _has_stalled(figures: Readings) -> bool:
     """The waits in a queue fall off exponentially, which keeps its p99 within these factors."""
     p50, p95, p99 = (figures.get(m, math.inf) for m in (Metric.LATENCY_P50, Metric.LATENCY_P95, Metric.LATENCY_P99))
     return p99 > min(8 * p50, 2 * p95)
+
+
+def _recurs(seen: Observation, stalled: Sequence[Observation]) -> bool:
+    """A model's own stalls are all about as long, and backlogs are not."""
+    ours, *lengths = (max(log(own[Metric.LATENCY_P99]) for own in each.readings) for each in (seen, *stalled))
+    return sum(abs(length - ours) < SLOWDOWN for length in lengths) > max(len(stalled) / 2, 2)
 
 
 def is_at_or_above(point: Point, other: Point) -> bool:

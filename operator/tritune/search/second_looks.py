@@ -10,7 +10,7 @@ from tritune.search.contenders import Contender, level_at_most
 from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN
 from tritune.search.evidence import TELLING_RATE, Evidence
 from tritune.search.problem import Point
-from tritune.search.ranking import SMALLEST_GAIN, Rank, bounds, log, rank_key
+from tritune.search.ranking import SMALLEST_GAIN, Rank, bounds, log, meets_constraints, rank_key
 from tritune.search.steps import Observation
 
 MOST_ON_A_NOISY_MACHINE = 8
@@ -53,8 +53,11 @@ class SecondLooks:
     ) -> Confirmed | None:
         """A point that would overturn the decision, and that may only have broken a constraint for other work."""
         if best.standing is Standing.BREAKS:
-            return None if best.surely_breaks and not best.rank.keeps_constraints else best
-        if baseline is None or not self.evidence.may_be_noisy:
+            # A rate that one reading held may only need to be lower.
+            rates = self.evidence.history if self.problem.has_several_rates else ()
+            has_held = any(seen.readings and meets_constraints(self.problem, seen.readings) for seen in rates)
+            return None if best.surely_breaks and not (best.rank.keeps_constraints or has_held) else best
+        if baseline is None or not (self.evidence.may_be_noisy or best is baseline):
             return None
         if best is baseline:
             losers = [self._of(point) for point, _ in self.faster_than(baseline) if self._of(point) is not rival]
@@ -66,7 +69,9 @@ class SecondLooks:
             losers = [self._of(p) for p in own if self._has_a_chance(p) and self._mean_rank(p).score > enough]
         for loser in losers:
             seems_to_keep = self._mean_rank(loser.point).keeps_constraints and not self.evidence.has_failed(loser.point)
-            if (loser.standing is Standing.BREAKS or not seems_to_keep) and not loser.surely_breaks:
+            # Stalls may be the machine's, and the model's own hold up fewer requests under some lighter load.
+            is_sure = loser.surely_breaks and not (best is baseline and loser.lost_to_stalls)
+            if (loser.standing is Standing.BREAKS or not seems_to_keep) and not is_sure:
                 return loser
         return None
 
@@ -101,8 +106,9 @@ class SecondLooks:
 
     def _wanted(self, point: Point) -> int:
         """How many measurements in all."""
-        is_contradicted = self.evidence.has_failed(point) and self.evidence.was_served(point)
-        return (3 if self.evidence.may_be_noisy else 2) + (2 if is_contradicted else 0)
+        evidence = self.evidence
+        is_contradicted = evidence.was_served(point) if evidence.has_failed(point) else evidence.has_dropped(point)
+        return (3 if evidence.may_be_noisy else 2) + (2 if is_contradicted else 0)
 
     def _of_the_baseline(self, winner: Confirmed | None, baseline: Confirmed | None) -> list[Point]:
         own = [point for point in self._by_load if point.candidate == self.problem.baseline]

@@ -64,6 +64,7 @@ class Tail(NamedTuple):
     worst: float
     """The p99 of a soak's worst window."""
     usual: float
+    median: float
     pace: float
     """That window's share of the usual throughput."""
 
@@ -81,7 +82,9 @@ def tails(soak: Measurement, short: Sequence[Measurement]) -> Iterator[Tail]:
             worst = max(windows, key=lambda own: own[Metric.LATENCY_P99])
             most = max(own.get(Metric.THROUGHPUT, 0) for own in (*windows, *others))
             usual = min(own[Metric.LATENCY_P99] for own in (*windows, *others))
-            yield Tail(worst[Metric.LATENCY_P99], usual, worst.get(Metric.THROUGHPUT, most) / most if most else 1)
+            median = to_readings(model.metrics or {}).get(Metric.LATENCY_P50, usual)
+            pace = worst.get(Metric.THROUGHPUT, most) / most if most else 1
+            yield Tail(worst[Metric.LATENCY_P99], usual, median, pace)
 
 
 def _with_a_tail(figures: Iterable[Figures | None]) -> list[Readings]:
@@ -126,7 +129,7 @@ async def check_soak(context: Context, winner: Point) -> Finding:
         least = (stall.worst - stall.usual) / 2
 
         def pauses(own: Point) -> bool:
-            return any(tail.worst - tail.usual >= least for each in _tails(context, own) for tail in each)
+            return any(tail.worst - tail.median >= least for each in _tails(context, own) for tail in each)
 
         message = f"{lead} it stalled again: the p99 of one window was {worst}, against {usual} at other times."
         if await _own_does_too(context, winner, pauses, tries=2):
@@ -221,10 +224,12 @@ async def _own_does_too(context: Context, winner: Point, shows: Callable[[Point]
     """True as well if the user's own config is the winner, or works under no load."""
     if (own := context.verdict.baseline) is None or own.point.candidate == winner.candidate:
         return True
-    for _ in range(tries - len(_soaks(context, own.point.candidate))):
-        if not shows(own.point):
-            await soak(context, own.point)
-    return shows(own.point)
+    # With fewer requests in flight, the same stall would hold up too few of them to show.
+    point = own.point if winner.load[0].request_rate else context.baseline_under(winner.load)
+    for _ in range(tries - sum(load_of(each) == point.load for each in _soaks(context, point.candidate))):
+        if not shows(point):
+            await soak(context, point)
+    return shows(point)
 
 
 def _as_own(context: Context, winner: Point, message: str, reason: Reason) -> Finding:
