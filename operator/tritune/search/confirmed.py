@@ -25,6 +25,7 @@ from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point
 from tritune.search.ranking import Rank, bounds, log, meets_constraints, objective_shares, rank_key
 from tritune.search.space import on_path
+from tritune.search.stalls import STALL
 from tritune.search.steps import Observation
 
 TOLERANCE = 0.05
@@ -35,14 +36,8 @@ MAX_SHORT_READINGS = 3
 MAX_SOAKS = 4
 LONGER_TAIL = math.log(1.2)
 """A soak whose tail is this much longer than that of the short readings has met a stall that they missed."""
-STALL = math.log(2)
-"""A tail that is this much longer in one window or one soak than at other times."""
-STALL_RATE_MARGIN = 1.3
-"""Stalls that broke a limit at one rate are expected to break it down to this factor below."""
 LONGER_SOAK = 3
 """If a soak held too few stalls to tell whether they hit 1 % of the requests, the next is this much longer."""
-NEARLY_IN_THE_TAIL = 0.007
-"""If stalls held up this share of a soak's requests, they may hold up 1 % of all."""
 
 
 class Standing(Enum):
@@ -62,6 +57,7 @@ def is_set_by_rare_events(metric: Metric) -> bool:
 class Confirmed:
     def __init__(self, evidence: Evidence, point: Point) -> None:
         self.point, self._evidence, self._problem, self._noise = point, evidence, evidence.problem, evidence.noise
+        self._stalls = evidence.stalls
         self.repeats = [each for each in evidence.repeats.get(point, ()) if not each.inherited]
         self._is_own = point.candidate == self._problem.baseline and not self._problem.check_only
         self._of_the_config = [s for s in evidence.history if s.confirming and s.point.candidate == point.candidate]
@@ -86,7 +82,7 @@ class Confirmed:
 
     @property
     def figures_with_stalls(self) -> tuple[Readings, ...]:
-        stalled = (stalls for each in self._long if (stalls := self._with_stalls(each)) != each.readings)
+        stalled = (stalls for each in self._long if (stalls := self._stalls.in_the_tail(each)) != each.readings)
         return self._final_soak.readings if self._final_soak else next(stalled, self.figures)
 
     @property
@@ -175,23 +171,23 @@ class Confirmed:
         # One stall may be the machine's. Where it has cost a rate already, the next soak will show if it comes again.
         soaked = () if self._problem.has_several_rates else self._all_soaks
         stalls = (Confirmed(self._evidence, each.point)._has_stalled(each) for each in soaked)
-        has_stalled = any(stalls) or self._evidence.model_stalls
+        has_stalled = any(stalls) or self._stalls.are_the_models
         return int(LONGER_SOAK ** max(sum(map(self._is_undecided, self.soaks)), has_stalled))
 
     @property
     def foreseen_stall(self) -> Observation | None:
         """Another point's stall which shows that a soak of this one would break a limit too."""
-        return None if self.soaks else self._stall
+        return None if self.soaks else self._earlier_stall
 
     @cached_property
-    def _stall(self) -> Observation | None:
+    def _earlier_stall(self) -> Observation | None:
         """A soak that a stall broke, at a latency no higher than this point's.
 
         By Little's law, the share of the requests that stalls hold up is the latency over the time between them.
         A stall that two soaks have shown is the config's, and one that two configs have shown is the model's.
         """
         if self.point.load[0].is_random and not self._problem.has_engine:
-            return self._stall_at_its_rate()
+            return self._stalls.ruling_out(self.point)
         broken = [each for each in self._all_soaks if Confirmed(self._evidence, each.point)._broke_by_a_stall(each)]
         configs = {soak.point.candidate for soak in broken}
         if len(broken) < 2 or not self.repeats or len(configs - {self.point.candidate}) == len(configs) == 1:
@@ -201,17 +197,6 @@ class Confirmed:
         least = min(map(_median_latency, self.repeats)) - max(max(g) - min(g) for g in groups) / len(self.repeats)
         return next((soak for soak in broken if _median_latency(soak) < least + LONGER_TAIL), None)
 
-    def _stall_at_its_rate(self) -> Observation | None:
-        """At a rate, the share that a model's stalls hold up grows with that rate, whatever the config.
-
-        Near 1 %, every second measurement misses them, so the stalls of other configs count too.
-        """
-        evidence, level = self._evidence, STALL_RATE_MARGIN * self.point.load[0].level
-        if evidence.hides_stalls(self.point):
-            return evidence.stalls[0]
-        below = [each for each in evidence.stalls if each.point.load[0].level <= level]
-        return below[0] if len({each.point.candidate for each in below}) > 1 else None
-
     @property
     def lost_to_stalls(self) -> bool:
         return bool(self.foreseen_stall or (self.soaks and all(map(self._broke_by_a_stall, self.soaks))))
@@ -220,7 +205,7 @@ class Confirmed:
     def surely_breaks(self) -> bool:
         """Whether it breaks a constraint by more than other work on the machine could explain."""
         if self.lost_to_stalls:
-            return bool(self._stall)
+            return bool(self._earlier_stall)
         if self._keeps(self.figures if self.taken else self._evidence.means[self.point].readings):
             return False
         if not self._evidence.may_be_noisy:
@@ -252,14 +237,14 @@ class Confirmed:
 
     def _after_a_soak(self) -> Standing:
         stalls = sum(map(self._broke_by_a_stall, self.taken)) if self.point.load[0].is_random else 0
-        has_stalled_here = any(each.point == self.point for each in self._evidence.stalls)
-        if self._final_soak or stalls > 1 or (self._evidence.model_stalls and has_stalled_here):
+        has_stalled_here = any(each.point == self.point for each in self._stalls.at_rates)
+        if self._final_soak or stalls > 1 or (self._stalls.are_the_models and has_stalled_here):
             again = False
-        elif (stalls or self._evidence.model_stalls) and len(self.soaks) < MAX_SOAKS - 1:
+        elif (stalls or self._stalls.are_the_models) and len(self.soaks) < MAX_SOAKS - 1:
             again = True  # a soak at a low rate holds few requests, and may miss the stalls by luck
         elif self._keeps(self.figures) and self._keeps(self.figures_with_stalls):
             # A slowed reading counts for little in the figures, so two must also keep the limits by themselves.
-            held = [each for each in self.taken if self._keeps(self._with_stalls(each))]
+            held = [each for each in self.taken if self._keeps(self._stalls.in_the_tail(each))]
             if self._is_sure() and len(held) > 1 and any(each.soak for each in held):
                 return Standing.KEEPS
             again = len(self.soaks) < (2 if self._problem.has_several_rates else MAX_SOAKS - 1)
@@ -267,9 +252,9 @@ class Confirmed:
             again = sum(map(self._is_undecided, self.soaks)) < MAX_SOAKS - 1
         elif any(map(self._broke_by_a_stall, self.soaks)):
             # A stall is the model's own once it has come again, here or at another point.
-            again = not self._stall
+            again = not self._earlier_stall
         else:
-            breaking = sum(not self._keeps(self._with_stalls(each)) for each in self.soaks)
+            breaking = sum(not self._keeps(self._stalls.in_the_tail(each)) for each in self.soaks)
             is_odd = self._tail_excess(self.figures_with_stalls) > LONGER_TAIL
             again = is_odd and (breaking < 2 or self._noise.is_high) and not self._problem.has_several_rates
         return Standing.NEEDS_SOAK if again and len(self.soaks) < MAX_SOAKS else Standing.BREAKS
@@ -288,36 +273,16 @@ class Confirmed:
     def _long(self) -> list[Observation]:
         """The readings that its tails come from. Limits that hold on a busy machine hold on a quiet one."""
         soaks = [each for each in self.soaks if each is self.soaks[-1] or not self._is_undecided(each)]
-        held = [each for each in soaks if self._keeps(self._with_stalls(each))]
+        held = [each for each in soaks if self._keeps(self._stalls.in_the_tail(each))]
         if soaks and self._is_left_to_chance:
             # One soak may hold by luck, so the others count too, unless their own batches show a slowdown.
             return [each for each in self.taken if not each.soak] + soaks
-        is_the_machines = self._noise.is_high and not any(map(self._evidence.stall_length, range(len(self.point.load))))
+        is_the_machines = self._noise.is_high and not any(map(self._stalls.length, range(len(self.point.load))))
         return held if held and (is_the_machines or 2 * len(held) > len(soaks)) else soaks
-
-    def _with_stalls(self, seen: Observation) -> tuple[Readings, ...]:
-        """Its figures, with a stall as the p99 if that may hold up 1 % of the requests. A soak has too few to tell."""
-        stalls = (self._latency_in_a_stall(seen, target) for target in range(len(seen.readings)))
-        return tuple(
-            {**own, Metric.LATENCY_P99: p99} if p99 > own.get(Metric.LATENCY_P99, math.inf) else own
-            for own, p99 in zip(seen.readings, stalls, strict=True)
-        )
-
-    def _latency_in_a_stall(self, soak: Observation, target: int) -> float:
-        """0 unless one window stalled, or its mean shows that the model's known stalls nearly set its p99."""
-        if not soak.worst_p99:
-            return 0
-        own, worst, length = soak.readings[target], soak.worst_p99[target], self._evidence.stall_length(target)
-        if log(worst) > STALL + log(own.get(Metric.LATENCY_P99, math.inf)):
-            return worst
-        median, p95, mean = (own.get(m, 0) for m in (Metric.LATENCY_P50, Metric.LATENCY_P95, Metric.LATENCY_MEAN))
-        # A queue under a rate, and bursts of other work, raise the mean too. Both show in the p95.
-        is_even = soak.point.load[target].concurrency and log(p95) - log(median) < 2 * SLOWDOWN
-        return median + length if is_even and 0 < NEARLY_IN_THE_TAIL * length < mean - median else 0
 
     def _is_undecided(self, soak: Observation) -> bool:
         """Whether it keeps the limits as a whole, although its worst window breaks one."""
-        return self._keeps(soak.readings) and not self._keeps(self._with_stalls(soak))
+        return self._keeps(soak.readings) and not self._keeps(self._stalls.in_the_tail(soak))
 
     def _broke_by_a_stall(self, soak: Observation) -> bool:
         return self._has_stalled(soak) and not self._keeps(soak.readings)
@@ -325,7 +290,7 @@ class Confirmed:
     def _has_stalled(self, soak: Observation) -> bool:
         """Whether its tail is longer than other work could have made it."""
         least = WORST_SLOWDOWN if self._noise.is_high else STALL
-        return not self._evidence.may_have_queued(soak) and self._tail_excess(self._with_stalls(soak)) > least
+        return not self._stalls.may_have_queued(soak) and self._tail_excess(self._stalls.in_the_tail(soak)) > least
 
     def _tail_excess(self, figures: Sequence[Readings]) -> float:
         pairs = zip(figures, self.short_figures, strict=True)

@@ -134,7 +134,7 @@ def line_up(
         else:
             return contender, misses
         has_failed, contenders = evidence.has_failed(point), _with_the_same_error(evidence, contenders, point)
-        contenders = [c for c in contenders if c.point in given or not evidence.hides_stalls(c.point)]
+        contenders = [c for c in contenders if c.point in given or not evidence.stalls.are_hidden_at(c.point)]
         contenders = [c for c in contenders if not (c.point in tried or (has_failed and evidence.has_failed(c.point)))]
         contenders = _at_confirmed_rates(evidence, contenders, tried)
     return None, misses

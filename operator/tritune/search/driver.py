@@ -119,7 +119,7 @@ def _without_slowed(problem: Problem, history: Sequence[Observation]) -> list[Ob
         start = _slowed_start(history)
         history = [seen for place, seen in enumerate(history) if place >= start or seen.confirming or seen.failed]
     # A single stall is measured again, since it may be the machine's.
-    if problem.strategy == "Auto" and len(stalls := Evidence(problem, history).stalls) == 1:
+    if problem.strategy == "Auto" and len(stalls := Evidence(problem, history).stalls.at_rates) == 1:
         history = [seen for seen in history if seen is not stalls[0] or seen.confirming]
     for (candidate, confirming), own in groupby(history, lambda seen: (seen.point.candidate, seen.confirming)):
         spell = list(own)

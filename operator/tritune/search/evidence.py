@@ -13,19 +13,14 @@ import numpy as np
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
-from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, Noise, has_room, slowdown, speed, utilization
+from tritune.search.estimate import SLOWDOWN, Noise, has_room, slowdown, speed, utilization
 from tritune.search.problem import Candidate, Load, Point, Problem
-from tritune.search.ranking import log, meets_constraints, memory_of, rank_key
+from tritune.search.ranking import log, memory_of, rank_key
+from tritune.search.stalls import Stalls
 from tritune.search.steps import Observation
 
 UNEVEN = 0.12
 """If a measurement's windows scatter by more than this, the machine's speed changed during it."""
-STALLED = math.log(3)
-"""At a concurrency, a p99 that is this much longer than the median."""
-TELLING_RATE = 3.3
-"""At a lower rate even the longest measurement holds under 300 requests, too few to count stalls."""
-NEARLY_IDLE = 0.25
-"""The requests in flight, on average. Even the worst slowdown then leaves the server time to catch up."""
 LASTING_BACKLOGS = 3
 """After so many backlogs at one rate it has failed, unless the config has served it more often."""
 LEAST_LUCK = 0.4
@@ -97,39 +92,10 @@ class Evidence:
         return [seen for seen in (*odd, *self._excused_backlogs) if not seen.inherited]
 
     @cached_property
-    def stalls(self) -> list[Observation]:
-        """This run's measurements under random arrivals that broke a limit with a tail which no queue explains."""
-        read = (seen for seen in self.history if seen.readings and seen.point.load[0].is_random and not seen.inherited)
-        broken = (seen for seen in read if not meets_constraints(self.problem, seen.readings))
-        found = [] if self.problem.has_engine else [seen for seen in broken if any(map(_has_stalled, seen.readings))]
-        return [seen for seen in found if not self.may_have_queued(seen) or _recurs(seen, found)]
-
-    def stall_length(self, target: int) -> float:
-        """The milliseconds that the model's stalls add to a request at a concurrency. 0 unless they came twice."""
-        closed = (seen.readings[target] for seen in self.of_this_run if seen.point.load[target].concurrency)
-        tails = ((own.get(Metric.LATENCY_P50, math.inf), own.get(Metric.LATENCY_P99, 0)) for own in closed)
-        lengths = [p99 - p50 for p50, p99 in tails if log(p99) - log(p50) > STALLED]
-        return min(lengths) if len(lengths) > 1 else 0
-
-    @property
-    def model_stalls(self) -> bool:
-        """One stall may be the machine's. The model's own come again."""
-        return len(self.stalls) > 1
-
-    def may_have_queued(self, seen: Observation) -> bool:
-        """Whether other work, or a rate near the capacity, could have built a backlog. That looks like a stall."""
-        if not seen.point.load[0].request_rate:
-            return False
-        pairs = zip(seen.point.load, seen.readings, strict=True)
-        in_flight = sum((t.request_rate or 0) * own.get(Metric.LATENCY_P50, math.inf) / 1000 for t, own in pairs)
-        probes = (each for each in self.at_a_concurrency.eligible if each.point.candidate == seen.point.candidate)
-        most = max(map(speed, probes), default=math.inf)
-        sent = fmean(log(traffic.level * traffic.rows) for traffic in seen.point.load)
-        return in_flight > NEARLY_IDLE and (self.noise.is_high or sent > most + log(MAX_UTILIZATION))
-
-    def hides_stalls(self, point: Point) -> bool:
-        """Whether the model stalls, and a measurement at this rate has too few requests to show how often."""
-        return self.model_stalls and point.load[0].is_random and max(t.level for t in point.load) < TELLING_RATE
+    def stalls(self) -> Stalls:
+        read = [seen for seen in self.history if seen.readings and not seen.inherited]
+        probes = self.at_a_concurrency.eligible if self.problem.is_open_loop else ()
+        return Stalls(self.problem, read, probes, is_noisy=self.noise.is_high)
 
     @cached_property
     def may_be_noisy(self) -> bool:
@@ -197,18 +163,6 @@ class Evidence:
         drops = (is_at_or_above(high, low) for (high, a), (low, b) in permutations(speeds, 2) if a < b - SLOWDOWN)
         is_uneven = any((seen.noise or 0) > UNEVEN for seen in closed)
         return is_uneven or any(drops) or any(self.was_served(seen.point) for seen in self.history if seen.fell_behind)
-
-
-def _has_stalled(figures: Readings) -> bool:
-    """The waits in a queue fall off exponentially, which keeps its p99 within these factors."""
-    p50, p95, p99 = (figures.get(m, math.inf) for m in (Metric.LATENCY_P50, Metric.LATENCY_P95, Metric.LATENCY_P99))
-    return p99 > min(8 * p50, 2 * p95)
-
-
-def _recurs(seen: Observation, stalled: Sequence[Observation]) -> bool:
-    """A model's own stalls are all about as long, and backlogs are not."""
-    ours, *lengths = (max(log(own[Metric.LATENCY_P99]) for own in each.readings) for each in (seen, *stalled))
-    return sum(abs(length - ours) < SLOWDOWN for length in lengths) > max(len(stalled) / 2, 2)
 
 
 def is_at_or_above(point: Point, other: Point) -> bool:

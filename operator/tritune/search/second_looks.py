@@ -8,9 +8,10 @@ from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
 from tritune.search.contenders import Contender, level_at_most
 from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN
-from tritune.search.evidence import TELLING_RATE, Evidence
+from tritune.search.evidence import Evidence
 from tritune.search.problem import Point
 from tritune.search.ranking import SMALLEST_GAIN, Rank, bounds, log, meets_constraints, rank_key
+from tritune.search.stalls import TELLING_RATE
 from tritune.search.steps import Observation
 
 MOST_ON_A_NOISY_MACHINE = 8
@@ -80,11 +81,11 @@ class SecondLooks:
         evidence, probes = self.evidence, self.evidence.at_a_concurrency.eligible
         if self.problem.has_engine or not self.problem.seeks_a_rate:
             return False
-        if evidence.noise.is_high or evidence.model_stalls:
+        if evidence.noise.is_high or evidence.stalls.are_the_models:
             return any(probe.point.candidate != self.problem.baseline for probe in probes)
-        if evidence.stalls and max(traffic.level for traffic in baseline.point.load) < TELLING_RATE:
+        if evidence.stalls.at_rates and max(traffic.level for traffic in baseline.point.load) < TELLING_RATE:
             return True
-        return (evidence.may_be_noisy or bool(evidence.stalls)) and any(map(self._serves_far_more, probes))
+        return (evidence.may_be_noisy or bool(evidence.stalls.at_rates)) and any(map(self._serves_far_more, probes))
 
     def _serves_far_more(self, probe: Observation) -> bool:
         """Than the baseline can. Only the job's own rates can be a gain."""
@@ -151,7 +152,7 @@ class SecondLooks:
         problem, evidence = self.problem, self.evidence
         if not (space.inside(problem, [point.candidate]) and space.has_load(problem, point)):
             return False
-        if point.candidate in evidence.failed_configs or evidence.model_stalls:
+        if point.candidate in evidence.failed_configs or evidence.stalls.are_the_models:
             return False
         failures = evidence.failed_loads.get(point.candidate, ())
         if not all(each.fell_behind for each in failures if space.is_at_least(point.load, each.point.load)):

@@ -116,10 +116,10 @@ def _not_covered(evidence: Evidence, stopped: Note) -> str:
 
 def _inconclusive(evidence: Evidence, decision: Decision, best: Confirmed) -> str:
     problem = evidence.problem
-    if evidence.hides_stalls(best.point):
-        longest = max(own.get(Metric.LATENCY_P99, 0) for seen in evidence.stalls for own in seen.readings)
+    if evidence.stalls.are_hidden_at(best.point):
+        longest = max(own.get(Metric.LATENCY_P99, 0) for seen in evidence.stalls.at_rates for own in seen.readings)
         return (
-            f"The model stalled in {len(evidence.stalls)} measurements, with a latencyP99 of up to "
+            f"The model stalled in {len(evidence.stalls.at_rates)} measurements, with a latencyP99 of up to "
             f"{show(Metric.LATENCY_P99, longest)}. A rate that might avoid that is too low to measure. Remove its "
             "pauses, allow for them in the limit, or run it again on a quiet node."
         )
@@ -138,7 +138,7 @@ def _inconclusive(evidence: Evidence, decision: Decision, best: Confirmed) -> st
             f"The one in doubt measured {ratio:.2f}x ({low:.2f} to {high:.2f})"
         )
     cause = "".join(f" {note.message}" for note in _disturbances(evidence))
-    fix = "Run it again on a quiet node, raise" if evidence.may_be_noisy or evidence.stalls else "Raise"
+    fix = "Run it again on a quiet node, raise" if evidence.may_be_noisy or evidence.stalls.at_rates else "Raise"
     fix += " spec.search.budget, or set a longer load.windowMilliseconds."
     count = sum(each.confirming and not each.failed for each in evidence.history)
     return f"{count} confirming measurements could not tell {seen}.{cause} {fix}"
