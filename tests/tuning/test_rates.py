@@ -100,6 +100,12 @@ def test_no_rate_is_published_at_which_a_models_stalls_break_the_limit(seed):
     assert verdicts.mistake(scenario, scenario.run()) is None
 
 
+@pytest.mark.parametrize("seed", [12_054, 12_057], ids=["constant other work", "short bursts"])
+def test_the_intervals_at_a_rate_allow_for_what_other_work_has_cost(seed):
+    scenario = verdicts.Scenario.of(seed, at_a_rate=True)
+    assert dict(verdicts.intervals(scenario, scenario.run())) == {"throughput": True, "p99": True, "gain": True}
+
+
 def test_a_limit_that_a_reading_kept_is_not_called_impossible():
     assert verdicts.Scenario.of(12_046, at_a_rate=True).run().reason != "ConstraintsNotMet"
 

@@ -213,8 +213,8 @@ def test_a_gain_is_found_although_its_first_measurements_misled(seed):
     assert (status.reason, verdicts.mistake(scenario, status)) == ("Improved", None)
 
 
-@pytest.mark.parametrize("seed", [11_151, 11_591], ids=["the model's", "the machine's"])
-def test_the_baseline_is_not_called_the_best_where_its_rivals_lost_to_stalls(seed):
+@pytest.mark.parametrize("seed", [11_151, 11_591, 55_010], ids=["the model's stalls", "bursts", "constant other work"])
+def test_the_baseline_is_not_called_the_best_where_its_rivals_had_no_fair_measurement(seed):
     assert verdicts.Scenario.of(seed).run().reason in ("Improved", "Inconclusive")
 
 

@@ -117,11 +117,7 @@ class SequentialTest:
             return step
         if (due := self._needs_a_repeat(best, baseline)) and (repeat := self._repeat(due)):
             return repeat
-        if (
-            best is baseline
-            and best.standing is not Standing.BREAKS
-            and self._second_looks.may_hide_a_higher_rate(best)
-        ):
+        if best is baseline and best.standing is not Standing.BREAKS and self._second_looks.may_hide_a_gain(best):
             return replace(step, doubt=Doubt.GAIN)
         if doubted := self._second_looks.may_have_lost_to_noise(best, baseline, step.rival):
             return replace(step, best=doubted if doubted.taken else best, doubt=Doubt.LIMITS)

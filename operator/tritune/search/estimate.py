@@ -204,6 +204,11 @@ class Noise:
         is_plain = max(spreads, default=0) > 2 * SLOWDOWN
         return is_plain or bool(self._regimes[_IS_NOISY].sum() > 0.5)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether other work probably slows nearly all the readings."""
+        return bool(self._regimes[_SLOWED[:, 0] == max(_SLOWED)].sum() > 0.5)
+
     def posterior(self, samples: Iterable[Datum], exposure: float = 1) -> Posterior:
         """`exposure` is the share of a slowdown that reaches the figure."""
         first, by_regime, _ = _fit(tuple(samples), exposure)

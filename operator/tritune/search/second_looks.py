@@ -76,13 +76,14 @@ class SecondLooks:
                 return loser
         return None
 
-    def may_hide_a_higher_rate(self, baseline: Confirmed) -> bool:
-        """The other configs' rates are mostly predicted, by a model that knows neither other work nor stalls."""
+    def may_hide_a_gain(self, baseline: Confirmed) -> bool:
+        """Other configs have a short reading or two. Their rates are predicted, with no other work and no stalls."""
         evidence, probes = self.evidence, self.evidence.at_a_concurrency.eligible
+        has_others = any(probe.point.candidate != self.problem.baseline for probe in probes)
         if self.problem.has_engine or not self.problem.seeks_a_rate:
-            return False
+            return has_others and evidence.noise.is_constant
         if evidence.noise.is_high or evidence.stalls.are_the_models:
-            return any(probe.point.candidate != self.problem.baseline for probe in probes)
+            return has_others
         if evidence.stalls.at_rates and max(traffic.level for traffic in baseline.point.load) < TELLING_RATE:
             return True
         return (evidence.may_be_noisy or bool(evidence.stalls.at_rates)) and any(map(self._serves_far_more, probes))

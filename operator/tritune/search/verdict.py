@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import fmean
 
 from tritune.api.metrics import Metric, Readings, show
 from tritune.api.reasons import Reason
@@ -10,7 +11,7 @@ from tritune.api.status import Outcome
 from tritune.search.confirmed import LONGER_TAIL, Confirmed
 from tritune.search.contenders import STEEPER_UNDER_A_RATE
 from tritune.search.decision import SMALLEST_GAIN_IN_A_RATE, Decision, Doubt, gain, least_gain, worth_having
-from tritune.search.estimate import OUTSIDE, SPEED_NOISE, TAILS, Datum, Noise, speed
+from tritune.search.estimate import OUTSIDE, SPEED_NOISE, TAILS, WORST_SLOWDOWN, Datum, Noise, speed
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log, rank_key
@@ -130,7 +131,7 @@ def _inconclusive(evidence: Evidence, decision: Decision, best: Confirmed) -> st
         )
         seen = f"which configs keep the constraints. The one in doubt read {', '.join(read)}"
     elif best is decision.baseline:
-        seen = "whether another config sustains a higher rate than the baseline"
+        seen = "whether another config is better than the baseline"
     else:
         ratio, (low, high) = _gain(evidence, best, decision.baseline)
         seen = (
@@ -165,6 +166,7 @@ def _gain(evidence: Evidence, point: Confirmed, baseline: Confirmed) -> tuple[fl
             # Other work may have held the baseline's rate down, but not under what its batch time allows.
             least = min(max(least_gain(evidence, point, baseline), 0), ratio - INTERVAL_ERRORS * SPEED_NOISE)
             low = least if evidence.may_be_noisy else max(low, least)
+            high += _spare_capacity(evidence, point) * evidence.may_be_noisy
     else:
         low, middle, high = map(gain(point, baseline).quantile, (OUTSIDE, 0.5, 1 - OUTSIDE))
         if not (point.is_calm and baseline.is_calm):
@@ -172,8 +174,19 @@ def _gain(evidence: Evidence, point: Confirmed, baseline: Confirmed) -> tuple[fl
     return math.exp(ratio), (math.exp(min(low, ratio)), math.exp(max(high, ratio)))
 
 
+def _spare_capacity(evidence: Evidence, point: Confirmed) -> float:
+    """The log of what its config has served, over its rate. Other work may have held the rate down by as much."""
+    if evidence.noise.is_high:  # and what it has served too
+        return WORST_SLOWDOWN
+    own = (speed(each) for each in evidence.at_a_concurrency.eligible if each.point.candidate == point.point.candidate)
+    rate = fmean(log(figures[Metric.THROUGHPUT]) for figures in point.figures)
+    return min(max(max(own, default=math.inf) - rate, 0), WORST_SLOWDOWN)
+
+
 def _estimate(evidence: Evidence, point: Confirmed) -> Estimate:
     figures, slowdown = point.figures, 0.0
+    # A rate hides a slowdown from the throughput, and its queue makes more of it in the tail.
+    by_a_queue = WORST_SLOWDOWN * (evidence.problem.is_open_loop and evidence.may_be_noisy)
     if evidence.noise.is_high and not evidence.problem.is_open_loop:
         truth = evidence.noise.posterior(Datum.of(each, speed(each), SPEED_NOISE) for each in point.repeats)
         slowdown = truth.quantile(1 - OUTSIDE) - speed(averaged(point.taken, evidence.noise))
@@ -185,7 +198,7 @@ def _estimate(evidence: Evidence, point: Confirmed) -> Estimate:
         # What a soak alone has seen may be a stall of the model's, or a moment of other work.
         least = min(log(each.readings[target].get(metric, math.inf)) for each in point.repeats)
         least = least if value - least > LONGER_TAIL else value
-        return math.exp(least - max(margin, slowdown)), math.exp(value + margin)
+        return math.exp(least - max(margin, slowdown, by_a_queue)), math.exp(value + margin)
 
     intervals = tuple(
         {metric: interval(target, metric) for metric in (Metric.THROUGHPUT, Metric.LATENCY_P99) if metric in own}
