@@ -9,6 +9,7 @@ import pytest
 from benchmarks import verdicts
 from benchmarks.simulated.jobs import tune
 from benchmarks.simulated.store import MemoryStore
+from tests.models import one_point
 from tests.tuning.simulated import ANY_CONCURRENCY, SLEEPER, p99, runtime, up_to
 from tritune.api.spec import Spec
 
@@ -104,6 +105,18 @@ def test_no_rate_is_published_at_which_a_models_stalls_break_the_limit(seed):
 def test_the_intervals_at_a_rate_allow_for_what_other_work_has_cost(seed):
     scenario = verdicts.Scenario.of(seed, at_a_rate=True)
     assert dict(verdicts.intervals(scenario, scenario.run())) == {"throughput": True, "p99": True, "gain": True}
+
+
+@pytest.mark.parametrize(
+    ("model", "limit", "reason"),
+    [(replace(SLEEPER, pause=(4, 1)), 300, "UnknownCapacity"), (SLEEPER, 33, "NoCapacity")],
+    ids=["in doubt", "out of reach"],
+)
+def test_a_capacity_that_was_not_settled_is_not_called_impossible(model, limit, reason):
+    asked = {"constraints": p99(limit), "capacity": {"targetRate": 100}, "verify": {"soakSeconds": 0}}
+    status = tune(runtime(model), models=[one_point("m")], **asked)
+    assert (status.best.models[0].capacity, status.warnings[0].reason) == (None, reason)
+    assert status.warnings[0].message in status.message
 
 
 def test_a_limit_that_a_reading_kept_is_not_called_impossible():

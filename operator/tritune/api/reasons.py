@@ -209,6 +209,8 @@ class Reason(StrEnum):
     """The winner sets a thread count for all models of its backend on one Triton. Check the others that you serve."""
     NO_CAPACITY = "NoCapacity"
     """No rate of random arrivals meets the latency limits."""
+    UNKNOWN_CAPACITY = "UnknownCapacity"
+    """The measurements did not settle which rate a config sustains. Run the job again on a quiet node."""
     MADE_UP_INPUTS = "MadeUpInputs"
     """The model was sent random letters in place of text. Give it real text."""
     CUT_INTO_ROWS = "CutIntoRows"

@@ -68,9 +68,8 @@ def _seconds_in_the_server(readings: Readings) -> float:
 
 def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity, kind: ArrivalKind = "Poisson") -> str:
     """`baseline` is None if it is itself the best, or was not sized."""
-    arrivals = ARRIVALS[kind]
     if (after := best.capacity) is None:
-        return f"No rate of {arrivals} keeps the latency limits."
+        return ""
     is_the_headline = best.arrivals == kind and after.metrics == best.metrics
     if is_the_headline and not asked.target_rate:
         return ""
@@ -79,14 +78,13 @@ def in_words(best: ModelResult, baseline: ModelResult | None, asked: Capacity, k
     else:
         said = f"One replica sustains {'at least ' if after.at_least else ''}{after.sustained_rate:.10g}/s"
         said += f", so {asked.target_rate:.10g}/s needs {after.replicas}" if asked.target_rate else ""
-    if baseline is None:
+    if baseline is None or (before := baseline.capacity) is None:
         return f"{said}."
-    if (before := baseline.capacity) is None:
-        return f"{said}. With the baseline, no rate keeps the latency limits."
     if asked.target_rate:
         said += f", against {before.replicas} with the baseline."
         is_worse = (after.replicas or 0) > (before.replicas or 0)
     else:
         said += f", against {before.sustained_rate:.10g}/s with the baseline."
         is_worse = after.sustained_rate < before.sustained_rate
-    return f"{said} To tune for {arrivals}, remove space.concurrency." if is_worse and not best.request_rate else said
+    advice = f" To tune for {ARRIVALS[kind]}, remove space.concurrency."
+    return said + advice if is_worse and not best.request_rate else said

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.simulated.jobs import config
 from tests.fleet.comparison.scenes import LARGE, MODELS, SMALL, bench, rows, wanted
+from tests.models import one_point
 from tests.report import views
 from tritune.api.trial import Config
 from tritune.fleet.comparison.answers import refused
@@ -43,6 +44,13 @@ def test_the_cheapest_pair_with_the_right_answers_wins(ran):
     assert best.replicas == math.ceil(2000 / best.sustained_rate)
     assert best.monthly_cost == 730 * best.replicas
     assert best.cost_per_million == pytest.approx(best.replicas / 3600 / 2000 * 1e6, rel=1e-3)
+
+
+def test_a_pair_whose_rate_was_not_settled_may_still_be_cheaper():
+    stalling = bench(fp16=replace(MODELS["fp16"], call_ms=30, item_ms=1, pause=(4, 1)))
+    status = stalling.compare(wanted([LARGE], ["fp32", "fp16"], models=[one_point("fp32")]))
+    assert (status.best.variant, rows(status)["large", "fp16"].reason) == ("fp32", "UnknownCapacity")
+    assert "could not be judged" in status.message
 
 
 def test_a_new_price_or_rate_runs_nothing_and_whole_replicas_count(ran):

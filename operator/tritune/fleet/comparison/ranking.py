@@ -43,7 +43,7 @@ def rows_of(
         elif job.status.phase is not Phase.SUCCEEDED:
             fields |= _said(str(job.status.reason), job.status.message or "")
         elif (costs := _costs(spec, pair, job)) is None:
-            fields |= _said(Reason.NO_CAPACITY, "No rate of random arrivals keeps the latency limits.")
+            fields |= _without_a_capacity(job)
         elif awaits_reference and pair not in first:
             fields |= costs | _said(Reason.AWAITING_REFERENCE, f"It waits for the answers of {spec.variants[0].name}.")
         elif is_locked and (was := last.get(pair.job)) and was.sustained_rate and all(is_done(p, jobs) for p in pairs):
@@ -70,6 +70,13 @@ def _unfinished(job: ProfileJob | None) -> Fields:
     if not is_seen(job) or job.status.phase is Phase.RUNNING:
         return {"reason": job.status.reason if is_seen(job) else Reason.STARTING}
     return _said(job.status.reason, job.status.message or "")
+
+
+def _without_a_capacity(job: ProfileJob) -> Fields:
+    """A search that settled nothing does not rule its pair out."""
+    if doubt := next((note for note in job.status.warnings or () if note.reason == Reason.UNKNOWN_CAPACITY), None):
+        return _said(doubt.reason, doubt.message)
+    return _said(Reason.NO_CAPACITY, "No rate of random arrivals keeps the latency limits.")
 
 
 def _costs(spec: ComparisonSpec, pair: Pair, job: ProfileJob) -> Fields | None:
