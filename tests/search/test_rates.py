@@ -14,7 +14,7 @@ from tritune.api.status import Outcome
 from tritune.search.confirmed import Confirmed, Standing
 from tritune.search.driver import next_step
 from tritune.search.evidence import Evidence
-from tritune.search.planner import predicted_latency
+from tritune.search.planner import predicted_latencies
 from tritune.search.problem import Axis, ConfigAxes, Point, Problem, Rates
 from tritune.search.steps import Confirm, Observation, Verdict
 
@@ -151,7 +151,8 @@ def test_a_model_that_takes_seconds_is_read_at_a_rate_only_to_confirm():
 def test_a_measured_config_has_a_predicted_latency_at_any_rate():
     closed = Problem((config(),), (target(),))
     verdict, history = tune(closed, SERVER)
-    for rate, milliseconds in predicted_latency(closed, history, candidate := verdict.best.point.candidate)[2:7]:
+    (curve,) = predicted_latencies(closed, history, [candidate := verdict.best.point.candidate])
+    for rate, milliseconds in curve[2:7]:
         point = Point(candidate, (problem().targets[0].traffic(rate, 1),))
         truth = arrivals.under_arrivals(SERVER, point, 10, random.Random(0)).readings[0][Metric.LATENCY_P99]
         assert milliseconds == pytest.approx(truth, rel=0.35)

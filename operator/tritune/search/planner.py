@@ -297,14 +297,14 @@ def _usable(means: Iterable[Observation]) -> list[Observation]:
     return [mean for mean in means if all(own.get(Metric.THROUGHPUT, 0) > 0 for own in mean.readings)]
 
 
-def predicted_latency(
+def predicted_latencies(
     problem: Problem,
     history: Sequence[Observation],
-    candidate: Candidate,
+    candidates: Sequence[Candidate],
     target: int = 0,
     metric: Metric = Metric.LATENCY_P99,
-) -> list[tuple[float, float]]:
-    """Requests a second, each with the milliseconds that are expected of a measured config. Empty if nothing is."""
+) -> list[list[tuple[float, float]]]:
+    """For each config: requests a second, with the milliseconds that are expected. Empty unless it was measured."""
     any_rate = Axis((LOWEST_RATE, float(HIGHEST_RATE)))
     targets = (
         replace(t, objectives=(Objective(metric=metric),), rates=t.rates or Rates(any_rate, t.random_arrivals))
@@ -312,5 +312,6 @@ def predicted_latency(
     )
     planner = Planner(evidence := Evidence(replace(problem, targets=tuple(targets)), history))
     if not planner._observations:
-        return []
-    return RequestRates(evidence, Concurrencies(planner._model)).latencies(candidate, target, metric)
+        return [[] for _ in candidates]
+    rates = RequestRates(evidence, Concurrencies(planner._model))
+    return [rates.latencies(candidate, target, metric) for candidate in candidates]

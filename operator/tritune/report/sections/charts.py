@@ -115,24 +115,26 @@ def _latency(study: Study, configs: Sequence[ConfigRecord], target: int) -> Char
     limits = _limits(study, target, Metric.THROUGHPUT, metric, points)
     heights = [*(point.y or 0 for point in points), *(each.value for each in limits if each.axis == "y")]
     highest, predicted = 3 * max(heights, default=0), []
-    for config in configs:
-        if own := [ChartPoint(rate, ms) for rate, ms in _predicted(study, config, target, metric) if ms <= highest]:
+    for config, curve in _predicted(study, configs, target, metric):
+        if own := [ChartPoint(rate, ms) for rate, ms in curve if ms <= highest]:
             predicted.append(ChartSeries(f"{', '.join(config.roles)}, predicted", own, config.tone, "dashed"))
     title = "Latency against rate" + (f" for {study.goal.targets[target].name}" if len(study.models) > 1 else "")
     axes = ChartAxis("Rate (/s)", "fitting"), ChartAxis(f"{formatting.title(metric)} (ms)", "fitting")
     return Chart(title, *axes, [*predicted, *measured], limits, hollow=_BREAKS)
 
 
-def _predicted(study: Study, config: ConfigRecord, target: int, metric: Metric) -> list[tuple[float, float]]:
+def _predicted(
+    study: Study, configs: Sequence[ConfigRecord], target: int, metric: Metric
+) -> Iterator[tuple[ConfigRecord, list[tuple[float, float]]]]:
     """By the search's own model, in inferences a second."""
     # Only the page needs SciPy.
-    from tritune.search.planner import predicted_latency
+    from tritune.search.planner import predicted_latencies
 
-    if not (config.best and study.trials):
-        return []
-    rows = config.best.point.load[target].rows
-    curve = predicted_latency(study.goal, study.history, config.settings, target, metric)
-    return [(rate * rows, ms) for rate, ms in curve]
+    if study.trials:
+        curves = predicted_latencies(study.goal, study.history, [each.settings for each in configs], target, metric)
+        for config, curve in zip(configs, curves, strict=True):
+            if config.best:
+                yield config, [(rate * config.best.point.load[target].rows, ms) for rate, ms in curve]
 
 
 def _batch_times(config: ConfigRecord) -> dict[str, dict[int, float]]:
