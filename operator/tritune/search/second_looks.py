@@ -55,8 +55,8 @@ class SecondLooks:
         """A point that would overturn the decision, and that may only have broken a constraint for other work."""
         if best.standing is Standing.BREAKS:
             # A rate that one reading held may only need to be lower.
-            rates = self.evidence.history if self.problem.has_several_rates else ()
-            has_held = any(seen.readings and meets_constraints(self.problem, seen.readings) for seen in rates)
+            read = (seen for mean in self.evidence.eligible for seen in self.evidence.repeats[mean.point])
+            has_held = self.problem.has_several_rates and any(meets_constraints(self.problem, s.readings) for s in read)
             return None if best.surely_breaks and not (best.rank.keeps_constraints or has_held) else best
         if baseline is None or not (self.evidence.may_be_noisy or best is baseline):
             return None

@@ -132,7 +132,7 @@ async def check_soak(context: Context, winner: Point) -> Finding:
             return any(tail.worst - tail.median >= least for each in _tails(context, own) for tail in each)
 
         message = f"{lead} it stalled again: the p99 of one window was {worst}, against {usual} at other times."
-        if await _own_does_too(context, winner, pauses, tries=2):
+        if await _own_does_too(context, winner, pauses, is_a_stall=True):
             return _as_own(context, winner, message, Reason.DEGRADES)
         return Finding("Failed", f"{message} Your own config did not.", Reason.DEGRADES, rejects=True)
     memory = " or growing memory." if has_memory_samples(soaks[-1]) else ". Memory was not sampled often enough."
@@ -205,7 +205,7 @@ async def _degrades(context: Context, winner: Point, found: list[Trend]) -> Find
         soaks = _soaks(context, own.candidate)
         return {t.metric for each in soaks for t in trends([each], faint)} >= {t.metric for t in found}
 
-    if await _own_does_too(context, winner, shows_them, tries=1):
+    if await _own_does_too(context, winner, shows_them):
         return _as_own(context, winner, message, Reason.DEGRADES)
     return Finding("Failed", f"{message} Your own config has no such trend.", Reason.DEGRADES, rejects=True)
 
@@ -220,16 +220,19 @@ def _stalls(context: Context, point: Point) -> list[Tail | None]:
     return [next((tail for tail in own if tail.is_a_stall), None) for own in _tails(context, point)]
 
 
-async def _own_does_too(context: Context, winner: Point, shows: Callable[[Point], bool], *, tries: int) -> bool:
+async def _own_does_too(
+    context: Context, winner: Point, shows: Callable[[Point], bool], *, is_a_stall: bool = False
+) -> bool:
     """True as well if the user's own config is the winner, or works under no load."""
     if (own := context.verdict.baseline) is None or own.point.candidate == winner.candidate:
         return True
-    # With fewer requests in flight, the same stall would hold up too few of them to show.
-    point = own.point if winner.load[0].request_rate else context.baseline_under(winner.load)
-    for _ in range(tries - sum(load_of(each) == point.load for each in _soaks(context, point.candidate))):
-        if not shows(point):
+    points = [own.point]
+    if is_a_stall:  # with fewer requests in flight than the winner had, it may hold up too few of them to show
+        points.append(own.point if winner.load[0].request_rate else context.baseline_under(winner.load))
+    for point in points[len(_soaks(context, own.point.candidate)) :]:
+        if not any(map(shows, points)):
             await soak(context, point)
-    return shows(point)
+    return any(map(shows, points))
 
 
 def _as_own(context: Context, winner: Point, message: str, reason: Reason) -> Finding:
