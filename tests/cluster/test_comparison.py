@@ -50,6 +50,7 @@ def test_a_comparison_owns_its_jobs_and_fails_if_no_pair_finds_a_node(namespace)
 
 
 @pytest.mark.long
+@pytest.mark.quiet
 def test_the_rest_are_ranked_and_a_new_rate_runs_nothing(namespace):
     start(namespace, {"nowhere": {"gpu": "h100"}, "linux": {"kubernetes.io/os": "linux"}})
     words = [Path(sys.executable).with_name("tritune"), "watch", "c", "-n", namespace.name, "--kubeconfig", KUBECONFIG]

@@ -9,6 +9,7 @@ SPIN = "sum(range(1_000_000))"
 
 
 @pytest.mark.long
+@pytest.mark.quiet  # on a full node a pod may not even get its limit
 def test_a_throttled_server_and_load_are_named_under_poisson_arrivals(namespace):
     job = namespace.start_sleeper(
         files=sleeper("sleeper", 0, 0, on_call=SPIN, max_batch_size=64, extra="dynamic_batching {}"),
