@@ -83,7 +83,7 @@ def test_a_baseline_that_was_confirmed_too_low_gives_no_false_gain(seed):
     assert verdicts.mistake(scenario, scenario.run()) is None
 
 
-@pytest.mark.parametrize("seed", [10_014, 10_157], ids=["other work", "pauses"])
+@pytest.mark.parametrize("seed", [10_014, 10_157, 59_137], ids=["other work", "pauses", "a spell with no repeat"])
 def test_the_baseline_is_not_kept_where_a_higher_rate_may_be_hidden(seed):
     assert verdicts.Scenario.of(seed, at_a_rate=True).run().reason in ("Improved", "Inconclusive")
 

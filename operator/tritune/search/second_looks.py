@@ -7,7 +7,7 @@ from tritune.api.metrics import Metric
 from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
 from tritune.search.contenders import Contender, level_at_most
-from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN
+from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN, speed
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point
 from tritune.search.ranking import SMALLEST_GAIN, Rank, bounds, log, meets_constraints, rank_key
@@ -99,11 +99,15 @@ class SecondLooks:
 
     def _probe(self) -> Point | None:
         """The predicted rates that leave the baseline ahead rest on one short probe of each other config."""
-        if self.problem.has_engine or not (self.problem.seeks_a_rate and self.evidence.may_be_noisy):
+        if self.problem.has_engine or not self.problem.seeks_a_rate:
             return None
         probes = self.evidence.at_a_concurrency
         latest = {mean.point.candidate: mean.point for mean in probes.eligible}
         others = [point for candidate, point in latest.items() if candidate != self.problem.baseline]
+        if not self.evidence.may_be_noisy:
+            # A spell of other work that met no repeat shows only as a config that is far slower than the baseline.
+            own = max((speed(m) for m in probes.eligible if m.point.candidate == self.problem.baseline), default=0)
+            others = [point for point in others if speed(probes.means[point]) < own - SLOWDOWN][-1:]
         return next((point for point in others[-MOST_PROBES:] if len(probes.repeats[point]) == 1), None)
 
     def _wanted(self, point: Point) -> int:
