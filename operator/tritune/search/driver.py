@@ -135,11 +135,13 @@ def _without_slowed(problem: Problem, history: Sequence[Observation]) -> list[Ob
 def _slowed_start(history: Sequence[Observation]) -> int:
     """How many measurements may have fallen into a spell of other work that slowed the baseline and hid every gain."""
     read = [(place, seen) for place, seen in enumerate(history) if seen.readings and not seen.inherited]
-    for count, (place, seen) in enumerate(read):
-        earlier = [each for _, each in read[:count]]
-        own = [speed(each) for each in earlier if each.point == seen.point]
-        if own and seen.point.candidate == earlier[0].point.candidate and max(own) < speed(seen) - 2 * SLOWDOWN:
-            return place if max(map(speed, earlier)) < speed(seen) + WORTH_HAVING else 0
+    fastest: dict[Point, float] = {}
+    for place, seen in read:
+        now = speed(seen)
+        before = fastest.get(seen.point, now)
+        if seen.point.candidate == read[0][1].point.candidate and before < now - 2 * SLOWDOWN:
+            return place if max(fastest.values()) < now + WORTH_HAVING else 0
+        fastest[seen.point] = max(before, now)
     return 0
 
 

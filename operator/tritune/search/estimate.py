@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, PACE, Metric, Unit
 from tritune.search import space
-from tritune.search.problem import Problem
+from tritune.search.problem import Candidate, Problem
 from tritune.search.ranking import log, objective_shares
 from tritune.search.steps import Observation
 
@@ -288,6 +288,11 @@ def speed(seen: Observation) -> float:
     if seen.point.load[0].request_rate:
         return -fmean(log(own.get(Metric.COMPUTE_TIME) or own.get(Metric.LATENCY_MEAN, 0)) for own in seen.readings)
     return fmean(log(own.get(Metric.THROUGHPUT, 0)) for own in seen.readings)
+
+
+def top_speed(probes: Iterable[Observation], candidate: Candidate, default: float = math.inf) -> float:
+    """The highest `speed` of a config among them."""
+    return max((speed(each) for each in probes if each.point.candidate == candidate), default=default)
 
 
 def slowdown(seen: Observation, others: Iterable[Observation]) -> float:

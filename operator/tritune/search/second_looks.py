@@ -7,7 +7,7 @@ from tritune.api.metrics import Metric
 from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
 from tritune.search.contenders import Contender, level_at_most
-from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN, speed
+from tritune.search.estimate import SLOWDOWN, WORST_SLOWDOWN, speed, top_speed
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point
 from tritune.search.ranking import SMALLEST_GAIN, Rank, bounds, log, meets_constraints, rank_key
@@ -106,7 +106,7 @@ class SecondLooks:
         others = [point for candidate, point in latest.items() if candidate != self.problem.baseline]
         if not self.evidence.may_be_noisy:
             # A spell of other work that met no repeat shows only as a config that is far slower than the baseline.
-            own = max((speed(m) for m in probes.eligible if m.point.candidate == self.problem.baseline), default=0)
+            own = top_speed(probes.eligible, self.problem.baseline, default=0)
             others = [point for point in others if speed(probes.means[point]) < own - SLOWDOWN][-1:]
         return next((point for point in others[-MOST_PROBES:] if len(probes.repeats[point]) == 1), None)
 

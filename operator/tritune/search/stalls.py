@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import fmean
 
 from tritune.api.metrics import Metric, Readings
-from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, speed
+from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, top_speed
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import log, meets_constraints
 from tritune.search.steps import Observation
@@ -59,8 +59,8 @@ class Stalls:
             return False
         pairs = zip(load, seen.readings, strict=True)
         in_flight = sum((t.request_rate or 0) * own.get(Metric.LATENCY_P50, math.inf) / 1000 for t, own in pairs)
-        own = (speed(probe) for probe in self._probes if probe.point.candidate == seen.point.candidate)
-        is_nearly_full = fmean(log(t.level * t.rows) for t in load) > max(own, default=math.inf) + log(MAX_UTILIZATION)
+        most = top_speed(self._probes, seen.point.candidate)
+        is_nearly_full = fmean(log(t.level * t.rows) for t in load) > most + log(MAX_UTILIZATION)
         return in_flight > NEARLY_IDLE and (self._is_noisy or is_nearly_full)
 
     def are_hidden_at(self, point: Point) -> bool:

@@ -11,7 +11,7 @@ from tritune.api.status import Outcome
 from tritune.search.confirmed import LONGER_TAIL, Confirmed
 from tritune.search.contenders import STEEPER_UNDER_A_RATE
 from tritune.search.decision import SMALLEST_GAIN_IN_A_RATE, Decision, Doubt, gain, least_gain, worth_having
-from tritune.search.estimate import OUTSIDE, SPEED_NOISE, TAILS, WORST_SLOWDOWN, Datum, Noise, speed
+from tritune.search.estimate import OUTSIDE, SPEED_NOISE, TAILS, WORST_SLOWDOWN, Datum, Noise, speed, top_speed
 from tritune.search.evidence import Evidence, averaged
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import bounds, log, rank_key
@@ -178,9 +178,9 @@ def _spare_capacity(evidence: Evidence, point: Confirmed) -> float:
     """The log of what its config has served, over its rate. Other work may have held the rate down by as much."""
     if evidence.noise.is_high:  # and what it has served too
         return WORST_SLOWDOWN
-    own = (speed(each) for each in evidence.at_a_concurrency.eligible if each.point.candidate == point.point.candidate)
+    most = top_speed(evidence.at_a_concurrency.eligible, point.point.candidate)
     rate = fmean(log(figures[Metric.THROUGHPUT]) for figures in point.figures)
-    return min(max(max(own, default=math.inf) - rate, 0), WORST_SLOWDOWN)
+    return min(max(most - rate, 0), WORST_SLOWDOWN)
 
 
 def _estimate(evidence: Evidence, point: Confirmed) -> Estimate:
