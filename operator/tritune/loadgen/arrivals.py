@@ -97,10 +97,10 @@ def _typical_poisson(count: int, seed: int) -> NDArray[np.float64]:
         return best
     truths = _long_run_latencies(UTILIZATIONS)
     felt = truths[1] < count / 10  # a longer backlog has no room to build and drain
-    service, truths = UTILIZATIONS[felt], truths[:, felt]
+    queues, truths = _Queues(UTILIZATIONS[felt], count), truths[:, felt]
 
     def error(moments: NDArray[np.float64]) -> float:
-        of_the_mean, of_the_p99 = np.square(np.log(_latencies(moments, service) / truths)).sum(axis=1)
+        of_the_mean, of_the_p99 = np.square(np.log(queues.latencies(moments) / truths)).sum(axis=1)
         return float(of_the_p99 + of_the_mean / 5)  # most limits are on a tail
 
     least = error(best)
@@ -113,12 +113,19 @@ def _typical_poisson(count: int, seed: int) -> NDArray[np.float64]:
     return best
 
 
-def _latencies(moments: NDArray[np.float64], service: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The mean and the p99 at a single server with each service time, by Lindley's recursion."""
-    backlog = service * np.arange(len(moments)) - moments
-    latencies = backlog - np.minimum.accumulate(backlog, axis=1) + service
-    place = len(moments) - 1 - len(moments) // 100
-    return np.array([latencies.mean(axis=1), np.partition(latencies, place)[:, place]])
+class _Queues:
+    """A single server for each service time. It keeps its arrays, since making them costs more than the sums."""
+
+    def __init__(self, service: NDArray[np.float64], count: int) -> None:
+        self._service, self._work = service[:, 0], service * np.arange(count)
+        self._waits, self._lowest = np.empty((2, *self._work.shape))
+
+    def latencies(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The mean and the p99 at each, by Lindley's recursion."""
+        waits, place = np.subtract(self._work, moments, out=self._waits), len(moments) - 1 - len(moments) // 100
+        waits -= np.minimum.accumulate(waits, axis=1, out=self._lowest)
+        waits.partition(place)
+        return np.asarray(np.array([waits.sum(axis=1) / len(moments), waits[:, place]]) + self._service)
 
 
 def _long_run_latencies(service: NDArray[np.float64]) -> NDArray[np.float64]:
