@@ -63,7 +63,7 @@ class Scenario:
         noise = NOISES[seed % 2 + seed // (2 * len(TROUBLES)) % 2 * 2]
         return cls(seed, replace(model, **changes.get(trouble, {})), trouble, noise, limit, at_a_rate)
 
-    def run(self, store: MemoryStore | None = None) -> Status:
+    def run(self, store: MemoryStore | None = None, **spec: Any) -> Status:
         failing = random.Random(self.seed).randrange(250) if self.trouble == "failed call" else None
         machine = Machine(self.seed, self.noise)
 
@@ -76,8 +76,8 @@ class Scenario:
         space |= {} if self.at_a_rate else {"concurrency": {"max": 1024}}
         limits = [{"metric": "latencyP99", "max": f"{self.limit_ms}ms"}] if self.limit_ms else []
         limits += [{"metric": "hostMemory", "max": "4Gi"}] * (self.trouble == "leak")
-        search = {"seed": self.seed}
-        return tune(runtime, store, models=[{"name": "m", "space": space}], constraints=limits, search=search)
+        spec |= {"constraints": limits, "search": {"seed": self.seed}}
+        return tune(runtime, store, models=[{"name": "m", "space": space}], **spec)
 
     def truth(self, settings: Settings, concurrency: int, seconds: float = 120) -> tuple[float, float]:
         """Throughput and p99 with no other work, once warm."""
@@ -86,8 +86,8 @@ class Scenario:
     def truth_of(self, result: ModelResult) -> tuple[float, float]:
         if rate := result.request_rate:
             # Near the capacity, the p99 of 20,000 requests can be half as long again as the true one.
-            return rate, self.p99_at(_settings(result), rate, 200_000)
-        return self.truth(_settings(result), result.concurrency or 1)
+            return rate, self.p99_at(settings_of(result), rate, 200_000)
+        return self.truth(settings_of(result), result.concurrency or 1)
 
     def p99_at(self, settings: Settings, rate: float, requests: int = 20_000) -> float:
         sent = np.cumsum(np.random.default_rng(self.seed).exponential(1 / rate, requests)).tolist()
@@ -104,7 +104,7 @@ class Scenario:
 
     def worth(self, result: ModelResult) -> float:
         """Its true throughput. At a rate, what its config truly sustains."""
-        return self.sustained(_settings(result)) if self.at_a_rate else self.truth_of(result)[0]
+        return self.sustained(settings_of(result)) if self.at_a_rate else self.truth_of(result)[0]
 
     @property
     def _lightest_rate(self) -> float:
@@ -191,7 +191,7 @@ def _serve(model: Model, settings: Settings, concurrency: int, seconds: float, s
     return len(latencies) / seconds, float(np.percentile(latencies or [math.inf], 99, method="nearest"))
 
 
-def _settings(result: ModelResult) -> Settings:
+def settings_of(result: ModelResult) -> Settings:
     return configs.settings_of(configs.parse(str(result.config)))
 
 
@@ -205,7 +205,7 @@ def mistake(scenario: Scenario, status: Status) -> str | None:
         return f"it failed: {status.reason}"
     (best,) = status.best.models
     _, p99 = scenario.truth_of(best)
-    if not scenario.is_safe(_settings(best)):
+    if not scenario.is_safe(settings_of(best)):
         return "it is not safe"
     if p99 > TOLERANCE * (scenario.limit_ms or math.inf):
         return "it breaks the limit"

@@ -59,6 +59,14 @@ def test_a_capacity_is_measured_where_the_job_asked_another_question(load):
     assert 8 < status.baseline.models[0].capacity.sustained_rate < 22
 
 
+def test_a_capacity_allows_for_stalls_that_short_measurements_miss():
+    # Few clients wait in a stall, but all that arrive at a rate do.
+    scenario = verdicts.Scenario.of(342)
+    (best,) = scenario.run(capacity={"targetRate": 1000}).best.models
+    assert scenario.trouble == "pauses"
+    assert scenario.p99_at(verdicts.settings_of(best), best.capacity.sustained_rate) <= scenario.limit_ms
+
+
 @pytest.fixture(scope="module", params=[(AT_A_CONCURRENCY, AT_A_RATE), (AT_A_RATE, AT_A_CONCURRENCY)])
 def switched(request):
     before, after = request.param

@@ -8,9 +8,10 @@ from tritune.api.reasons import Reason
 from tritune.api.trial import Stage
 from tritune.search.driver import next_step
 from tritune.search.problem import Axis, ConfigAxes, Point, Problem, Target
-from tritune.search.steps import Confirm, Measure, Verdict
+from tritune.search.steps import Confirm, Estimate, Measure, Verdict
 from tritune.tuning.context import Context
 from tritune.tuning.measurement.windows import Effort
+from tritune.tuning.verification.soak import soak_seconds
 
 MOST_LOAD_STEPS = 16
 """The measurements of `best_load` before it confirms. They come on top of the budget."""
@@ -51,7 +52,8 @@ def load_problem(problem: Problem, point: Point, targets: Iterable[Target]) -> P
         replace(target, client_batch_size=Axis((traffic.client_batch_size,)))
         for target, traffic in zip(targets, point.load, strict=True)
     )
-    return Problem(tuple(configs), tuple(sized), seed=problem.seed, gpus=problem.gpus, check_only=True)
+    alike = Problem(tuple(configs), tuple(sized), seed=problem.seed, gpus=problem.gpus, check_only=True)
+    return replace(alike, soaks=problem.soaks)
 
 
 async def best_load(context: Context, problem: Problem, stage: Stage, reason: Reason, message: str) -> Verdict:
@@ -60,16 +62,20 @@ async def best_load(context: Context, problem: Problem, stage: Stage, reason: Re
     own = (seen for seen in trials.history() if seen.point.candidate == candidate and not seen.failed)
     history = [replace(seen, inherited=True, confirming=False, soak=False) for seen in own]
     stored, remaining = trials.of_stage(candidate, stage), MOST_LOAD_STEPS
-    while not isinstance(step := await asyncio.to_thread(next_step, problem, history, remaining=remaining), Verdict):
-        confirming = isinstance(step, Confirm)
-        if seen := next((seen for seen in stored if seen.point == step.point), None):
+    while True:
+        match step := await asyncio.to_thread(next_step, problem, history, remaining=remaining):
+            case Measure(point):
+                effort, seconds, remaining = Effort.SEARCH, 0.0, remaining - 1
+            case Confirm(point):
+                effort, seconds = Effort.to_confirm(point), 0
+            case Verdict(best=Estimate(point=point)) if step.soak_lengths:
+                effort, seconds = Effort.to_soak(point), step.soak_lengths * soak_seconds(context)
+            case _:
+                return step
+        if seen := next((seen for seen in stored if seen.point == point), None):
             stored.remove(seen)
         else:
             await context.announce(reason, message)
-            effort = Effort.to_confirm(step.point) if confirming else Effort.SEARCH
-            await context.measure(step.point, stage, effort, also_known=history)
+            await context.measure(point, stage, effort, also_known=history, soak=seconds)
             seen = trials.of_stage(candidate, stage)[-1]
-        history.append(replace(seen, confirming=confirming))
-        if not confirming:
-            remaining -= 1
-    return step
+        history.append(replace(seen, confirming=not isinstance(step, Measure), soak=bool(seconds)))

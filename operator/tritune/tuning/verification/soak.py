@@ -100,11 +100,14 @@ def _worsens(metric: Metric, before: float, after: float, faint: float) -> bool:
     return after > before + GROWTH_MIB * faint
 
 
+def soak_seconds(context: Context) -> float:
+    needs_memory = Metric.HOST_MEMORY in context.workload.goal_metrics
+    for_memory = MERGED_WINDOWS * context.session.memory_sample_seconds if needs_memory else 0
+    return max(context.job.spec.verification.soak_seconds, for_memory)
+
+
 async def soak(context: Context, point: Point, lengths: int = 1) -> None:
-    seconds: float = context.job.spec.verification.soak_seconds
-    if Metric.HOST_MEMORY in context.workload.goal_metrics:
-        seconds = max(seconds, MERGED_WINDOWS * context.session.memory_sample_seconds)
-    await context.measure(point, "Verify", Effort.to_soak(point), check="Soak", soak=lengths * seconds)
+    await context.measure(point, "Verify", Effort.to_soak(point), check="Soak", soak=lengths * soak_seconds(context))
 
 
 async def check_soak(context: Context, winner: Point) -> Finding:
