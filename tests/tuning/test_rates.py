@@ -59,6 +59,13 @@ def test_a_capacity_is_measured_where_the_job_asked_another_question(load):
     assert 8 < status.baseline.models[0].capacity.sustained_rate < 22
 
 
+def test_a_rate_that_no_config_serves_fails_with_the_fix():
+    status = tune(runtime(), models=up_to(8, load={"requestRate": {"values": [900]}}), constraints=p99(150))
+    assert (status.phase, status.reason) == ("Failed", "RateNotAchieved")
+    assert status.message.startswith("No config kept up. In the last try, 'm' did not achieve 900 requests/s")
+    assert "space.requestRate" in status.message
+
+
 def test_a_capacity_allows_for_stalls_that_short_measurements_miss():
     # Few clients wait in a stall, but all that arrive at a rate do.
     scenario = verdicts.Scenario.of(342)

@@ -17,6 +17,7 @@ from tritune.tuning.records.trial_history import TrialHistory
 from tritune.tuning.workload import Workload
 
 _FAILURES = (Reason.INFERENCE_FAILED, Reason.SERVER_CRASHED, Reason.GPU_OUT_OF_MEMORY, Reason.HOST_OUT_OF_MEMORY)
+_LOWER_THE_RATE = "space.requestRate is the rate of one replica: lower it, or leave it out to find the highest."
 STANDING_QUEUE = 1.5
 """A request that waits this many batch times was left behind by a batch."""
 SMALL = 0.5
@@ -31,7 +32,10 @@ async def conclude(context: Context) -> None:
     context.progress.record(stopped=cap or verdict.stopped, pruned=pruned)
     if verdict.best is None:
         failure = trials.last_failure() or Note(reason=Reason.INTERNAL_ERROR, message=verdict.message)
-        raise Failure(Reason(failure.reason), f"Nothing could be measured. {failure.message}")
+        message = f"Nothing could be measured. {failure.message}"
+        if [seen.fell_behind for seen in trials.history() if seen.failed][-1:] == [True]:
+            message = f"No config kept up. In the last try, {failure.message} {_LOWER_THE_RATE}"
+        raise Failure(Reason(failure.reason), message)
     workload, winner = context.workload, verdict.best.point.candidate
     checks = trials.checks(winner).values()
     shapes = dict(unequal_shapes(workload, trials.history(), workload.configs(winner)))
