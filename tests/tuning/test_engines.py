@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from benchmarks import engines
 from benchmarks.simulated.engine import Engine
 from benchmarks.simulated.jobs import tune
 from benchmarks.simulated.llm import LlmRuntime
@@ -133,3 +134,16 @@ def test_a_rerun_after_every_other_config_broke_the_pace_keeps_the_baseline():
     server, store = LlmRuntime(keys=OWN), MemoryStore()
     spec = job(max_num_seqs=[4, 256]) | {"constraints": limits(interTokenP99=20)}
     assert [tune(server, store, **spec, revision=week).reason for week in "12"] == ["KeptBaseline"] * 2
+
+
+def test_long_prompts_get_small_chunks_without_a_tour_of_other_keys():
+    answer = engines.with_tritune(engines.member("long prompts", 1002), at_a_rate=True)
+    assert answer.keys["max_num_batched_tokens"] == 256
+    assert 3.75 < answer.rate <= 5  # the most that any config sustains
+
+
+def test_a_baseline_that_falls_behind_past_its_saturated_rate_is_not_excused_by_noise():
+    of = engines.member("chat", 1003)
+    answer = engines.with_tritune(of, at_a_rate=True)
+    assert answer.keys["max_num_seqs"] > of.own["max_num_seqs"]
+    assert of.keeps(of.read(answer.keys, 0, 2000, rate=answer.rate))

@@ -11,7 +11,7 @@ from tritune.api.metrics import Metric
 from tritune.search import space
 from tritune.search.confirmed import Confirmed, Standing
 from tritune.search.contenders import Contender, line_up
-from tritune.search.estimate import MAX_UTILIZATION, OUTSIDE, SLOWDOWN, TAILS, WORST_SLOWDOWN, Posterior
+from tritune.search.estimate import OUTSIDE, SLOWDOWN, TAILS, WORST_SLOWDOWN, Posterior
 from tritune.search.evidence import Evidence
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import PRICE_OF_SAFETY, SMALLEST_GAIN, beats, log, objective_shares
@@ -225,8 +225,8 @@ class SequentialTest:
             is_worse = (same.is_calm or not rival.is_calm) and same.has_less_room_than(rival)
         else:
             # Other work causes backlogs too, at rates that the baseline has room for.
-            is_full = evidence.baselines_utilization(point.load) > MAX_UTILIZATION
-            is_worse = evidence.has_failed(point) and (is_full or not evidence.noise.is_high)
+            is_its_own = evidence.would_fill_the_baseline(point.load) or not evidence.noise.is_high
+            is_worse = evidence.has_failed(point) and is_its_own
         if is_worse and tries >= evidence.repeats_needed:
             return won
         if tries < evidence.repeats_needed + 2:

@@ -1,6 +1,7 @@
 """A history, sorted into what is known: the mean figures of each point, and what the failures rule out."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ import numpy as np
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
-from tritune.search.estimate import SLOWDOWN, Noise, has_room, slowdown, speed, utilization
+from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, Noise, has_room, slowdown, speed, top_speed, utilization
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.ranking import log, memory_of, rank_key
 from tritune.search.stalls import Stalls
@@ -126,6 +127,17 @@ class Evidence:
         point, targets = Point(self.problem.baseline, load), range(len(load))
         own = (replace(seen, point=point) for seen in self.of_this_run if seen.point.candidate == point.candidate)
         return min((max(utilization(self.problem, seen, target) for target in targets) for seen in own), default=0)
+
+    def would_fill_the_baseline(self, load: Load) -> bool:
+        """By its batch times. An engine or an ensemble has none, so by what it served with requests waiting."""
+        if used := self.baselines_utilization(load):
+            return used > MAX_UTILIZATION
+        own, pairs = self.problem.baseline, zip(self.problem.targets, load, strict=True)
+        full = [space.filling_concurrency(self.problem, target, own, t.client_batch_size) for target, t in pairs]
+        probes = (seen for seen in self.of_this_run if seen.point.candidate == own)
+        saturated = (seen for seen in probes if all(map(operator.ge, (t.concurrency for t in seen.point.load), full)))
+        wanted = fmean(log(traffic.level * traffic.rows) for traffic in load)
+        return wanted > top_speed(saturated, own) + log(MAX_UTILIZATION)
 
     def has_failed(self, point: Point) -> bool:
         """Whether its config failed, or failed under a load that is no higher."""

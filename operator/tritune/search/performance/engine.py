@@ -1,9 +1,10 @@
-"""An LLM engine's continuous batching, as a formula with three parameters.
+"""An LLM engine's continuous batching, as a formula with four parameters.
 
-A step gives each running sequence one token, and reads prompts with what is left of its token budget. It takes
-a + b x sequences + p x prompt tokens. The KV cache is a ceiling on the sequences, each other step of an ensemble is one
-on the throughput, and Little's law does the rest. Under a load of n, an engine that may run more behaves like one that
-may run n, so one config shows the whole curve up to its own limit.
+A step gives each running sequence one token, and reads prompts with what is left of its token budget. It waits
+a + b x sequences for memory and computes for p x tokens. A GPU does much of that at once, so a small chunk of a prompt
+is nearly free. The KV cache is a ceiling on the sequences, each other step of an ensemble is one on the throughput, and
+Little's law does the rest. Under a load of n, an engine that may run more behaves like one that may run n, so one
+config shows the whole curve up to its own limit.
 """
 
 import math
@@ -34,7 +35,7 @@ TAIL_SHARES = {
 """How far into its tail each of the mean, p50, p90, p95 and p99 lies."""
 PREEMPTION_LOSS, PREEMPTION_TAIL = 0.05, 0.4
 """What it costs the throughput and the inter-token tail to admit twice the sequences that the cache holds."""
-PRIOR_SPREAD = np.array([[0.7], [2], [1.5]])
+PRIOR_SPREAD = np.array([[0.7], [2], [1.5], [2]])
 KEY_EFFECT = 0.12
 """The expected effect of a key that the formula does not have."""
 WEIGHTS_SHARE = 0.6
@@ -78,8 +79,8 @@ class Setting(NamedTuple):
 
 
 def continuous_batching(step_ms: Array, at: Setting, inputs: float, outputs: float) -> dict[Metric, Array]:
-    """`step_ms` holds a, b and p. The last two are the mean tokens of a request."""
-    fixed, per_sequence, per_prompt_token = step_ms
+    """`step_ms` holds a, b, p and the odds that the two times overlap. The last two are a request's mean tokens."""
+    fixed, per_sequence, per_token, overlap = step_ms
     decodes, slots = max(outputs - 1, 1), at.slots
     room = np.maximum(at.token_budget - slots, at.token_budget / 8)
     chunks = np.maximum(inputs / room, 1)
@@ -87,13 +88,20 @@ def continuous_batching(step_ms: Array, at: Setting, inputs: float, outputs: flo
     idle = np.clip(1 - (at.concurrency - slots), 0, 1) * (slots > 1)
     decoding = np.minimum(slots * decodes / (decodes + chunks + idle), at.token_budget / (1 + inputs / decodes))
     starts = decoding / decodes
-    bare = fixed + per_sequence * np.maximum(decoding, 1)
+    memory = fixed + per_sequence * np.maximum(decoding, 1)
+
+    def step(prompt_tokens: Array | int) -> Array:
+        computing = per_token * (decoding + prompt_tokens)
+        return np.asarray(np.sqrt(memory**2 + computing**2 + 2 * memory * computing / (1 + overlap)))
+
+    bare, chunk = step(0), np.minimum(room, inputs * np.maximum(starts, 1))
+    per_prompt_token = (step(chunk) - bare) / chunk
     by_the_engine = starts / (bare + per_prompt_token * starts * inputs) * (1 - PREEMPTION_LOSS * at.crowding)
     per_ms = np.minimum(by_the_engine, at.passed_per_ms)
     # A request's tokens wait for the prompts of others, and not for its own. A slower step after it spreads them out.
     others = starts * (1 - 1 / slots)
     pace = (bare + per_prompt_token * others * inputs) * np.sqrt(by_the_engine / per_ms)
-    full_step = bare + per_prompt_token * np.minimum(room, 2 * inputs) * (slots > 1)
+    full_step = step(np.minimum(room, 2 * inputs) * (slots > 1))
     chance = 2 * per_prompt_token * inputs * np.sqrt(others / decodes)
     pace_tail = np.clip(full_step, pace, pace + chance) * (1 + PREEMPTION_TAIL * at.crowding)
     latency, prefill = at.concurrency / per_ms, chunks * bare + per_prompt_token * inputs
@@ -114,7 +122,7 @@ class ContinuousBatching(PerformanceModel):
     prices = Prices(measurement=0.004, reload=0.007, reload_cost=math.inf, second_load=1, pool=144)
     of_filling = (1 / 16, 1 / 8, 1 / 4, 1 / 2.8, 1 / 2, 1 / 1.6, 1 / 1.3, 1 / 1.15, 0.97, 1, 1.08, 1.5)
     fitted = (Metric.THROUGHPUT, Metric.INTER_TOKEN_MEAN, Metric.FIRST_TOKEN_MEAN)
-    parameter_count = 3
+    parameter_count = len(PRIOR_SPREAD)
 
     def __init__(self, evidence: Evidence, own: Sequence[Observation], earlier: Sequence[Observation]) -> None:
         super().__init__(evidence, own, earlier)
@@ -125,7 +133,7 @@ class ContinuousBatching(PerformanceModel):
         lightest = min(own, key=lambda each: each.point.load[0].concurrency).readings[0]
         first = lightest.get(Metric.FIRST_TOKEN_MEAN) or 100
         step = lightest.get(Metric.INTER_TOKEN_MEAN) or first / 2
-        self._prior = np.log([[step], [0.02 * step], [max(first - step, step / 10) / self._inputs]])
+        self._prior = np.log([[step], [0.02 * step], [max(first - step, step / 10) / self._inputs], [1]])
         self._cache = math.inf
         """The sequences that the baseline's KV cache holds."""
         self._values: dict[Candidate, tuple[float, ...]] = {}
