@@ -13,9 +13,9 @@ BATCHING = "dynamic_batching {}"
 MODELS = {name: Model(config(name, 8, extra=BATCHING), call_ms=ms, item_ms=1) for name, ms in (("a", 10), ("b", 20))}
 
 
-def shared(models=MODELS, **sharing):
+def shared(models=MODELS, soak=3, **sharing):
     entries = [{"name": name, "space": {"requestRate": {"values": [20]}}} for name in models]
-    verify = {"sharing": sharing, "soakSeconds": 3}
+    verify = {"sharing": sharing, "soakSeconds": soak}
     runtime = SimulatedRuntime(models)
     return tune(runtime, models=entries, colocate=True, checkOnly=True, constraints=p99(80), verify=verify)
 
@@ -39,6 +39,13 @@ def test_a_limit_that_breaks_under_another_load_fails_the_job(rate):
     status = shared(otherLoads=[{"requestRates": [5, rate]}])
     assert (status.phase, status.best.models[0].config) == ("ConstraintsNotMet", None)
     assert f"{rate} requests/s to b" in status.message
+
+
+def test_a_model_that_stalls_only_at_its_peak_fails_the_job():
+    stalling = MODELS | {"a": replace(MODELS["a"], pause=(45, 1.5))}
+    assert shared(stalling, soak=60).phase == "Succeeded"
+    status = shared(stalling, soak=60, otherLoads=[{"requestRates": [300, 100]}])
+    assert (status.phase, "300 requests/s to a" in status.message) == ("ConstraintsNotMet", True)
 
 
 def test_models_that_fail_only_with_full_batches_fail_the_job():

@@ -105,7 +105,7 @@ class Sharing(Part):
     """The measurements that show whether models can share a server."""
 
     other_loads: Annotated[tuple[OtherLoad, ...], Field(max_length=8)] | None = None
-    """Further rates at which the colocated models must keep their limits."""
+    """Further rates at which the colocated models must keep their limits, each for as long as a soak."""
 
 
 class Verify(Part):

@@ -123,10 +123,10 @@ class Context:
         if stage not in AFTER_THE_VERDICT:
             await self._see_if_the_baseline_fails_too(point.candidate)
 
-    async def ensure(self, point: Point, stage: Stage, effort: Effort = Effort.SEARCH) -> Measurement:
+    async def ensure(self, point: Point, stage: Stage, effort: Effort = Effort.SEARCH, soak: float = 0) -> Measurement:
         """This run's measurement of the point for the stage. It is taken unless it is stored already."""
         while not (stored := [entry for entry in self.trials.at(point) if entry.stage == stage]):
-            await self.measure(point, stage, effort)
+            await self.measure(point, stage, effort, soak=soak)
         return stored[0]
 
     async def stress(self, point: Point) -> Measurement:

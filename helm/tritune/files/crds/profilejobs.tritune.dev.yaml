@@ -1682,7 +1682,8 @@ spec:
                     type: object
                     properties:
                       otherLoads:
-                        description: Further rates at which the colocated models must keep their limits.
+                        description: Further rates at which the colocated models must keep their limits, each for as long
+                          as a soak.
                         type: array
                         maxItems: 8
                         items:

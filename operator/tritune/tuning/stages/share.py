@@ -10,6 +10,7 @@ from tritune.tuning.context import Context
 from tritune.tuning.measurement.windows import Effort
 from tritune.tuning.records.observations import load_of, readings_of
 from tritune.tuning.verification.loads import overloaded
+from tritune.tuning.verification.soak import soak_seconds
 from tritune.tuning.wording import against_limit
 
 OVERLOADED_IN_TURN = 2
@@ -30,7 +31,7 @@ async def share(context: Context) -> None:
     for other in asked.other_loads or ():
         await context.announce(Reason.VERIFYING, f"Measuring {label} at other rates.")
         load = tuple(traffic.at(rate) for traffic, rate in zip(winner.load, other.request_rates, strict=True))
-        others.append(await context.ensure(Point(winner.candidate, load), "Sharing", Effort.SETTLE))
+        others.append(await context.ensure(Point(winner.candidate, load), "Sharing", Effort.SETTLE, soak_seconds(context)))
         if breach := _breach(problem, others[-1]):
             rates, unmet = ", ".join(f"{each.in_words} to {each.name}" for each in load), Outcome.CONSTRAINTS_NOT_MET
             context.findings = context.findings.withheld(unmet, unmet, f"At {rates}: {breach}")
