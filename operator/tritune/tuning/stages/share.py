@@ -31,9 +31,8 @@ async def share(context: Context) -> None:
     for other in asked.other_loads or ():
         await context.announce(Reason.VERIFYING, f"Measuring {label} at other rates.")
         load = tuple(traffic.at(rate) for traffic, rate in zip(winner.load, other.request_rates, strict=True))
-        others.append(
-            await context.ensure(Point(winner.candidate, load), "Sharing", Effort.SETTLE, soak_seconds(context))
-        )
+        point = Point(winner.candidate, load)
+        others.append(await context.ensure(point, "Sharing", Effort.SETTLE, soak_seconds(context)))
         if breach := _breach(problem, others[-1]):
             rates, unmet = ", ".join(f"{each.in_words} to {each.name}" for each in load), Outcome.CONSTRAINTS_NOT_MET
             context.findings = context.findings.withheld(unmet, unmet, f"At {rates}: {breach}")
