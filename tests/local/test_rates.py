@@ -25,7 +25,8 @@ def test_configs_are_compared_at_a_fixed_rate_that_the_baseline_cannot_serve(pro
     project.add(sleeper("m", 20, 0))
     knobs = space(maxBatchSize=[1, 8], instanceCount=[1], requestRate=[90])
     limit = [{"metric": P99, "max": "400ms"}]
-    ended = project.run({"name": "m", "space": knobs}, constraints=limit, capacity={"targetRate": 500}).succeeded()
+    spec = {"constraints": limit, "capacity": {"targetRate": 500}, "verify": {"soakSeconds": 3, "outputs": "Off"}}
+    ended = project.run({"name": "m", "space": knobs}, **spec).succeeded()
 
     (baseline,) = ended.status["baseline"]["models"]
     assert (ended.best["outcome"], ended.best["maxBatchSize"], ended.best["requestRate"]) == ("Improved", 8, 90)
