@@ -133,7 +133,7 @@ class ContinuousBatching(PerformanceModel):
         lightest = min(own, key=lambda each: each.point.load[0].concurrency).readings[0]
         first = lightest.get(Metric.FIRST_TOKEN_MEAN) or 100
         step = lightest.get(Metric.INTER_TOKEN_MEAN) or first / 2
-        self._prior = np.log([[step], [0.02 * step], [max(first - step, step / 10) / self._inputs], [1]])
+        self._prior = np.log([[step], [0.02 * step], [max(first - step, step / 10) / self._inputs], [1.0]])
         self._cache = math.inf
         """The sequences that the baseline's KV cache holds."""
         self._values: dict[Candidate, tuple[float, ...]] = {}
