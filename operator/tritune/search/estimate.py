@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from tritune.api.metrics import FIRST_TOKEN, INTER_TOKEN, METRICS, PACE, Metric, Unit
 from tritune.search import space
-from tritune.search.problem import Candidate, Problem
+from tritune.search.problem import Candidate, Point, Problem
 from tritune.search.ranking import log, objective_shares
 from tritune.search.steps import Observation
 
@@ -293,6 +293,12 @@ def speed(seen: Observation) -> float:
 def top_speed(probes: Iterable[Observation], candidate: Candidate, default: float = math.inf) -> float:
     """The highest `speed` of a config among them."""
     return max((speed(each) for each in probes if each.point.candidate == candidate), default=default)
+
+
+def nearly_fills(point: Point, probes: Iterable[Observation]) -> bool:
+    """Whether its rates come near the most that its config served in these probes. False if it has none."""
+    wanted = fmean(log(traffic.level * traffic.rows) for traffic in point.load)
+    return wanted > top_speed(probes, point.candidate) + log(MAX_UTILIZATION)
 
 
 def slowdown(seen: Observation, others: Iterable[Observation]) -> float:

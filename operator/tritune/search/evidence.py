@@ -14,7 +14,16 @@ import numpy as np
 from tritune.api.metrics import Metric, Readings
 from tritune.search import space
 from tritune.search.ceilings import up_to_the_ceilings
-from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, Noise, has_room, slowdown, speed, top_speed, utilization
+from tritune.search.estimate import (
+    MAX_UTILIZATION,
+    SLOWDOWN,
+    Noise,
+    has_room,
+    nearly_fills,
+    slowdown,
+    speed,
+    utilization,
+)
 from tritune.search.problem import Candidate, Load, Point, Problem
 from tritune.search.ranking import log, memory_of, rank_key
 from tritune.search.stalls import Stalls
@@ -134,10 +143,8 @@ class Evidence:
             return used > MAX_UTILIZATION
         own, pairs = self.problem.baseline, zip(self.problem.targets, load, strict=True)
         full = [space.filling_concurrency(self.problem, target, own, t.client_batch_size) for target, t in pairs]
-        probes = (seen for seen in self.of_this_run if seen.point.candidate == own)
-        saturated = (seen for seen in probes if all(map(operator.ge, (t.concurrency for t in seen.point.load), full)))
-        wanted = fmean(log(traffic.level * traffic.rows) for traffic in load)
-        return wanted > top_speed(saturated, own) + log(MAX_UTILIZATION)
+        saturated = (s for s in self.of_this_run if all(map(operator.ge, (t.concurrency for t in s.point.load), full)))
+        return nearly_fills(Point(own, load), saturated)
 
     def has_failed(self, point: Point) -> bool:
         """Whether its config failed, or failed under a load that is no higher."""

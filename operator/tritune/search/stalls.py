@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from statistics import fmean
 
 from tritune.api.metrics import Metric, Readings
-from tritune.search.estimate import MAX_UTILIZATION, SLOWDOWN, top_speed
+from tritune.search.estimate import SLOWDOWN, nearly_fills
 from tritune.search.problem import Point, Problem
 from tritune.search.ranking import log, meets_constraints
 from tritune.search.steps import Observation
@@ -59,9 +58,7 @@ class Stalls:
             return False
         pairs = zip(load, seen.readings, strict=True)
         in_flight = sum((t.request_rate or 0) * own.get(Metric.LATENCY_P50, math.inf) / 1000 for t, own in pairs)
-        most = top_speed(self._probes, seen.point.candidate)
-        is_nearly_full = fmean(log(t.level * t.rows) for t in load) > most + log(MAX_UTILIZATION)
-        return in_flight > NEARLY_IDLE and (self._is_noisy or is_nearly_full)
+        return in_flight > NEARLY_IDLE and (self._is_noisy or nearly_fills(seen.point, self._probes))
 
     def are_hidden_at(self, point: Point) -> bool:
         """Whether the model stalls, and a measurement at this rate has too few requests to show how often."""

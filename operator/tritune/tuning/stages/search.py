@@ -52,8 +52,9 @@ def load_problem(problem: Problem, point: Point, targets: Iterable[Target]) -> P
         replace(target, client_batch_size=Axis((traffic.client_batch_size,)))
         for target, traffic in zip(targets, point.load, strict=True)
     )
-    alike = Problem(tuple(configs), tuple(sized), seed=problem.seed, gpus=problem.gpus, check_only=True)
-    return replace(alike, soaks=problem.soaks)
+    return Problem(
+        tuple(configs), tuple(sized), seed=problem.seed, gpus=problem.gpus, check_only=True, soaks=problem.soaks
+    )
 
 
 async def best_load(context: Context, problem: Problem, stage: Stage, reason: Reason, message: str) -> Verdict:
